@@ -1,0 +1,72 @@
+"""A figure with its interval, and the rule that turns one into a verdict."""
+
+import math
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal
+
+Verdict = Literal["supported", "not_supported", "inconclusive"]
+
+# The smallest effects of interest, by scale.
+SMALLEST_EFFECT = {"auroc": 0.02, "log_odds": 0.2, "rate": 0.02, "correlation": 0.1}
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """An undefined figure has `value=None` and a `reason`; it is never NaN or 0."""
+
+    value: float | None
+    low: float | None = None
+    high: float | None = None
+    n: int = 0
+    p: float | None = None
+    level: float = 0.95
+    verdict: Verdict | None = None
+    reason: str | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "n", int(self.n))
+        for name in ("value", "low", "high", "p"):
+            number = getattr(self, name)
+            if number is not None:
+                if not math.isfinite(number):
+                    raise ArithmeticError(f"An estimate's {name} is {number}.")
+                object.__setattr__(self, name, float(number))
+
+    def __str__(self) -> str:
+        if self.value is None:
+            return "undefined"
+        if self.low is None or self.high is None:
+            return f"{self.value:.3f}"
+        level = "" if self.level == 0.95 else f" ({self.level:.0%})"
+        return f"{self.value:.3f} [{self.low:.3f}, {self.high:.3f}]{level}"
+
+    def to_dict(self) -> dict[str, Any]:
+        return {k: v for k, v in asdict(self).items() if v is not None or k in ("value", "low", "high")}
+
+
+def undefined(reason: str, n: int = 0) -> Estimate:
+    return Estimate(None, n=n, reason=reason)
+
+
+def inconclusive(estimate: Estimate, reason: str) -> Estimate:
+    return replace(estimate, verdict="inconclusive", reason=reason)
+
+
+def decide(estimate: Estimate, scale: str) -> Estimate:
+    """Supported above zero, not supported below the smallest effect of interest, else inconclusive."""
+    value, low, high, smallest = estimate.value, estimate.low, estimate.high, SMALLEST_EFFECT[scale]
+    if value is None or low is None or high is None:
+        return inconclusive(estimate, estimate.reason or "There is no interval.")
+    if low > 0:
+        return replace(estimate, verdict="supported")
+    if high < smallest:
+        return replace(estimate, verdict="not_supported")
+    # Widths shrink with the root of n; the nearer of the two verdicts sets the need.
+    needed = estimate.n * ((high - low) / 2 / max(value, smallest - value)) ** 2
+    needed = max(needed, 1.2 * estimate.n)
+    rounded = int(round(needed, 1 - int(math.log10(max(needed, 10)))))
+    return inconclusive(
+        estimate,
+        f"The interval holds both zero and the smallest effect of interest ({smallest:g}). "
+        f"About {rounded:,} items would settle it if the estimate holds.",
+    )
