@@ -83,7 +83,8 @@ DEMONYMS = re.compile(
 GENERIC = re.compile(
     r"\b(north|south|east|west|nord|norte|sud|sur\b|sul\b|est\b|este\b|oeste|ouest|centr|upper|lower|capital|coast"
     r"|distri|region|provin|island|lake|river|littoral|plateau|orient|occident|federal|city|greater|savan|maritim"
-    r"|gulf|sea\b|unity|cascade|atlanti|cordillera|bahr|baloch|downtown|afb|kraj|oblast|oblysy)"
+    r"|gulf|sea\b|unity|cascade|atlanti|cordillera|bahr|baloch|downtown|afb|kraj|oblast|oblysy|midland|ville de"
+    r"|tierra del fuego|gharbiy|sharqiy)"
 )
 
 
