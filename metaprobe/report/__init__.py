@@ -1,0 +1,7 @@
+"""A study's `Result` and its views: terminal, HTML page, notebook and plots."""
+
+from metaprobe.report.figure import Chart, Figure, Forest, Heatmap, Series
+from metaprobe.report.result import Result, Saveable, load_result
+from metaprobe.report.section import Section, Table
+
+__all__ = ["Chart", "Figure", "Forest", "Heatmap", "Result", "Saveable", "Section", "Series", "Table", "load_result"]

@@ -1,0 +1,108 @@
+"""Results in a terminal. Rich gets only `Text` objects, so it reads no markup or emoji codes in anyone's words."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from metaprobe.report.text import estimate_cells, verdict_label, visible
+from metaprobe.stats.estimate import Estimate
+
+if TYPE_CHECKING:
+    from metaprobe.report.result import Result
+
+_STYLES = {"supported": "bold blue", "not_supported": "bold red", "inconclusive": "bold yellow"}
+_RUN_WIDTH = 24  # of one run's column in a side-by-side table
+
+
+def print_result(result: Result, console: Console | None = None) -> None:
+    console = console or Console()
+    console.print(_text(result.title, "bold"))
+    _print_list(console, [(f"{index}.", sentence) for index, sentence in enumerate(result.summary, 1)])
+    if result.headline:
+        console.print()
+        table = _verdict_table({name: result[name] for name in result.headline})
+        if console.measure(table).maximum >= console.width:
+            table.padding = 0  # close the gaps before folding any cell
+        console.print(table)
+        _print_list(
+            console, [("-", f"{name}: {result[name].reason}") for name in result.headline if result[name].reason]
+        )
+    _print_list(console, [("Warning:", warning) for warning in result.warnings], "bold yellow")
+
+
+def print_side_by_side(results: Mapping[str, Result], console: Console | None = None) -> None:
+    """The headline findings that all the runs share, one column a run."""
+    console = console or Console()
+    runs = list(results.items())
+    shared = [name for name in runs[0][1].headline if all(name in result.headline for _, result in runs)]
+    if not shared:
+        console.print(Text("These runs share no headline finding."))
+        return
+    console.print(Text("Side by side (each run's own estimate; differences are not tested)", "bold"))
+    name_width = max(len(name) for name in shared)
+    abreast = max(1, (console.width - name_width) // _RUN_WIDTH)
+    for start in range(0, len(runs), abreast):
+        some = runs[start : start + abreast]
+        table = _table(show_lines=True)
+        for header in ("finding", *(label for label, _ in some)):
+            table.add_column(_text(header), overflow="fold")
+        for name in shared:
+            table.add_row(_text(name), *(_stacked(result[name]) for _, result in some))
+        console.print()
+        console.print(table)
+
+
+def _text(text: object, style: str = "") -> Text:
+    return Text(visible(text), style)
+
+
+def _verdict(estimate: Estimate) -> Text:
+    return _text(verdict_label(estimate.verdict), _STYLES.get(estimate.verdict or "", ""))
+
+
+def _table(show_lines: bool = False) -> Table:
+    return Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0), show_lines=show_lines)
+
+
+def _verdict_table(findings: Mapping[str, Estimate]) -> Table:
+    table = _table()
+    # Folding, because rich's default cuts a cell short, and a number cut short is another number.
+    table.add_column("finding", overflow="fold")
+    table.add_column("estimate", justify="right", overflow="fold")
+    table.add_column("interval", overflow="fold")
+    table.add_column("n", justify="right", overflow="fold")
+    table.add_column("p", justify="right", overflow="fold")
+    table.add_column("verdict", overflow="fold")
+    for name, estimate in findings.items():
+        cells = estimate_cells(estimate)
+        row = (name, cells["estimate"], f"{cells['interval']} {cells['level']}", cells["n"], cells["p"])
+        table.add_row(*map(_text, row), _verdict(estimate))
+    return table
+
+
+def _stacked(estimate: Estimate) -> Text:
+    cells = estimate_cells(estimate)
+    lines = [
+        Text(f"{cells['estimate']} (n = {cells['n']})"),
+        Text(f"{cells['interval']} {cells['level']}".strip()),
+        _verdict(estimate),
+    ]
+    return Text("\n").join(line for line in lines if line)
+
+
+def _print_list(console: Console, entries: list[tuple[str, str]], marker_style: str = "") -> None:
+    if not entries:
+        return
+    grid = Table.grid(padding=(0, 1))
+    grid.add_column(style=marker_style, no_wrap=True)
+    grid.add_column(overflow="fold")
+    for marker, text in entries:
+        grid.add_row(Text(marker), _text(text))
+    console.print()
+    console.print(grid)

@@ -1,0 +1,53 @@
+"""How text and numbers read, the same in every view."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING
+
+from metaprobe.stats.estimate import Estimate, Verdict
+
+if TYPE_CHECKING:
+    from metaprobe.report.result import Result
+
+MISSING = "–"
+
+# Controls other than tab and newline, bidirectional overrides (they reorder neighbouring numbers), and what XML bans.
+_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def visible(text: object) -> str:
+    r"""Spell out the characters that would act on a terminal or a page: an ANSI escape reads `\x1b[31m`."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(text).replace("\r\n", "\n"))
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return MISSING
+    # An interval that just clears zero must not appear to touch it.
+    return f"{value:.1e}" if 0 < abs(value) < 0.0005 else f"{value + 0.0:.3f}"
+
+
+def verdict_label(verdict: Verdict | None) -> str:
+    return (verdict or "").replace("_", " ")
+
+
+def estimate_cells(estimate: Estimate) -> dict[str, str]:
+    """A finding's columns in a table."""
+    bounded = estimate.low is not None or estimate.high is not None
+    p = estimate.p
+    return {
+        "estimate": "undefined" if estimate.value is None else number(estimate.value),
+        "interval": f"[{number(estimate.low)}, {number(estimate.high)}]" if bounded else "",
+        "level": f"{100 * estimate.level:.4g}%" if bounded else "",
+        "n": f"{estimate.n:,}",
+        # Significant digits, so that 0.0504 does not pass for 0.05.
+        "p": "" if p is None else "<0.001" if p < 0.001 else f"{p:.3g}",
+    }
+
+
+def summary_verdicts(result: Result) -> list[tuple[str, Verdict | None]]:
+    """Each summary sentence, with the verdict that it states where the two can be matched."""
+    if len(result.summary) != len(result.headline):
+        return [(sentence, None) for sentence in result.summary]
+    return [(sentence, result[name].verdict) for sentence, name in zip(result.summary, result.headline, strict=True)]
