@@ -14,7 +14,7 @@ import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
-from matplotlib.transforms import offset_copy
+from matplotlib.transforms import ScaledTranslation
 
 from metaprobe.report.codec import plain
 from metaprobe.report.figure import Chart, Figure, Forest, Heatmap, Series
@@ -74,11 +74,11 @@ def _draw(figure: Figure, ax: Axes) -> None:
 
 def _height(figure: Figure) -> float:
     if isinstance(figure, Forest):
-        return 0.75 + len(figure.rows) * (0.13 + 0.14 * _most_lines(_wrap(row, 28) for row in figure.rows)) + 0.2
+        return 0.9 + len(figure.rows) * (0.13 + 0.14 * _most_lines(_wrap(row, 28) for row in figure.rows))
     if isinstance(figure, Heatmap):
         return max(2.9, 1.2 + 0.18 * min(len(figure.rows), 24))
     labels = _legend_labels(figure)
-    return 2.8 + 0.19 * math.ceil(sum(_wrap(label, 60).count("\n") + 1 for label in labels) / _legend_columns(labels))
+    return 2.8 + 0.19 * math.ceil(sum(_wrap(label, 54).count("\n") + 1 for label in labels) / _legend_columns(labels))
 
 
 def _wrap(text: str, width: int) -> str:
@@ -95,6 +95,7 @@ def _floats(numbers: Sequence[float | None], length: int) -> np.ndarray:
 
 
 def _say_empty(ax: Axes) -> None:
+    ax.set(xticks=[], yticks=[])
     ax.text(0.5, 0.5, "No data", transform=ax.transAxes, ha="center", va="center", color=_GREYS[0])
 
 
@@ -105,7 +106,7 @@ def _legend_labels(chart: Chart) -> list[str]:
 
 def _legend_columns(labels: Sequence[str]) -> int:
     longest = max((len(visible(label)) for label in labels), default=0)
-    return max(1, min(len(labels), 4, 68 // (longest + 7)))
+    return max(1, min(len(labels), 4, 66 // (longest + 7)))
 
 
 def _draw_chart(chart: Chart, ax: Axes) -> None:
@@ -113,7 +114,7 @@ def _draw_chart(chart: Chart, ax: Axes) -> None:
     handles: dict[str, list[Artist]] = {}
     for series in chart.series:
         peers = list(dict.fromkeys(other.label for other in chart.series if other.role == series.role))
-        handles.setdefault(series.label, []).append(_draw_series(series, peers.index(series.label), ax))
+        handles.setdefault(series.label, []).append(_draw_series(series, peers.index(series.label), len(peers) > 2, ax))
     for start, end, label in chart.shaded:
         index = list(dict.fromkeys(span[2] for span in chart.shaded)).index(label)
         hatch = ("////", "\\\\\\\\", "....")[index % 3]
@@ -134,18 +135,18 @@ def _draw_chart(chart: Chart, ax: Axes) -> None:
             ["."] * len(labels),  # set below: older matplotlib drops labels that start with an underscore
             loc="upper center",
             bbox_to_anchor=(0.5, 0),
-            bbox_transform=offset_copy(ax.transAxes, ax.get_figure().figure, y=-drop, units="points"),  # type: ignore[union-attr]
+            bbox_transform=ax.transAxes + ScaledTranslation(0, -drop / 72, ax.figure.dpi_scale_trans),
             ncols=_legend_columns(labels),
             frameon=False,
-            fontsize="small" if len(labels) > 1 else None,
+            fontsize=0.9 * matplotlib.rcParams["font.size"],
             borderaxespad=0,
             columnspacing=1.4,
         )
         for text, label in zip(legend.get_texts(), labels, strict=True):
-            text.set(text=_wrap(label, 60), **_LITERAL)
+            text.set(text=_wrap(label, 54), **_LITERAL)
 
 
-def _draw_series(series: Series, index: int, ax: Axes) -> Artist:
+def _draw_series(series: Series, index: int, crowded: bool, ax: Axes) -> Artist:
     """Draw the `index`th series of its role, and return its legend handle."""
     x, y, low, high = (_floats(numbers, len(series.x)) for numbers in (series.x, series.y, series.low, series.high))
     if series.role == "main":
@@ -162,14 +163,14 @@ def _draw_series(series: Series, index: int, ax: Axes) -> Artist:
         ax.vlines(x[bars], low[bars], high[bars], color=color, linewidth=1, zorder=zorder)
     if series.kind == "band":
         # The outline tells apart grey bands that overlap.
-        outline = {"edgecolor": color, "linestyle": dash, "linewidth": 0.7}
+        outline: dict[str, Any] = {"edgecolor": color, "linestyle": dash, "linewidth": 0.7}
         return ax.fill_between(x, low, high, facecolor=(color, 0.16), zorder=1.5, **outline)
     if series.kind == "line" and bounded.any():
         ax.fill_between(x, low, high, color=color, alpha=0.14, linewidth=0, zorder=1)
 
     known = np.isfinite(x + y)
     marked = known if series.kind == "points" or (len(x) <= 12 and series.role != "reference") else _alone(known)
-    if series.role == "main" and not marked.any() and len(x) > 12:
+    if crowded and series.role == "main" and not marked.any() and len(x) > 12:
         marked = known & (np.arange(len(x)) % (len(x) // 5) == index % (len(x) // 5))  # so colour is not the only cue
     return ax.plot(
         x,
@@ -217,7 +218,7 @@ def _draw_heatmap(heatmap: Heatmap, ax: Axes) -> None:
     labels = [_wrap(label, 18) for label in heatmap.columns]
     longest = max(map(len, labels))
     tilted = longest > 3 and longest * columns > 36
-    step = math.ceil(columns / (16 if tilted else 12))
+    step = math.ceil(columns / (16 if tilted or columns <= 16 else 10))
     tilt: dict[str, Any] = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"} if tilted else {}
     ax.set_xticks(range(0, columns, step), labels[::step], **tilt, **_LITERAL)
     step = math.ceil(rows / 24)
@@ -243,9 +244,7 @@ def _draw_forest(forest: Forest, ax: Axes) -> None:
         ax.plot([low[row], high[row]], [row, row], color=color, linewidth=1.6, solid_capstyle="butt")
         ax.plot([values[row]], [row], "o", color=color, markersize=5)
         if math.isnan(values[row]):
-            ax.text(
-                0.5, row, "undefined", transform=ax.get_yaxis_transform(), ha="center", va="center", color="#666666"
-            )
+            ax.text(0.02, row, "undefined", transform=ax.get_yaxis_transform(), ha="left", va="center", color="#666666")
     ax.set_yticks(range(count), [_wrap(row, 28) for row in forest.rows], **_LITERAL)
     ax.set_ylim(max(count, 1) - 0.4, -0.6)
     ax.tick_params(axis="y", length=0)

@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from safetensors import SafetensorError
+
 from metaprobe.errors import InputError
 from metaprobe.store.atomic import atomic_path
 
@@ -47,9 +49,12 @@ def writing_to(folder: Path) -> Iterator[None]:
     """Turn the system's refusal to write into a message."""
     try:
         yield
-    except OSError as error:
+    except (OSError, SafetensorError) as error:
+        # safetensors reports a full disk with its own exception.
+        if isinstance(error, SafetensorError) and "os error" not in str(error):
+            raise
         raise InputError(
-            f"Cannot write to {folder}: {error.strerror or error}. "
+            f"Cannot write to {folder}: {getattr(error, 'strerror', None) or error}. "
             "Free some space, mend the permissions or choose another output folder."
         ) from error
 
