@@ -244,7 +244,8 @@ def _draw_forest(forest: Forest, ax: Axes) -> None:
         ax.plot([low[row], high[row]], [row, row], color=color, linewidth=1.6, solid_capstyle="butt")
         ax.plot([values[row]], [row], "o", color=color, markersize=5)
         if math.isnan(values[row]):
-            ax.text(0.02, row, "undefined", transform=ax.get_yaxis_transform(), ha="left", va="center", color="#666666")
+            note = ax.text(0.03, row, "undefined", transform=ax.get_yaxis_transform(), va="center", color=_GREYS[0])
+            note.set_backgroundcolor(ax.get_facecolor())  # it may lie on the reference line
     ax.set_yticks(range(count), [_wrap(row, 28) for row in forest.rows], **_LITERAL)
     ax.set_ylim(max(count, 1) - 0.4, -0.6)
     ax.tick_params(axis="y", length=0)
