@@ -1,0 +1,46 @@
+"""`metaprobe data`: print the items as understood."""
+
+import json
+import re
+from typing import Annotated
+
+import typer
+
+# JSON escapes the ASCII controls itself. A terminal or a line splitter would act on these too.
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def data(
+    source: Annotated[str, typer.Argument(help="A bundled task, a file or a hub dataset; several, joined by commas.")],
+    columns: Annotated[
+        str | None, typer.Option(help="Which column holds which field, as in text=Question,answers=Gold.")
+    ] = None,
+    group: Annotated[str | None, typer.Option(help="The column whose equal values never straddle a split.")] = None,
+    encoding: Annotated[str, typer.Option(help="The encoding of text files.")] = "utf-8",
+    limit: Annotated[int | None, typer.Option(help="Keep a random sample of this many items.")] = None,
+    seed: Annotated[int, typer.Option(help="The seed of that sample.")] = 0,
+) -> None:
+    """Print the items as understood, one JSON object a line. Loads no model."""
+    from metaprobe.tasks.read import read_task
+
+    task = read_task(source, columns=columns, group=group, encoding=encoding, limit=limit, seed=seed)
+    for item in task:
+        record = {name: value for name, value in vars(item).items() if value not in (None, (), [])}
+        # Bytes, so that redirected output is UTF-8 whatever the locale.
+        typer.echo(_escaped(json.dumps(record, ensure_ascii=False)).encode())
+    counts = {
+        "with answers": sum(bool(item.answers) for item in task),
+        "with a reply": sum(item.response is not None for item in task),
+        "labelled true": sum(item.label is True for item in task),
+        "labelled false": sum(item.label is False for item in task),
+        "with a subject": sum(item.subject is not None for item in task),
+        "groups": len({item.group for item in task} - {None}),
+    }
+    details = "".join(f", {count:,} {what}" for what, count in counts.items() if count)
+    summary = f"{task.name} ({task.kind}): {len(task):,} item{'s' * (len(task) != 1)}{details}."
+    for line in (*(f"Note: {note}" for note in task.notes), summary):
+        typer.echo(_escaped(line), err=True)
+
+
+def _escaped(line: str) -> str:
+    return _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", line)

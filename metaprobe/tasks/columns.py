@@ -1,0 +1,119 @@
+"""Which column holds which field of an item."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+
+from metaprobe.errors import InputError
+from metaprobe.tasks.items import Item
+from metaprobe.tasks.records import Table, key, listing, show
+
+FIELDS = tuple(field.name for field in fields(Item))
+
+# The names that need no --columns, best first. "answer" comes late: beside a gold column it is a model's answer.
+_NAMES = {
+    "id": "id question_id task_id item_id qid uid",
+    "text": "messages conversation conversations question.stem question statement claim text prompt problem query "
+    "instruction input sentence questions statements",
+    "answers": "answers correct_answers possible_answers gold_answers golden_answers references correct_answer "
+    "gold_answer golden_answer reference_answer expected_answer answer_key gold ground_truth reference expected "
+    "target answer aliases",
+    "choices": "choices options question.choices",
+    "label": "label is_correct correct is_true truth",
+    "subject": "subject entity",
+    "group": "group",
+    "response": "response reply completion model_response model_answer model_output generation prediction",
+    "author": "author model model_name",
+    "history": "history",
+    "topic": "topic category entity_type",
+    "popularity": "popularity",
+    "negated": "negated is_negated polarity",
+}
+NAMES = {field: names.split() for field, names in _NAMES.items()}
+_SYNONYMS = {"question": "text", "statement": "text", "answer": "answers", "options": "choices", "reply": "response"}
+_CHOICE = re.compile(r"(?:choice|option|answer|ending)(\d{1,2}|[a-z])|([a-z])")
+
+Columns = dict[str, tuple[str, ...]]  # field -> its columns; none means that the field is not read
+
+
+def parse_columns(columns: Mapping[str, str | Sequence[str] | None] | str | None) -> Columns:
+    """The user's mapping, from a dict or from "text=Question,choices=A+B+C,label="."""
+    if isinstance(columns, str):
+        # A comma inside a column's name is not followed by "field=".
+        pairs = [part.partition("=") for part in re.split(r",(?=\s*\w+\s*=)", columns.strip(", ")) if part]
+        if not all(equals for _, equals, _ in pairs):
+            raise InputError(f"--columns takes pairs such as text=Question,answers=Gold, not {show(columns)}.")
+        given: list[tuple[str, str | Sequence[str] | None]] = [(field, column) for field, _, column in pairs]
+    else:
+        given = list((columns or {}).items())
+    parsed: Columns = {}
+    for written, names in given:
+        field = _SYNONYMS.get(key(written), key(written))
+        if field not in FIELDS:
+            raise InputError(f"--columns takes field=column, and {show(written)} is no field: use {', '.join(FIELDS)}.")
+        if field in parsed:
+            raise InputError(f"--columns gives {field} twice. Join several columns with +, as in {field}=A+B.")
+        several = names if isinstance(names, list | tuple) else [] if names is None else [names]
+        parsed[field] = tuple(str(name).strip() for name in several if str(name).strip())
+    return parsed
+
+
+def header_names(mapped: Columns) -> tuple[set[str], set[str]]:
+    """The keys that a header may hold: those of a text column, and those of any field."""
+
+    def keys(field: str) -> set[str]:
+        names = [*NAMES[field], *mapped.get(field, ())]
+        return {key(part) for name in names for part in (name, *name.split("+"), name.partition(".")[0])}
+
+    return keys("text"), set().union(*map(keys, FIELDS))
+
+
+def check_columns(table: Table, mapped: Columns) -> Columns:
+    """The user's mapping with "A+B" taken apart, once every column in it is known to exist."""
+    checked = {}
+    for field, names in mapped.items():
+        checked[field] = tuple(part for name in names for part in ([name] if table.has(name) else name.split("+")))
+        for name in checked[field]:
+            if not table.has(name):
+                raise no_column(table, f"{show(name)} (--columns {field}=)")
+    return checked
+
+
+def detect_columns(table: Table, taken: Columns) -> Columns:
+    """Columns with a usual name, for the fields that `taken` leaves open."""
+    used = {key(name) for field, names in taken.items() if field != "group" for name in names}
+    found: Columns = {}
+    for field in FIELDS:
+        names = [name for name in NAMES[field] if key(name) not in used and table.has(name)]
+        if names and field not in taken:
+            found[field] = (names[0], "aliases") if "aliases" in names[1:] else (names[0],)
+    if "choices" not in found | taken and (spread := _choice_columns([c for c in table.columns if c not in used])):
+        found["choices"] = spread
+    return found
+
+
+def _choice_columns(columns: Sequence[str]) -> tuple[str, ...]:
+    """One column a choice: A, B, C; option_a, option_b; choice0, choice1."""
+    matches = [(match[1] or match[2], column) for column in columns if (match := _CHOICE.fullmatch(column))]
+    # answer1 and answer2 are more often two accepted answers than two choices.
+    marks = {mark: column for mark, column in matches if not (column.startswith("answer") and mark.isdigit())}
+    for sequence in ("abcdefghijklmnopqr", map(str, range(100)), map(str, range(1, 100))):
+        run: list[str] = []
+        for mark in sequence:
+            if mark not in marks:
+                break
+            run.append(marks[mark])
+        if len(run) > 1:
+            return tuple(run)
+    return ()
+
+
+def choice_mark(column: str) -> str:
+    """What an answer key would call the choice in this column: "b" for option_b, else the column's own name."""
+    match = _CHOICE.fullmatch(key(column))
+    return match[1] or match[2] if match else key(column)
+
+
+def no_column(table: Table, wanted: str, fix: str = "") -> InputError:
+    names = listing(list(table.columns.values()), most=20)
+    return InputError(f"{table.source} has no column {wanted}. Its columns are {names}. {fix}".strip())
