@@ -1,0 +1,1 @@
+"""The only code that hooks or runs a model."""

@@ -1,0 +1,82 @@
+"""Rows into batches, by token budget."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from os.path import commonprefix
+from typing import Any
+
+import xxhash
+
+from metaprobe.engine.job import Job, Row
+from metaprobe.engine.sites import Anatomy
+
+# Distinct prompt tokens in a batch, and the bytes that its keys, values and results may reach.
+BUDGETS = {"cpu": (4096, 2**30), "accelerator": (65536, 8 * 2**30)}
+
+
+@dataclass(frozen=True)
+class Batch:
+    rows: list[int]
+    tokens: float  # the work, in tokens through the whole model
+
+
+def plan(anatomy: Anatomy, job: Job, rows: Sequence[Row], shared: bool, most_rows: int | None) -> list[Batch]:
+    """The plan depends on the request alone, so a resumed or sharded run computes the very same batches."""
+    config, depth = anatomy.config, len(anatomy.blocks)
+    most_tokens, most_bytes = BUDGETS["cpu" if anatomy.device.type == "cpu" else "accelerator"]
+    heads = getattr(config, "num_attention_heads", 1)
+    kv_width = anatomy.width * (getattr(config, "num_key_value_heads", None) or heads) // heads
+    token_bytes = 2 * depth * kv_width * anatomy.module.dtype.itemsize
+    if not shared:
+        most_tokens //= 2  # all in one pass
+    keys = [_sort_key(row) if shared else (row.needed,) for row in rows]
+    through = 1.0 if any(row.reads for row in rows) else (max(job.layers) + 1) / depth
+
+    batches: list[Batch] = []
+    members: list[int] = []
+    tokens = size = work = 0.0
+    for r in sorted(range(len(rows)), key=keys.__getitem__):
+        row = rows[r]
+        common = len(commonprefix([keys[members[-1]], keys[r]])) if members and shared else 0  # type: ignore[type-var]
+        # Below its first edit an arm costs nothing new.
+        above = 1 - min((e.layer for e in row.edits), default=0) / depth if common else 1.0
+        own = max(row.needed - common, 0) * above
+        results = 4 * (len(row.taps) * len(job.layers) * anatomy.width + len(row.reads) * config.vocab_size)
+        need = (own + job.max_new_tokens) * token_bytes + results
+        if members and (
+            tokens + own > most_tokens
+            or size + need > most_bytes
+            or len(members) == most_rows
+            or (not shared and keys[r] != keys[members[-1]])
+        ):
+            batches.append(Batch(members, work))
+            members, own = [], row.needed
+            need = (own + job.max_new_tokens) * token_bytes + results
+            tokens = size = work = 0.0
+        # A long shared prefix must not crowd out the rows that share it.
+        tokens += own if members or not shared else 0
+        size, work = size + need, work + own * through + _expected(job.max_new_tokens)
+        members.append(r)
+    return [*batches, Batch(members, work)] if members else batches
+
+
+def _expected(cap: int) -> float:
+    """A guess at a reply's length, for progress and estimates only."""
+    return cap / 3
+
+
+def _sort_key(row: Row) -> tuple[int, ...]:
+    """The row's tokens, with a stand-in for its edits before the first edited one."""
+    ids = row.ids[: row.needed]
+    if not row.edits:
+        return ids
+    first = min(edit.first for edit in row.edits)
+    return (*ids[:first], -1 - xxhash.xxh3_64_intdigest(repr([e.key for e in row.edits]).encode()), *ids[first:])
+
+
+def digest(identity: Any, job: Job, rows: Sequence[Row]) -> str:
+    """Names a batch by everything that its result depends on."""
+    hashed = xxhash.xxh3_128(repr((identity, job)).encode())
+    for row in rows:
+        hashed.update(repr((row.ids, [e.key for e in row.edits], row.taps, tuple(row.reads), row.seed)).encode())
+    return hashed.hexdigest()

@@ -1,0 +1,156 @@
+"""One hooked forward pass, for any layout of tokens."""
+
+import inspect
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from metaprobe.engine.edits import Change
+from metaprobe.engine.job import Job, Place, Row
+from metaprobe.engine.sites import SITES, Anatomy, hooks, stage
+from metaprobe.errors import InputError
+
+Feeds = Mapping[int, Sequence[int]]  # the next tokens of each row
+
+
+@dataclass(frozen=True)
+class Pass:
+    taps: Float[Tensor, "tap layer width"]
+    logits: Float[Tensor, "distinct vocabulary"]
+    reads: Int[Tensor, " read"]  # each read's row in `logits`
+
+
+class _EnoughError(Exception):
+    """Ends a forward pass once nothing deeper is wanted."""
+
+
+class Runner:
+    """Feeds tokens to a batch of rows and keeps their past. Subclasses decide where each token sits."""
+
+    def __init__(self, anatomy: Anatomy, job: Job, rows: Sequence[Row]) -> None:
+        self.anatomy, self.job, self.rows = anatomy, job, rows
+        self.lengths = [0] * len(rows)
+        whole = any(row.reads for row in rows)
+        self.deepest = ("resid_post", len(anatomy.blocks) - 1) if whole else (job.site, max(job.layers))
+        self._picks_logits = "logits_to_keep" in inspect.signature(anatomy.module.forward).parameters
+
+    def fit(self, feeds: Feeds) -> int:
+        """How many tokens of each row one pass should take."""
+        return max(map(len, feeds.values()))
+
+    def lay_out(self, feeds: Feeds) -> dict[str, Any]:
+        """Place the new tokens, and return the model's arguments."""
+        raise NotImplementedError
+
+    def locate(self, at_stage: int, places: Sequence[Place]) -> Int[np.ndarray, " place"]:
+        """Where these tokens sit in the flattened hidden state."""
+        raise NotImplementedError
+
+    def cross(self, at_stage: int, hidden: Tensor) -> Tensor:
+        """The hidden state as laid out from this block boundary on."""
+        return hidden
+
+    def beside(self, at_stage: int, argument: Any) -> Any:
+        """Another argument of a block, to match."""
+        return argument
+
+    def active(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def finish(self, output: Any, picked: Tensor | None) -> Tensor:
+        """The wanted logits, from the model's output."""
+        logits: Tensor = output.logits.flatten(0, 1)
+        return logits if picked is None else logits[picked.to(logits.device)]
+
+    def step(self, feeds: Feeds, taps: Sequence[Place], reads: Sequence[Place]) -> Pass:
+        anatomy, job = self.anatomy, self.job
+        arguments = self.lay_out(feeds)
+        edits = self._edits(feeds)
+        for row, tokens in feeds.items():
+            self.lengths[row] += len(tokens)
+        tapped = {(job.site, layer) for layer in job.layers} if taps else set()
+        found: dict[int, Tensor] = {}
+        sums: dict[tuple[str, int], Tensor] = {}
+        where = np.array(taps, dtype=np.int64)
+
+        def visit(site: str, layer: int, hidden: Tensor) -> Tensor:
+            if site.startswith("resid"):
+                hidden = self.cross(stage(site, layer), hidden)
+            if (site, layer) in edits:
+                flat = hidden.reshape(-1, anatomy.width).clone()
+                for change, index in edits[site, layer]:
+                    flat[index] = change(flat[index])
+                hidden = flat.view(hidden.shape)
+            if (site, layer) in tapped:
+                index = torch.from_numpy(self.locate(stage(site, layer), where))  # type: ignore[arg-type]
+                found[layer] = hidden.reshape(-1, anatomy.width)[index]
+            sums[site, layer] = hidden.sum(dtype=torch.float32)
+            if (site, layer) == self.deepest and self.stops_early(bool(reads)):
+                raise _EnoughError
+            return hidden
+
+        wanted, index = np.unique(self.locate(2 * len(anatomy.blocks), reads), return_inverse=True)
+        picked: Tensor | None = torch.from_numpy(wanted)
+        if self._picks_logits:
+            picked = self.pick(arguments, torch.from_numpy(wanted))
+        logits = torch.empty(0, 0)
+        with hooks() as hook, self.active(), suppress(_EnoughError):
+            for layer, block in enumerate(anatomy.blocks):
+                hook.before(block, partial(visit, "resid_pre", layer), partial(self.beside, 2 * layer))
+                hook.after(block, partial(visit, "resid_post", layer))
+            for site, layer in {*edits, *tapped, self.deepest}:
+                if not site.startswith("resid"):
+                    hook.after(anatomy.branch(site, layer), partial(visit, site, layer))
+            logits = self.finish(anatomy.module(**arguments), picked).float()
+        _check(sums, {*edits, *tapped}, logits)
+        stacked = (
+            torch.stack([found[layer].to("cpu", torch.float32) for layer in job.layers], 1) if taps else logits[:0]
+        )
+        return Pass(stacked, logits, torch.from_numpy(index))
+
+    def stops_early(self, reading: bool) -> bool:
+        return not reading
+
+    def pick(self, arguments: dict[str, Any], wanted: Tensor) -> Tensor | None:
+        """Ask for the logits that are read and few others; return where they will be, or None for exactly those."""
+        raise NotImplementedError
+
+    def _edits(self, feeds: Feeds) -> dict[tuple[str, int], list[tuple[Change, Tensor]]]:
+        """By site: each change with its tokens, ordered so that a row's edits apply as they were listed."""
+        places: dict[tuple[int, str, int, int], list[Place]] = defaultdict(list)
+        changes = {}
+        deepest = (self.deepest[1], SITES.index(self.deepest[0]))
+        for row, tokens in feeds.items():
+            start, earlier = self.lengths[row], Counter[tuple[str, int, int]]()
+            for edit in self.rows[row].edits:
+                if (edit.layer, SITES.index(edit.site)) > deepest:
+                    continue
+                for position in edit.within(start, start + len(tokens)):
+                    rank = earlier[edit.site, edit.layer, position]
+                    earlier[edit.site, edit.layer, position] += 1
+                    places[rank, edit.site, edit.layer, edit.change.digest].append((row, position))
+                    changes[edit.change.digest] = edit.change
+        edits = defaultdict(list)
+        for (_, site, layer, digest), found in sorted(places.items()):
+            # Rows that share a token share its edits, so each token is changed once.
+            index = np.unique(self.locate(stage(site, layer), found))
+            edits[site, layer].append((changes[digest], torch.from_numpy(index)))
+        return dict(edits)
+
+
+def _check(sums: Mapping[tuple[str, int], Tensor], required: set[tuple[str, int]], logits: Tensor) -> None:
+    for site, layer in required - sums.keys():
+        raise RuntimeError(f"The hook at {site} of layer {layer} never ran, so the model does not use that module.")
+    for (site, layer), total in sums.items():
+        if not total.isfinite():
+            raise InputError(f"A non-finite value at {site} of layer {layer}. Try float32, or a smaller edit.")
+    if logits.numel() and not logits.amax(-1).isfinite().all():
+        raise InputError("The model's logits are not finite. Try float32, or a smaller edit.")

@@ -1,0 +1,34 @@
+"""What the engine is asked to compute: rows of tokens, and one job for them all."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from metaprobe.engine.edits import Bound
+
+Place = tuple[int, int]  # a row, and an absolute position in it
+
+
+@dataclass(frozen=True)
+class Row:
+    ids: tuple[int, ...]
+    edits: tuple[Bound, ...] = ()
+    taps: tuple[tuple[int, ...], ...] = ()  # each set of positions is averaged into one activation
+    reads: Sequence[int] = ()  # positions whose next-token distribution is read
+    seed: int = 0
+
+    @property
+    def needed(self) -> int:
+        """Tokens after the last one that is tapped or read cannot matter."""
+        return 1 + max((*self.reads[-1:], *map(max, self.taps)))
+
+
+@dataclass(frozen=True)
+class Job:
+    site: str = "resid_post"
+    layers: tuple[int, ...] = ()  # the layers to tap
+    keep_logits: bool = False
+    max_new_tokens: int = 0
+    temperature: float = 0.0
+    top_p: float = 1.0
+    stop_ids: tuple[int, ...] = ()
+    tap_reply: bool = False  # each row's last tap follows the newest token that was fed

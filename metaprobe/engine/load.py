@@ -1,0 +1,134 @@
+"""`mp.load`: a name, a folder or an object, to a `Model`."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from metaprobe.engine.model import Model
+from metaprobe.engine.remote import RemoteScheduler
+from metaprobe.engine.schedule import Scheduler
+from metaprobe.engine.sites import Anatomy
+from metaprobe.engine.wrappers import made_by, unwrap
+from metaprobe.errors import InputError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def load(
+    name_or_model: Any = DEFAULT_MODEL,
+    tokenizer: Any = None,
+    *,
+    device: str | None = None,
+    device_map: Any = None,
+    dtype: str | torch.dtype | None = None,
+    revision: str | None = None,
+    thinking: bool | None = None,
+    trust_remote_code: bool = False,
+    remote: bool | str = False,
+    share: bool = True,
+    cache: bool = True,
+    distributed: bool = False,
+    progress: bool = True,
+) -> Model:
+    """Load a causal LM by hub name or folder, or take a Hugging Face, TransformerLens, nnsight or PEFT object as it is.
+
+    `device` defaults to CUDA, then MPS, then the CPU; `dtype` to float32 on a CPU and the checkpoint's elsewhere.
+    `thinking` is passed to the chat template. `share=False` takes the plain path, `cache=False` keeps nothing on disk,
+    and `distributed=True` splits batches over the launcher's processes, which must all make the same calls.
+    `remote=True` loads no weights, and captures on NDIF.
+    """
+    if isinstance(name_or_model, Model):
+        return name_or_model
+    named = isinstance(name_or_model, str | Path)
+    hub = {"revision": revision, "trust_remote_code": trust_remote_code}
+    if not named and any(option is not None for option in (device, device_map, dtype, revision)):
+        raise InputError("A loaded model is left as it is: set its device and dtype before passing it.")
+    name = str(name_or_model) if named else None
+    if isinstance(tokenizer, str | Path) or (tokenizer is None and name):
+        tokenizer = _tokenizer(str(tokenizer or name), hub)
+    if remote and name:
+        return Model(RemoteScheduler(name, tokenizer, remote), tokenizer, name, thinking)
+    if name:
+        module = _from_pretrained(name, device, device_map, dtype, hub)
+    else:
+        module, own = unwrap(name_or_model)
+        name = getattr(module, "name_or_path", "") or type(module).__name__
+        if tokenizer is None and own is None and not getattr(module, "name_or_path", ""):
+            raise InputError("This model was not loaded from a checkpoint, so give its tokenizer too.")
+        tokenizer = tokenizer or own or _tokenizer(name, hub)
+    if module.get_output_embeddings() is None or module.config.is_encoder_decoder:
+        raise InputError(f"{name} is not a causal language model.")
+    if thinking and "think" not in str(tokenizer.chat_template):
+        raise InputError(f"Thinking cannot be turned on: the chat template of {name} has no such mode.")
+    traced = made_by(name_or_model, "nnsight")
+    if remote:
+        return Model(RemoteScheduler(name_or_model if traced else module, tokenizer, remote), tokenizer, name, thinking)
+    if traced and not name_or_model.dispatched:
+        raise InputError("This nnsight model has no weights yet. Call its .dispatch(), or pass remote=True for NDIF.")
+    scheduler = Scheduler(Anatomy(module), share=share, cache=cache, distributed=distributed, progress=progress)
+    return Model(scheduler, tokenizer, name, thinking)
+
+
+def choose_device(device: str | None) -> torch.device:
+    if device in (None, "auto"):
+        device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        chosen = torch.device(str(device))
+    except RuntimeError:
+        raise InputError(f"Unknown device {device!r}. Use cpu, cuda, cuda:N or mps.") from None
+    if chosen.type == "cuda" and chosen.index is None:
+        chosen = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))  # one GPU for each launched process
+    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    if chosen.type != "cpu" and not (
+        accelerator and accelerator.type == chosen.type and (chosen.index or 0) < torch.accelerator.device_count()
+    ):
+        raise InputError(f"The device {chosen} is not available on this machine.")
+    return chosen
+
+
+def _from_pretrained(name: str, device: str | None, device_map: Any, dtype: Any, hub: dict[str, Any]) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    chosen = choose_device(device)
+    if dtype in (None, "auto"):
+        dtype = torch.float32 if chosen.type == "cpu" else "auto"  # half precision is far slower on most CPUs
+    elif not isinstance(dtype := DTYPES.get(dtype, dtype), torch.dtype):
+        raise InputError(f"Unknown dtype {dtype!r}. Use one of: {', '.join(DTYPES)}.")
+    try:
+        module, info = AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, device_map=device_map or chosen, output_loading_info=True, **hub
+        )
+    except (OSError, ValueError) as error:
+        raise _unloadable(name, error) from error
+    if info["missing_keys"]:  # transformers fills them with random numbers
+        raise InputError(
+            f"{name} lacks weights that a causal language model needs, such as {min(info['missing_keys'])}."
+        )
+    if not getattr(module.config, "is_decoder", True) and "ForMaskedLM" in str(module.config.architectures):
+        raise InputError(f"{name} is not a causal language model.")
+    return module
+
+
+def _tokenizer(name: str, hub: dict[str, Any]) -> Any:
+    from transformers import AutoTokenizer
+
+    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
+        raise InputError(f"Cannot load the model {name!r}: there is no such folder.")
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, **hub)
+    except (OSError, ValueError) as error:
+        raise _unloadable(name, error) from error
+    if not tokenizer("a", add_special_tokens=False)["input_ids"]:
+        raise InputError(f"{name} holds no tokenizer.")
+    return tokenizer
+
+
+def _unloadable(name: str, error: Exception) -> InputError:
+    cause = str(error).strip().partition("\n")[0]
+    return InputError(
+        f"Cannot load the model {name!r}. Give a causal language model's hub name or folder; a gated one needs "
+        f"HF_TOKEN. ({cause})"
+    )

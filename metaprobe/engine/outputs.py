@@ -1,0 +1,112 @@
+"""Finished batches, and activations that are read from them a layer at a time."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from metaprobe.errors import InputError
+from metaprobe.store.atomic import atomic_path
+from metaprobe.store.shards import read_shard
+
+MANIFEST = "activations.json"
+
+
+@dataclass(frozen=True)
+class Part:
+    """One batch's results. With a `path`, its activations are on disk only."""
+
+    rows: Sequence[int]
+    tensors: Mapping[str, Tensor]
+    path: Path | None = None
+
+    def layer(self, layer: int) -> Float[Tensor, "tap width"]:
+        name = f"layer.{layer}"
+        return self.tensors[name] if self.path is None else read_shard(self.path, [name])[name]
+
+
+def by_row(parts: Sequence[Part], name: str) -> list[Tensor]:
+    """A per-read tensor, split by row, in the order that the rows were asked for."""
+    found = {}
+    for part in parts:
+        found.update(zip(part.rows, part.tensors[name].split(part.tensors["counts"][:, 1].tolist()), strict=True))
+    return [found[row] for row in range(len(found))]
+
+
+class Activations:
+    """Captured activations, one row for each token or pooled span, in prompt order."""
+
+    def __init__(self, parts: Sequence[Part], layers: Sequence[int], site: str, width: int) -> None:
+        self._parts, self.layers, self.site, self.width = parts, tuple(layers), site, width
+
+    @cached_property
+    def counts(self) -> list[int]:
+        """How many rows each prompt has."""
+        found = {r: n for p in self._parts for r, n in zip(p.rows, p.tensors["counts"][:, 0].tolist(), strict=True)}
+        return [found[row] for row in range(len(found))]
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return sum(self.counts), len(self.layers), self.width
+
+    @cached_property
+    def _targets(self) -> list[Tensor]:
+        starts = np.cumsum([0, *self.counts])
+        return [torch.from_numpy(np.concatenate([np.arange(*starts[r : r + 2]) for r in p.rows])) for p in self._parts]
+
+    def layer(self, layer: int) -> Float[Tensor, "row width"]:
+        if layer not in self.layers:
+            raise InputError(f"Layer {layer} was not captured; these were: {', '.join(map(str, self.layers))}.")
+        out = torch.empty(self.shape[0], self.width)
+        for part, target in zip(self._parts, self._targets, strict=True):
+            out[target] = part.layer(layer)
+        return out
+
+    def load(self) -> Float[Tensor, "row layer width"]:
+        """All layers, in memory."""
+        out = torch.empty(self.shape)
+        for i, layer in enumerate(self.layers):
+            out[:, i] = self.layer(layer)
+        return out
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return map(self.layer, self.layers)
+
+    def __repr__(self) -> str:
+        return f"Activations(shape={self.shape}, site={self.site!r})"
+
+    def write_manifest(self, folder: Path) -> None:
+        shards = [{"file": part.path.name, "rows": list(part.rows)} for part in self._parts if part.path]
+        about = {"format": 1, "site": self.site, "layers": self.layers, "width": self.width, "shards": shards}
+        try:
+            with atomic_path(folder / MANIFEST) as temporary:
+                temporary.write_text(json.dumps(about))
+        except OSError as error:
+            raise InputError(f"Cannot write to {folder}: {error}") from error
+
+
+def shard_names(folder: Path) -> list[str] | None:
+    """The shards of the finished capture in `folder`, if there is one."""
+    if not (folder / MANIFEST).exists():
+        return None
+    return [part.path.name for part in load_activations(folder, check=False)._parts if part.path]
+
+
+def load_activations(folder: str | Path, *, check: bool = True) -> Activations:
+    """Open what `capture(out=folder)` wrote. No model is needed."""
+    folder = Path(folder)
+    try:
+        about = json.loads((folder / MANIFEST).read_text())
+        if about["format"] != 1:
+            raise InputError(f"{folder} was written by a newer metaprobe (format {about['format']}).")
+        paths = [(shard["rows"], folder / Path(shard["file"]).name) for shard in about["shards"]]
+        parts = [Part(rows, read_shard(path, ["counts"]) if check else {}, path) for rows, path in paths]
+        return Activations(parts, about["layers"], about["site"], about["width"])
+    except (OSError, json.JSONDecodeError, KeyError, TypeError) as error:
+        raise InputError(f"{folder} holds no finished capture: {MANIFEST} is missing or damaged.") from error

@@ -1,0 +1,61 @@
+"""The plain path: rows of equal length side by side, the model's own attention and cache, nothing shared."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from metaprobe.engine.forward import Feeds, Runner
+from metaprobe.engine.job import Job, Place, Row
+from metaprobe.engine.sites import Anatomy
+
+
+class Plain(Runner):
+    """Equal lengths need no padding, so every architecture gets its positions right."""
+
+    def __init__(self, anatomy: Anatomy, job: Job, rows: Sequence[Row]) -> None:
+        super().__init__(anatomy, job, rows)
+        self._ids = torch.empty(len(rows), 0, dtype=torch.long)
+        self._cache: Any = None
+        self._start = 0
+
+    def lay_out(self, feeds: Feeds) -> dict[str, Any]:
+        filler = next(iter(feeds.values()))  # finished rows stay in the cache, and their outputs go unread
+        self._start = 0 if self._cache is None else self._ids.shape[1]
+        self._ids = torch.cat([self._ids, torch.tensor([feeds.get(r, filler) for r in range(len(self.rows))])], 1)
+        ids = self._ids.to(self.anatomy.device)
+        past = {} if self._cache is None else {"past_key_values": self._cache}
+        use_cache = self.job.max_new_tokens > 0
+        return {
+            "input_ids": ids[:, self._start :],
+            "attention_mask": torch.ones_like(ids),
+            "use_cache": use_cache,
+        } | past
+
+    def _edits(self, feeds: Feeds) -> Any:
+        if self._start == 0:  # a model that returns no cache recomputes its past, which must be edited again
+            lengths, self.lengths = self.lengths, [0] * len(self.rows)
+            edits = super()._edits({row: self._ids[row].tolist() for row in feeds})
+            self.lengths = lengths
+            return edits
+        return super()._edits(feeds)
+
+    def locate(self, at_stage: int, places: Sequence[Place]) -> np.ndarray:
+        rows, positions = np.array(places, dtype=np.int64).reshape(-1, 2).T
+        return np.asarray(rows * (self._ids.shape[1] - self._start) + positions - self._start)
+
+    def pick(self, arguments: dict[str, Any], wanted: Tensor) -> Tensor | None:
+        fed = self._ids.shape[1] - self._start
+        rows, columns = wanted // fed, wanted % fed
+        kept = fed - int(columns.min()) if len(wanted) else 1
+        arguments["logits_to_keep"] = kept
+        return rows * kept + columns - (fed - kept)
+
+    def stops_early(self, reading: bool) -> bool:
+        return not reading and self.job.max_new_tokens == 0
+
+    def finish(self, output: Any, picked: Tensor | None) -> Tensor:
+        self._cache = getattr(output, "past_key_values", None)
+        return super().finish(output, picked)

@@ -1,0 +1,42 @@
+"""Estimates and progress bars, on standard error."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+
+BAR_SECONDS, ESTIMATE_SECONDS = 3, 30  # shorter work runs silently
+
+
+def announce(label: str, seconds: float, size: int) -> None:
+    if seconds >= ESTIMATE_SECONDS:
+        time = f"{seconds:.0f} s" if seconds < 90 else f"{seconds / 60:.0f} min"
+        disk = f", and {decimal(size)} of disk" if size else ""
+        Console(stderr=True).print(f"{label}: about {time}{disk}.", markup=False, highlight=False)
+
+
+@contextmanager
+def bar(label: str, total: float, seconds: float, size: int = 0) -> Iterator[Callable[[float], None]]:
+    if seconds < BAR_SECONDS:
+        yield lambda _: None
+        return
+    announce(label, seconds, size)
+    name = TextColumn("{task.description:<28}", markup=False)
+    times = (TimeElapsedColumn(), TextColumn("left"), TimeRemainingColumn())
+    console = Console(stderr=True)
+    # Batches can be a minute apart, which the default window for the speed estimate would forget.
+    with Progress(
+        name,
+        BarColumn(24),
+        TaskProgressColumn(),
+        *times,
+        console=console,
+        speed_estimate_period=3600,
+        refresh_per_second=2,
+    ) as shown:
+        task = shown.add_task(label, total=total)
+        shown.advance(task, 0)
+        yield lambda amount: shown.advance(task, amount)
+        shown.update(task, completed=total)

@@ -1,0 +1,147 @@
+"""Running a job: each batch from the cache, from this process or from another."""
+
+import time
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from metaprobe.engine import batching, cluster, progress
+from metaprobe.engine.decode import run_batch
+from metaprobe.engine.job import Job, Row
+from metaprobe.engine.outputs import Part, shard_names
+from metaprobe.engine.plain import Plain
+from metaprobe.engine.sites import Anatomy, foreign_hooks
+from metaprobe.engine.tree import Tree
+from metaprobe.engine.verify import identity, why_not_shared
+from metaprobe.errors import InputError
+from metaprobe.store.cache import batch_folder
+from metaprobe.store.shards import ShardError, read_shard, write_shard
+
+
+class Scheduler:
+    def __init__(self, anatomy: Anatomy, *, share: bool, cache: bool, distributed: bool, progress: bool) -> None:
+        self.anatomy, self.share, self.cache = anatomy, share, cache
+        self.rank, self.world = cluster.launched() if distributed else (0, 1)
+        self.progress = progress and self.rank == 0
+        self._labels: list[str] = []
+        self._identity: str | None = None
+        self._checked: dict[tuple[int, ...], str | None] = {}
+        self._fits = 2**31  # the most rows known not to exhaust memory
+
+    @property
+    def plain_because(self) -> str | None:
+        """Why the shared path is not used. Others' hooks may assume a layout, so a change of them is checked anew."""
+        if not self.share:
+            return "share=False"
+        present = foreign_hooks(self.anatomy.module)
+        if present not in self._checked:
+            self._checked[present] = why_not_shared(self.anatomy)
+        return self._checked[present]
+
+    def reusable(self) -> bool:
+        """What another's hook does is in no key, so nothing computed under one is reused."""
+        return not foreign_hooks(self.anatomy.module)
+
+    def identify(self) -> str:
+        return identity(self.anatomy)
+
+    def layers(self, layers: int | Sequence[int] | None, site: str) -> tuple[int, ...]:
+        return self.anatomy.layers(layers, site)
+
+    @contextmanager
+    def stage(self, label: str) -> Iterator[None]:
+        self._labels.append(label)
+        try:
+            yield
+        finally:
+            self._labels.pop()
+            if not self._labels:
+                self._identity = None  # the weights may change before the next stage
+
+    def run(self, job: Job, rows: Sequence[Row], batch_size: int | None = None, out: Path | None = None) -> list[Part]:
+        if batch_size is not None and batch_size < 1:
+            raise InputError("batch_size must be at least 1.")
+        if not rows:
+            return []
+        shared = self.plain_because is None
+        batches = batching.plan(self.anatomy, job, rows, shared, batch_size)
+        reuse = self.reusable()
+        folder = out or (batch_folder() if self.cache and self._labels and reuse else None)
+        paths: list[Path | None] = [None] * len(batches)
+        if folder or self.world > 1:
+            known = self._identity or self.identify()
+            self._identity = known if self._labels else None
+            names = [batching.digest((known, shared), job, [rows[r] for r in b.rows]) for b in batches]
+            if self.world > 1:
+                cluster.agree(batching.digest(known.split()[0], job, rows) + repr([b.rows for b in batches]))
+            if folder:
+                paths = [folder / f"{name}.safetensors" for name in names]
+        if out and shard_names(out) not in (None, [path.name for path in paths if path]):
+            raise InputError(f"{out} holds another capture. Choose another folder, or delete that one.")
+
+        todo = [0.0 if path and path.exists() else b.tokens for b, path in zip(batches, paths, strict=True)]
+        size = 4 * sum(len(row.taps) for row in rows) * len(job.layers) * self.anatomy.width if folder else 0
+        label = self._labels[-1] if self._labels else "Generating" if job.max_new_tokens else "Reading"
+        seconds = self.seconds(sum(todo)) if self.progress and sum(todo) > 500 else 0.0
+        parts = []
+        with progress.bar(label, sum(todo), seconds, size) as advance:
+            for first in range(0, len(batches), self.world):
+                mine, found, stored = first + self.rank, None, False
+                if mine < len(batches):
+                    if reuse and (path := paths[mine]):
+                        with suppress(ShardError):  # missing or damaged: compute it
+                            found, stored = read_shard(path), True
+                    found = found or self._compute(job, [rows[r] for r in batches[mine].rows], shared)
+                for i in range(first, min(first + self.world, len(batches))):
+                    tensors = cluster.share(found if i == mine else None, i - first) if self.world > 1 else found
+                    assert tensors is not None
+                    parts.append(self._keep(batches[i].rows, tensors, paths[i], stored and i == mine, out is not None))
+                    advance(todo[i])
+        return parts
+
+    def _keep(self, rows: list[int], tensors: dict[str, Tensor], path: Path | None, stored: bool, must: bool) -> Part:
+        if path is None:
+            return Part(rows, tensors)
+        try:
+            if not stored:
+                write_shard(path, tensors)
+        except ShardError as error:
+            if must:
+                raise
+            warnings.warn(f"{error}. Going on without the cache; this run cannot be resumed.", stacklevel=1)
+            return Part(rows, tensors)
+        return Part(rows, {name: t for name, t in tensors.items() if not name.startswith("layer.")}, path)
+
+    def _compute(self, job: Job, rows: Sequence[Row], shared: bool) -> dict[str, Tensor]:
+        if len(rows) <= self._fits:
+            try:
+                return run_batch((Tree if shared else Plain)(self.anatomy, job, rows))
+            except RuntimeError as error:
+                # Only CUDA has an exception class for this.
+                if not any(words in str(error) for words in ("out of memory", "can't allocate memory")):
+                    raise
+                if len(rows) == 1:
+                    raise InputError("One prompt alone does not fit in memory. Use a smaller dtype or model.") from None
+                self._fits = (len(rows) + 1) // 2
+        half = len(rows) // 2
+        left, right = self._compute(job, rows[:half], shared), self._compute(job, rows[half:], shared)
+        return {name: torch.cat([left[name], right[name]]) for name in left}
+
+    def seconds(self, tokens: float) -> float:
+        """About how long this many tokens take through the whole model."""
+        return 2 * tokens * sum(p.numel() for p in self.anatomy.blocks.parameters()) / self._flops / self.world
+
+    @cached_property
+    def _flops(self) -> float:
+        x = torch.ones(768, 768, device=self.anatomy.device, dtype=self.anatomy.module.dtype)
+        times = []
+        for _ in range(4):
+            start = time.perf_counter()
+            float((x @ x)[0, 0])
+            times.append(time.perf_counter() - start)
+        return 0.7 * 2 * 768**3 / min(times)  # a model reaches about this share of the bare product's rate

@@ -1,0 +1,156 @@
+"""Where a model can be read and edited, found from its structure."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
+from itertools import combinations
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from metaprobe.errors import InputError
+
+SITES = ("resid_pre", "attn_out", "mlp_out", "resid_post")
+
+
+def stage(site: str, layer: int) -> int:
+    """The last block boundary at or before a site: 2L enters block L, and 2L + 1 leaves it."""
+    return 2 * layer + (site == "resid_post")
+
+
+class Anatomy:
+    """A causal LM's blocks and sizes."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        self.config = module.config.get_text_config()
+        self.path, self.blocks = find_blocks(module)
+        self.width: int = self.config.hidden_size
+        limits = (getattr(self.config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
+        self.context: int | None = next((n for n in limits if isinstance(n, int) and n > 0), None)
+
+    @property
+    def device(self) -> torch.device:
+        device: torch.device = self.module.get_input_embeddings().weight.device
+        return torch.device("cpu") if device.type == "meta" else device  # offloaded weights move on use
+
+    def layers(self, layers: int | Sequence[int] | None, site: str) -> tuple[int, ...]:
+        """Checked layer numbers; None is all, and negative ones count from the end."""
+        n = len(self.blocks)
+        if site not in SITES:
+            raise InputError(f"Unknown site {site!r}. Use one of: {', '.join(SITES)}.")
+        asked: Any = range(n) if layers is None else [layers] if isinstance(layers, Integral) else layers
+        if len(asked) == 0:
+            raise InputError("Give at least one layer.")
+        for layer in asked:
+            if not isinstance(layer, Integral) or not -n <= int(layer) < n:
+                raise InputError(f"Layer {layer!r} is out of range: this model has layers 0 to {n - 1}.")
+        found = tuple(int(layer) % n for layer in asked)
+        if site in ("attn_out", "mlp_out") and any(self.branches[layer] is None for layer in found):
+            raise InputError(
+                f"The site {site} is not available in this model: no two parts of a block sum to what the block adds "
+                "to the residual stream. Use resid_pre or resid_post."
+            )
+        return found
+
+    def branch(self, site: str, layer: int) -> nn.Module:
+        pair = self.branches[layer]
+        assert pair is not None, "layers() refuses such a site"
+        return pair[site == "mlp_out"]
+
+    @cached_property
+    def branches(self) -> list[tuple[nn.Module, nn.Module] | None]:
+        """For each block, the two parts whose outputs it adds to the residual stream, in the order they run.
+
+        They are found by that sum, since names mislead: in Gemma they are the norms after attention and the MLP.
+        """
+        seen: list[list[tuple[nn.Module, Tensor]]] = [[] for _ in self.blocks]
+
+        def keep(layer: int, part: nn.Module, x: Tensor) -> Tensor:
+            if x.shape[-1] == self.width:
+                seen[layer].append((part, x.reshape(-1, self.width)[-1].to("cpu", torch.float32, copy=True)))
+            return x
+
+        with hooks() as hook, inference(self.module):
+            for layer, block in enumerate(self.blocks):
+                hook.before(block, partial(keep, layer, block))
+                for part in (*block.children(), block):
+                    hook.after(part, partial(keep, layer, part))
+            self.module(input_ids=torch.arange(3, 7, device=self.device)[None], use_cache=False)
+        return [_summands(found, torch.finfo(self.module.dtype).eps) for found in seen]
+
+
+def _summands(seen: list[tuple[nn.Module, Tensor]], eps: float) -> tuple[nn.Module, nn.Module] | None:
+    (_, pre), *parts, (_, post) = seen
+    once = [(part, x) for part, x in parts if sum(other is part for other, _ in parts) == 1]
+    errors = [(float((pre + x + y - post).norm()), (a, b)) for (a, x), (b, y) in combinations(once, 2)]
+    error, pair = min(errors, key=lambda e: e[0], default=(float("inf"), None))
+    return pair if error <= 4 * eps * float(pre.norm() + post.norm()) else None
+
+
+def find_blocks(module: Any) -> tuple[str, nn.ModuleList]:
+    """The largest list of as many modules as the model has layers, and its dotted path."""
+    count = getattr(module.config.get_text_config(), "num_hidden_layers", None)
+    lists = [(n, m) for n, m in module.named_modules() if isinstance(m, nn.ModuleList) and count in (None, len(m))]
+    if not lists:
+        raise InputError(f"Cannot find the list of blocks in {type(module).__name__}.")
+    return max(lists, key=lambda found: sum(p.numel() for p in found[1].parameters()))
+
+
+class Hooks:
+    """Registers functions of a module's hidden state, whether it travels alone, in a tuple or by keyword."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        self._stack = stack
+
+    def before(
+        self, module: nn.Module, function: Callable[[Tensor], Tensor], others: Callable[[Any], Any] = lambda x: x
+    ) -> None:
+        def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            rest = {k: function(v) if k == "hidden_states" else others(v) for k, v in kwargs.items()}
+            return ((function(args[0]), *map(others, args[1:])) if args else ()), rest
+
+        self._stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+
+    def after(self, module: nn.Module, function: Callable[[Tensor], Tensor]) -> None:
+        def hook(_: nn.Module, __: Any, output: Any) -> Any:
+            if isinstance(output, Tensor):
+                return function(output)
+            if isinstance(output, tuple | list) and isinstance(output[0], Tensor):
+                return type(output)([function(output[0]), *output[1:]])
+            return output
+
+        self._stack.enter_context(module.register_forward_hook(hook))
+
+
+@contextmanager
+def hooks() -> Iterator[Hooks]:
+    """Owns every hook: none outlives the block, however it ends."""
+    with ExitStack() as stack:
+        yield Hooks(stack)
+
+
+@contextmanager
+def inference(module: nn.Module) -> Iterator[None]:
+    """No dropout and no graph; each submodule gets its own mode back."""
+    training = [m for m in module.modules() if m.training]
+    try:
+        for m in training:
+            m.training = False
+        with torch.no_grad():
+            yield
+    finally:
+        for m in training:
+            m.training = True
+
+
+def foreign_hooks(module: nn.Module) -> tuple[int, ...]:
+    """Ids of the forward hooks that someone other than transformers has put on the model."""
+    return tuple(
+        key
+        for m in module.modules()
+        for key, hook in (*m._forward_hooks.items(), *m._forward_pre_hooks.items())
+        if not (getattr(hook, "__module__", None) or "").startswith("transformers.")
+    )

@@ -1,0 +1,71 @@
+"""What the engine establishes about a model before it trusts a shortcut."""
+
+import torch
+import xxhash
+
+from metaprobe import __version__
+from metaprobe.engine.decode import run_batch
+from metaprobe.engine.edits import Bound, Change
+from metaprobe.engine.job import Job, Row
+from metaprobe.engine.plain import Plain
+from metaprobe.engine.sites import Anatomy
+from metaprobe.engine.tree import Tree
+from metaprobe.store.shards import checksum
+
+_IDS = (3, 4, 5, 6)  # any vocabulary has these
+
+
+def why_not_shared(anatomy: Anatomy) -> str | None:
+    """None if the shared path reproduces the plain one on a small tree of edited rows."""
+    config, depth = anatomy.config, len(anatomy.blocks)
+    kinds = set(getattr(config, "layer_types", None) or ())
+    if not getattr(anatomy.module, "_supports_attention_backend", False):
+        return "its attention does not go through transformers' attention interface"
+    if other := kinds - {"full_attention", "sliding_attention"}:
+        return f"it has {', '.join(sorted(other))} layers"
+    nudge = Change(torch.linspace(-0.1, 0.1, anatomy.width))
+    edits = [(Bound("resid_post", layer, nudge, (2,)),) for layer in (0, depth // 2, depth - 1)]
+    rows = [Row(_IDS, e, reads=(3,)) for e in edits] + [Row((3, 6, 4, 5), reads=(3,)), Row(_IDS[::-1], reads=(3,))]
+    job = Job(keep_logits=True)
+    plain = run_batch(Plain(anatomy, job, rows))["logits"]
+    tree = Tree(anatomy, job, rows)
+    try:
+        shared = run_batch(tree)["logits"]
+    except Exception as error:  # whatever an unfamiliar architecture raises, the plain path still serves it
+        return f"it cannot run as a tree ({type(error).__name__}: {error})"
+    window = getattr(config, "sliding_window", None)
+    if window and (not kinds or "sliding_attention" in kinds) and window not in tree.memory.windows:
+        return "it applies its sliding window by a mask of its own"
+    tolerance = max(1e-4, 8 * torch.finfo(anatomy.module.dtype).eps)
+    if not ((shared - plain).norm(dim=1) <= tolerance * plain.norm(dim=1)).all():
+        return "its logits depend on how tokens are laid out"
+    return None
+
+
+def identity(anatomy: Anatomy) -> str:
+    """A hash of the weights, then of all else that decides the model's outputs.
+
+    The weights are read in full, adapters included. Adapter switches and scales are not weights, so they are hashed
+    beside the configuration, and a short forward pass answers for any state that both miss.
+    """
+    import transformers
+
+    module = anatomy.module
+    weights = xxhash.xxh3_128()
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        stored = checksum(tensor) if tensor.device.type != "meta" else _offloaded(module, name)
+        weights.update(f"{name} {tensor.dtype} {tuple(tensor.shape)} {stored}".encode())
+    switches = ("scaling", "_active_adapter", "_disable_adapters", "merged_adapters")
+    adapters = [[vars(m).get(name) for name in switches] for m in module.modules() if "_active_adapter" in vars(m)]
+    logits = run_batch(Plain(anatomy, Job(keep_logits=True), [Row(_IDS, reads=(3,))]))["logits"]
+    versions = (__version__, torch.__version__, transformers.__version__)
+    rest = (type(module).__name__, module.config.to_json_string(), adapters, checksum(logits), versions)
+    return f"{weights.hexdigest()} {anatomy.device.type} {xxhash.xxh3_128_hexdigest(repr(rest).encode())}"
+
+
+def _offloaded(module: torch.nn.Module, name: str) -> str:
+    from accelerate.utils import align_module_device
+
+    owner, _, leaf = name.rpartition(".")
+    with align_module_device(module.get_submodule(owner), "cpu"):
+        return checksum(getattr(module.get_submodule(owner), leaf))
