@@ -9,6 +9,7 @@ from metaprobe.errors import InputError
 from metaprobe.tasks import arithmetic
 from metaprobe.tasks.items import Item, Kind, Task
 from metaprobe.tasks.tables import country_names, read_table
+from metaprobe.tasks.words import keys
 
 # Beyond the first four periods, the elements that most people have heard of.
 _FAMILIAR_SYMBOLS = ("Rb", "Sr", "Ag", "Sn", "I", "Xe", "Ba", "W", "Pt", "Au", "Hg", "Pb", "Ra", "U", "Pu")
@@ -102,10 +103,11 @@ def _known_facts() -> dict[str, list[_Fact]]:
     names = {row["code"]: _with_article(row["name"]) for row in countries}
     # "Tunis" and "Mexico City" can be matched to their countries by spelling alone.
     with_capital = [row for row in countries if row["capital"] and row["capital"][:3] != row["name"][:3]][:70]
-    with_continent = [row for row in countries if row["continent"] and row not in with_capital][:50]
-    capitals = {row["capital"] for row in with_capital}
+    others = [row for row in countries if row not in with_capital and "Africa" not in row["name"]]
+    with_continent = [row for row in others if row["continent"]][:50]
+    capitals = {keys(row["capital"].removeprefix("New ")) for row in with_capital}
     famous = [row for row in read_table("cities") if row["size"] == "large"]  # the table lists the best known first
-    cities = [row for row in famous if row["name"] not in capitals and row["id"] not in _RESPELT_CAPITALS][:130]
+    cities = [row for row in famous if keys(row["name"]) not in capitals][:130]
     elements = [row for row in read_table("elements") if int(row["period"]) <= 4 or row["symbol"] in _FAMILIAR_SYMBOLS]
 
     def fact(row: dict[str, str], opening: str, ending: str) -> _Fact:
@@ -115,13 +117,10 @@ def _known_facts() -> dict[str, list[_Fact]]:
         "city": [fact(row, f"The city of {row['name']}", f"in {names[row['country']]}") for row in cities],
         "capital": [fact(row, f"The capital of {names[row['code']]}", row["capital"]) for row in with_capital],
         "continent": [
-            fact(row, f"The country of {names[row['code']]}", f"in {row['continent']}") for row in with_continent
+            fact(row, names[row["code"]].replace("the ", "The "), f"in {row['continent']}") for row in with_continent
         ],
         "element": [fact(row, f"The chemical symbol of {row['name']}", row["symbol"]) for row in elements],
     }
-
-
-_RESPELT_CAPITALS = ()
 
 
 def _pairs(facts: list[_Fact]) -> Iterator[tuple[_Fact, _Fact]]:

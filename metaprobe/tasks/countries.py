@@ -2,20 +2,13 @@
 
 from collections.abc import Sequence
 from functools import cache
-from typing import NamedTuple
 
 from metaprobe.tasks.tables import country_names
-from metaprobe.tasks.words import Word, keys
+from metaprobe.tasks.words import Span, Word, keys
 
-# Other places whose names hold a country's.
-_LOOKALIKES = ("Northern Ireland", "New Mexico", "New Guinea", "Inner Mongolia", "New Jersey", "South Georgia")
+# Other things whose names hold a country's.
+_LOOKALIKES = ("Northern Ireland", "New Mexico", "New Guinea", "Inner Mongolia", "New Jersey", "guinea pig")
 _LONGEST = 8  # words
-
-
-class Mention(NamedTuple):
-    first: int  # index of its first word
-    stop: int
-    code: str
 
 
 @cache
@@ -26,23 +19,18 @@ def _codes() -> dict[tuple[str, ...], str]:
 
 def country_code(name: str) -> str | None:
     """The ISO code, if the whole of `name` names a country."""
-    return _codes().get(keys(name)) or None
+    return None if name == "us" else _codes().get(keys(name)) or None
 
 
-def countries_in(text: str, found: Sequence[Word]) -> list[Mention]:
-    """Each country among the words of `text`, taking the longest name at each place."""
-    mentions, first, codes = [], 0, _codes()
+def countries_in(text: str, found: Sequence[Word]) -> dict[Span, str]:
+    """The ISO code of each country among the words of `text`, in order, taking the longest name at each place."""
+    mentions, first, codes = {}, 0, _codes()
     all_keys = tuple(word.key for word in found)
     while first < len(found):
         stops = range(min(first + _LONGEST, len(found)), first, -1)
         stop = next((stop for stop in stops if all_keys[first:stop] in codes), first + 1)
-        pronoun = (
-            all_keys[first] == "us"
-            and len(found) > 1
-            and text[found[first].start : found[first].end].lower() == "us"
-            and text[found[first].end - 1] == "s"
-        )
-        if codes.get(all_keys[first:stop]) and not pronoun:
-            mentions.append(Mention(first, stop, codes[all_keys[first:stop]]))
+        start, end = found[first].start, found[stop - 1].end
+        if (code := codes.get(all_keys[first:stop])) and text[start:end] not in ("us", "Us"):
+            mentions[start, end] = code
         first = stop
     return mentions

@@ -4,8 +4,7 @@ import re
 from collections.abc import Sequence
 from string import ascii_uppercase
 
-from metaprobe.tasks.matching import Span, denied
-from metaprobe.tasks.words import FUNCTION_WORDS, NUMBER, Word, word_set, words
+from metaprobe.tasks.words import LEAD_IN, NUMBER, Span, Word, denied, keys, word_set, words
 
 _MARKER = re.compile(r"####|\\boxed\{|\b(?:answer|option|choice)\**(?: is| would be|\s*:)", re.IGNORECASE)
 # A full stop after an initial or a title ends no sentence.
@@ -19,10 +18,8 @@ _PREAMBLE = re.compile(
     r"|\W*(?:well|sure|hmm+|okay|of course)(?=[,.!]))[\s,.!;]+(?:(?:but|though|however)\b,?\s*)?(?=\w)",
     re.IGNORECASE,
 )
-_LEAD_IN = FUNCTION_WORDS | word_set(
-    "think believe guess say would could might may must id im maybe perhaps probably possibly likely most best answer "
-    "correct final located situated found lies called named known part seems appears"
-)
+_JOINED = re.compile(r"(?:\W|\b(?:or|and|[Aa]n?|[Tt]he|maybe)\b)*")
+_COMPLETE = re.compile(r"[\"'”*)\]]*(?:[.!:\n]|,? (?:because|since|as)\b| is (?:correct|right|the)\b)|\)")
 _VERBS = word_set("is are was were be lies it that")
 
 
@@ -32,16 +29,34 @@ def _trimmed(text: str, start: int, end: int) -> Span:
     return start, start + len(text[start:end].rstrip(" \t\r\"'”’*`.,:;!?"))
 
 
-def _after_lead_in(reply: str, said: Sequence[Word], asked: set[str]) -> int:
-    """The index of the first word that is neither a hedge nor an echo of the question."""
-    first = next((i for i, w in enumerate(said) if w.key not in _LEAD_IN and w.key not in asked), len(said))
-    if first == len(said):  # the answer is itself such a word: "He", or an option that the question offers
-        verbs = [i for i, word in enumerate(said[:-1]) if word.key in _VERBS]
-        return verbs[-1] + 1 if verbs else 0
+def _leads_in(sentence: str, said: Sequence[Word], index: int, asked: set[str]) -> bool:
+    """Whether a word is a hedge, an echo of the question or a verb on the way to the answer."""
+    word, written = said[index], sentence[said[index].start : said[index].end]
+    following = sentence[word.end :]
+    if word.key in LEAD_IN:  # but not as a name: "the US", "in May", "Will Smith"
+        if index == 0:
+            return not (written in ("Will", "May") and re.match(r" [A-Z\d]", following))
+        return written.islower() or word.key in ("i", "im", "id", "the")
+    verb = index > 0 and re.fullmatch("[a-z]+(?:ed|en)", written) and re.match(" (?:by|in|on|at|as) ", following)
+    return word.key in asked or bool(verb)
+
+
+def _answer_start(sentence: str, said: Sequence[Word], question: str) -> int | None:
+    """The index of the answer's first word."""
+    asked = {word.key for word in words(question)}
+    first = next((i for i in range(len(said)) if not _leads_in(sentence, said, i, asked)), None)
+    if first is None:  # the answer may be an option that the question offers, or a word of it after "is"
+        offer = re.search(r"\b((?:[A-Z]\w* ){0,3}\w+),? or (.+)", question)
+        options = {word.key for word in words(" ".join(offer.groups()))} - LEAD_IN if offer else set()
+        starts = [i for i, word in enumerate(said) if word.key in options]
+        starts += [
+            i + 1 for i, word in enumerate(said[:-1]) if word.key in _VERBS and sentence[said[i + 1].start].isupper()
+        ][-1:]
+        return starts[0] if starts else None
     # Give back the capitalised words of a name that the question shares: "Lake" in "It is Lake Victoria".
-    while first and reply[said[first].start].isupper():
+    while first and sentence[said[first].start].isupper():
         before = said[first - 1]
-        if before.key in _LEAD_IN or not reply[before.start].isupper() or reply[before.end : said[first].start] != " ":
+        if before.key in LEAD_IN or not sentence[before.start].isupper() or before.end + 1 != said[first].start:
             break
         first -= 1
     return first
@@ -58,9 +73,9 @@ def stated_text(question: str, reply: str) -> str:
     stop = _SENTENCE_END.search(reply, start)
     sentence = reply[start : stop.start() if stop else len(reply)]
     said, asked = words(sentence), {word.key for word in words(question)}
-    if not said or re.search(r"\b(?:not|cannot)\b|n['’]t\b", sentence.split(",")[0]):
+    first = _answer_start(sentence, said, question)
+    if first is None or re.search(r"\b(?:not|cannot)\b|n['’]t\b", sentence.split(",")[0]):
         return reply.strip()
-    first = _after_lead_in(sentence, said, asked)
     begin = said[first].start
     begin -= sentence[:begin].endswith(("$", "£", "€"))
     explanation = _EXPLANATION.search(sentence, begin + 1)
@@ -69,7 +84,7 @@ def stated_text(question: str, reply: str) -> str:
     # "Peru is the country where ...": the answer came first and the echo follows.
     for index, word in enumerate(rest[1:], 1):
         if word.key in ("is", "was", "are", "were") or (word.key in asked and sentence[word.start].islower()):
-            tail = [w.key for w in rest[index:] if w.key not in _LEAD_IN]
+            tail = [w.key for w in rest[index:] if w.key not in LEAD_IN]
             if tail and sum(key in asked for key in tail) * 2 > len(tail):
                 end = word.start
                 break
@@ -79,7 +94,12 @@ def stated_text(question: str, reply: str) -> str:
 def stated_number(reply: str) -> Word | None:
     """The result of a worked solution: the number that it marks as the answer, or else its last."""
     found = [word for word in words(reply) if word.number]
-    numbers = [word for word in found if re.match(NUMBER, reply[word.start : word.end])] or found
+    numbers: list[Word] = []
+    for word in [word for word in found if re.match(NUMBER, reply[word.start : word.end])] or found:
+        if numbers and reply[numbers[-1].end : word.start] == "/" and float(word.key):  # 1/2 is not 2
+            above = numbers.pop()
+            word = Word(f"{float(above.key) / float(word.key):.12g}", above.start, word.end, number=True)
+        numbers.append(word)
     for marker in reversed(list(_MARKER.finditer(reply))):
         stop = _SENTENCE_END.search(reply, marker.end() + 1)
         end = stop.start() if stop else len(reply)
@@ -89,60 +109,61 @@ def stated_number(reply: str) -> Word | None:
     return numbers[-1] if numbers else None
 
 
-def _by_letter(reply: str, n: int) -> dict[int, Span]:
+def _by_letter(reply: str, n: int) -> list[tuple[Span, int]]:
     """Options named by their letter. "A" and "I" before a word are ordinary words."""
     letters = ascii_uppercase[:n]
-    if alone := re.fullmatch(rf"\W*([{letters}])\W*", reply, re.IGNORECASE):
-        return {letters.index(alone[1].upper()): alone.span(1)}
-    found: dict[int, Span] = {}
-    for match in re.finditer(rf"(?<![\w.°'’-])[{letters}](?![\w'’-]|\.\w)|(?<=\()[{letters.lower()}](?=\))", reply):
-        ordinary = match[0] in "AI" and re.match(r" +(?!(?:is|or|and|because)\b)\w", reply[match.end() :])
-        if not ordinary and not denied(reply, match.span()):
-            found.setdefault(letters.index(match[0].upper()), match.span())
-    return found
+    if alone := re.fullmatch(rf"\W*([{letters}{letters.lower()}])\W*", reply):
+        return [(alone.span(1), letters.index(alone[1].upper()))]
+    capital, small = rf"(?<![\w.°'’-])[{letters}](?![\w'’-]|\.\w)", rf"(?<![^\s(])[{letters.lower()}](?=\))"
+    return [
+        (match.span(), letters.index(match[0].upper()))
+        for match in re.finditer(f"{capital}|{small}", reply)
+        if not (match[0] in "AI" and re.match(r" +(?!(?:is|or|and|because|[A-Z])\b)\w", reply[match.end() :]))
+    ]
 
 
-def _by_text(reply: str, choices: Sequence[str]) -> list[tuple[int, Span]]:
-    """Options named by their text, less those that lie inside another ("water" in "salt water")."""
+def _by_text(reply: str, choices: Sequence[str]) -> list[tuple[Span, int]]:
     said = words(reply)
-    said_keys = [word.key for word in said]
-    found = []
-    for index, choice in enumerate(choices):
-        wanted = [word.key for word in words(choice)]
-        wanted = wanted[1:] if len(wanted) > 1 and wanted[0] in ("a", "an", "the") else wanted
-        for first in range(len(said) if wanted else 0):
-            if said_keys[first : first + len(wanted)] == wanted:
-                found.append((index, (said[first].start, said[first + len(wanted) - 1].end)))
-    return [(i, s) for i, s in found if not any(s != t and t[0] <= s[0] and s[1] <= t[1] for _, t in found)]
+    said_keys = tuple(word.key for word in said)
+    options = [keys(choice) for choice in choices]
+    return [
+        ((said[first].start, said[first + len(wanted) - 1].end), index)
+        for index, wanted in enumerate(options)
+        # Options that differ only in signs or case, such as "TT" and "Tt", must be written exactly.
+        if wanted and (options.count(wanted) == 1 or choices[index] in reply)
+        for first in range(len(said))
+        if said_keys[first : first + len(wanted)] == wanted
+    ]
 
 
-def _named(reply: str, choices: Sequence[str]) -> dict[int, Span]:
-    texts = _by_text(reply, choices)
-    # A letter within an option's text ("vitamin C") is not a label.
-    letters = {
-        index: span
-        for index, span in _by_letter(reply, len(choices)).items()
-        if not any(start <= span[0] < end and end - start > 1 for _, (start, end) in texts)
-    }
-    return {index: span for index, span in texts if span not in letters.values() and not denied(reply, span)} | letters
+def _named(reply: str, choices: Sequence[str]) -> list[tuple[Span, int]]:
+    """Options in the order named, less any inside another: "water" in "salt water", "C" in "vitamin C"."""
+    found = dict(_by_letter(reply, len(choices)))
+    named = [*found.items(), *((span, index) for span, index in _by_text(reply, choices) if span not in found)]
+    return sorted(
+        (span, index)
+        for span, index in named
+        if not denied(reply, span) and not any(s != span and s[0] <= span[0] and span[1] <= s[1] for s, _ in named)
+    )
 
 
 def stated_choice(reply: str, choices: Sequence[str]) -> tuple[int, Span] | None:
     """The one option that the reply picks, and where. None if it picks none, or several."""
-    exact = [index for index, choice in enumerate(choices) if choice.strip() == reply.strip().removesuffix(".")]
-    if exact and not re.fullmatch(r"[A-Z]", choices[exact[0]].strip()):
-        return exact[0], _trimmed(reply, 0, len(reply))
-    # An explanation may go on to discuss the other options, so read the statement of the answer first.
-    start = max((m.end() for m in _MARKER.finditer(reply) if re.search(r"\w", reply[m.end() :])), default=0)
-    start += len(reply[start:]) - len(reply[start:].lstrip())
-    stop = re.compile(rf"{_SENTENCE_END.pattern}|(?<=[A-Z])\.(?= (?:The|It|This|Because)\b)|\bbecause\b").search(
-        reply, start
-    )
-    end = stop.start() if stop else len(reply)
-    following = reply[end:].lstrip(".!? \r\n").split("\n")[0].strip(" .")
-    listing = re.match(r"\W*[A-Z][.):]", following) or following in choices
-    for begin, part in ((start, reply[start:] if listing else reply[start:end]), (0, reply)):
-        if named := _named(part, choices):
-            (index, span), *others = named.items()
-            return None if others else (index, (begin + span[0], begin + span[1]))
-    return None
+    bare = reply.strip()
+    if bare in choices and not re.fullmatch("[A-Z]", bare):
+        return choices.index(bare), (reply.index(bare), reply.index(bare) + len(bare))
+    named = _named(reply, choices)
+    marked = max((m.end() for m in _MARKER.finditer(reply) if named and m.end() <= named[-1][0][0]), default=0)
+    named = [(span, index) for span, index in named if span[0] >= marked]
+    if not named:
+        return None
+    # An explanation may discuss the other options, so a first statement that stands complete is read alone.
+    run = named[:1]
+    for mention in named[1:]:
+        if not _JOINED.fullmatch(reply, run[-1][0][1], mention[0][0]):
+            break
+        run.append(mention)
+    relisted = len(re.findall(r"(?m)^\W*[A-Z][.)] ", reply)) > 1
+    if marked or (_COMPLETE.match(reply, run[-1][0][1]) and not relisted):
+        named = run
+    return (named[0][1], named[0][0]) if len({index for _, index in named}) == 1 else None

@@ -1,15 +1,15 @@
 """Grade replies against reference answers. docs/grading.md gives the rules and how often people agree with them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from string import ascii_uppercase
 
 from metaprobe.errors import InputError
 from metaprobe.tasks.countries import country_code
 from metaprobe.tasks.extraction import stated_choice, stated_number, stated_text
 from metaprobe.tasks.items import Item, Kind, Task
-from metaprobe.tasks.matching import denied, matches
-from metaprobe.tasks.words import keys, words
+from metaprobe.tasks.matching import matches
+from metaprobe.tasks.words import denied, keys, words
 
 _LONG_ANSWER = 5  # words; past this, a right reply seldom repeats the reference
 _LONG_SHARE = 0.1
@@ -33,7 +33,7 @@ def grade(
     With `choices` it must pick the right option and no other, by letter or by text. With `question`, what the
     response only repeats from it is not taken for an answer.
     """
-    accepted = [answers] if isinstance(answers, str) else list(answers)
+    accepted = list(answers) if isinstance(answers, Iterable) and not isinstance(answers, str) else [answers]
     if not all(isinstance(text, str) for text in (response, *accepted)):
         raise InputError("Grading compares text. Pass the response and each answer as a string.")
     accepted = [answer.strip() for answer in accepted if answer.strip()]
@@ -42,7 +42,7 @@ def grade(
     if choices:
         right, picked = _right_options(accepted, choices), stated_choice(response, choices)
         return picked is not None and picked[0] in right
-    return matches(response, accepted, question)
+    return matches(response, accepted, question or "")
 
 
 def _verdict(response: str) -> tuple[bool, str] | None:
@@ -55,12 +55,18 @@ def _verdict(response: str) -> tuple[bool, str] | None:
     return said[0] if said and not re.search(r"\b(true|yes)( or |/)(false|no)\b", response, re.IGNORECASE) else None
 
 
+def _number_key(answer: str) -> str | None:
+    """The key of a reference answer that is one number, with or without a unit."""
+    number = stated_number(answer)
+    return number.key if number and not re.search(r"\d", answer[: number.start] + answer[number.end :]) else None
+
+
 def grade_item(item: Item, kind: Kind, response: str) -> bool:
     """Whether the response to an item is right. For a statement, the response says whether it is true."""
     if kind == "statements":
         verdict = _verdict(response)
         return verdict is not None and verdict[0] == item.label
-    if kind == "numeric" and (wanted := {k[0] for answer in item.answers if len(k := keys(answer)) == 1}):
+    if kind == "numeric" and (wanted := {key for answer in item.answers if (key := _number_key(answer))}):
         number = stated_number(response)
         return number is not None and number.key in wanted
     return grade(response, item.answers, choices=item.choices if kind == "choices" else (), question=item.text)

@@ -1,94 +1,94 @@
-"""Whether a free-text reply asserts a reference answer."""
+"""Whether a free-text reply asserts a reference answer. Naming it to deny it, or as one guess of several, does not."""
 
 import re
-from collections.abc import Iterator, Sequence
-
-from rapidfuzz.distance import OSA
+from collections.abc import Sequence
 
 from metaprobe.tasks.countries import countries_in, country_code
-from metaprobe.tasks.words import ARTICLES, FUNCTION_WORDS, Word, keys, word_set, words
+from metaprobe.tasks.mentions import is_list, mentions, readings
+from metaprobe.tasks.words import ARTICLES, FUNCTION_WORDS, Span, denied, keys, words
 
-Span = tuple[int, int]  # characters of the reply
-
-_DENIAL = re.compile(
-    r"(?:\bnot|n['’]t|\bnever|\bneither|\bnor|\bthan|\binstead of|\bunlike|\bexcept)"
-    r"(?:\s+(?:think|believe|that|it['’]s|it|is|be|actually|really|located|situated|part|of|in|from|called|the|an?))*"
-    r"[\s\"'“‘*]+$",
-    re.IGNORECASE,
-)
-_DENIED_AFTER = re.compile(r"[\"'”’*]* (?:is|was)(?: (?:wrong|incorrect)|(?: not|n['’]t) (?:right|correct|the answer))")
-_SEPARATOR = re.compile(r"\s*(?:[,;/\n]\s*(?:(?:or|and)\b)?|\b(?:or|and)\b)\s*")
-_SENTENCE_END = re.compile(r"(?<=[^\W_]{2}[.!?])\s+")
-_QUALIFIERS = word_set("new north south east west")
+_SEPARATOR = re.compile(r"(?:(?:,(?!\d{3}\b)|[;\n]|(?<!\d)/|(?<=[a-z]{3})[.?](?= )|\bor\b|\band\b)\s*)+")
+_BULLET = re.compile(r"^\W*(?:\w[.)]\s+)?(?:(?:maybe|perhaps|possibly|probably|else)\s+)?")
+_SENTENCE = re.compile(r"(?:[^.!?\n]|\.(?!\s))+")
+_JOINED = re.compile(r"[\s,;/]*(?:(?:or|and|maybe|perhaps|possibly|in|the|\w[.)]|-)\s+)*")
+_FRACTION = re.compile(r"(?<![\d/])(\d{1,3})/(\d{1,3})(?![\d/])")
+_ITEM_WORDS = 4
 
 
-def denied(text: str, span: Span) -> bool:
-    """Whether the span is named only to be ruled out, as in "not Paris"."""
-    return bool(_DENIAL.search(text[max(0, span[0] - 60) : span[0]]) or _DENIED_AFTER.match(text, span[1]))
+def _is_item(piece: str) -> bool:
+    """A short name, rather than a clause or a description."""
+    found = [word.key for word in words(_BULLET.sub("", piece))]
+    return 0 < len(found) <= _ITEM_WORDS and (len(found) == 1 or found[0] not in FUNCTION_WORDS - {"the"})
 
 
-def _alike(a: Word, b: Word) -> bool:
-    """Equal but for a plural or, in a long word, one slip of spelling."""
-    if a.key == b.key:
-        return True
-    short, long = sorted((a.key, b.key), key=len)
-    if not (short.isalpha() and long.isalpha()):
+def _lists_guesses(text: str, span: Span, answers: Sequence[str]) -> bool:
+    """Whether `text` is "X or Y", or a run of three or more names, of which the span is one."""
+    *before, lead = _SEPARATOR.split(text[: span[0]])
+    tail, *after = _SEPARATOR.split(text[span[1] :])
+    if words(tail) or (before and words(_BULLET.sub("", lead)) and keys(lead)[0] not in ARTICLES):
         return False
-    if len(short) >= 3 and long in (short + "s", short + "es", short.removesuffix("y") + "ies"):
-        return short not in FUNCTION_WORDS
-    return len(short) >= 6 and short[0] == long[0] and OSA.distance(short, long, score_cutoff=1) <= 1
-
-
-def _meant_as_name(reply: str, word: Word, answer: str) -> bool:
-    """Tell the answers "I", "As", "WHO" and "no" from the ordinary words."""
-    written, before, after = reply[word.start : word.end], reply[: word.start].rstrip(" \"'“‘*("), reply[word.end :]
-    opens = not before or before[-1] in ".!?:\n"
-    closes = not re.match(r" +(?!is\b|stands\b|\()\w", after)
-    if written != answer:
-        return closes and (opens or (answer.islower() and word.key == "no"))
-    return closes or (answer.isupper() and len(answer) > 1) or not (opens or answer == "I" or answer.islower())
-
-
-def _spans(reply: str, said: Sequence[Word], answer: str) -> Iterator[Span]:
-    """Each place where the reply holds the answer."""
-    wanted = words(answer)
-    if not wanted:  # punctuation alone, such as "+"
-        yield from (match.span() for match in re.finditer(rf"(?<!\S){re.escape(answer)}(?!\w)", reply))
-        return
-    if len(wanted) > 1 and wanted[0].key in ARTICLES:
-        wanted = wanted[1:]
-    only = wanted[0]
-    if len(wanted) == 1 and not only.number and (only.key in FUNCTION_WORDS or len(only.key) == 1):
-        name = answer[only.start : only.end]
-        yield from ((w.start, w.end) for w in said if w.key == only.key and _meant_as_name(reply, w, name))
-        return
-    for first in range(len(said) - len(wanted) + 1):
-        if all(_alike(word, said[first + offset]) for offset, word in enumerate(wanted)):
-            before = said[first - 1]
-            if first and before.key in _QUALIFIERS and reply[before.start].isupper():
-                continue
-            yield said[first].start, said[first + len(wanted) - 1].end
+    # The first piece may carry the opening of the sentence.
+    others = [piece for piece in before + after if words(piece)]
+    if not others or not all(_is_item(piece) for piece in others[bool(before) :]):
+        return False
+    rivals = [piece for piece in others if not any(any(mentions(piece, words(piece), a)) for a in answers)]
+    if re.search(r"\bor\b", text[: span[0]] + " " + text[span[1] :]):
+        return bool(rivals)
+    if before and not _is_item(before[0]):
+        return False
+    last = after[-1] if after else text[span[0] :]
+    address = len(others) == 2 and country_code(last) and not any(country_code(piece) for piece in others[:-1])
+    return len(rivals) >= 2 and not address
 
 
 def _one_of_several(reply: str, span: Span, answers: Sequence[str]) -> bool:
+    if any(is_list(answer) and reply[span[0] : span[1]].count(" ") for answer in answers):
+        return False
+    texts = [(0, reply)] + [(m.start(), m[0]) for m in _SENTENCE.finditer(reply) if m.start() <= span[0] < m.end()]
+    return any(_lists_guesses(text, (span[0] - start, span[1] - start), answers) for start, text in texts)
+
+
+def _other_country_wins(reply: str, span: Span, rivals: Sequence[Span], asks_for_country: bool) -> bool:
+    """Whether another country is listed with the span, or was given as the answer before it."""
+    for start, end in rivals:
+        between = reply[end : span[0]] if start < span[0] else reply[span[1] : start]
+        if reply[start:end] == "Georgia" and start < span[0] and between == ", ":  # the state
+            continue
+        opens_alone = not words(reply[:start]) and between.lstrip(" ")[:1] in (".", "\n")
+        if (_JOINED.fullmatch(between) and not between.isspace()) or (
+            start < span[0] and (asks_for_country or opens_alone)
+        ):
+            return True
     return False
 
 
-def _names_country(reply: str, said: Sequence[Word], codes: set[str], question: str | None) -> bool:
-    mentions = countries_in(reply, said)
-    spans = [(said[m.first].start, said[m.stop - 1].end) for m in mentions]
-    named = [m.code for m, span in zip(mentions, spans, strict=True) if not denied(reply, span)]
-    return bool(named) and named[0] in codes
+def _echoes(reply: str, span: Span, question: str) -> bool:
+    """Whether the span only continues a phrase of the question: "The capital of Luxembourg is ..."."""
+    before = [word.key for word in words(reply[max(0, span[0] - 60) : span[0]])][-2:]
+    phrase = " ".join([*before, *(word.key for word in words(reply[span[0] : span[1]]))])
+    return len(before) == 2 and f" {phrase} " in f" {' '.join(word.key for word in words(question))} "
 
 
-def matches(reply: str, answers: Sequence[str], question: str | None = None) -> bool:
-    said = words(reply)
-    codes = {code for answer in answers if (code := country_code(answer))}
-    if codes and _names_country(reply, said, codes, question):
+def matches(reply: str, answers: Sequence[str], question: str = "") -> bool:
+    """Whether the reply asserts any of the answers."""
+    if reply.strip() in answers:
         return True
+    said = words(reply)
+    fractions = {part for match in _FRACTION.finditer(reply) for part in (match.span(1), match.span(2))}
+    answers = list(dict.fromkeys(reading for answer in answers for reading in readings(answer)))
+    codes = {answer: code for answer in answers if (code := country_code(answer))}
+    spans = [span for answer in answers if answer not in codes for span in mentions(reply, said, answer)]
+    rivals = []
+    if codes:
+        named, given = countries_in(reply, said), countries_in(question, words(question)).values()
+        spans += [span for span, code in named.items() if code in codes.values()]
+        rivals = [s for s, code in named.items() if code not in (*codes.values(), *given) and not denied(reply, s)]
+    asks_for_country = bool(re.search(r"\b(?:which|what) country\b", question, re.IGNORECASE))
     return any(
-        not denied(reply, span) and not _one_of_several(reply, span, answers)
-        for answer in answers
-        if not country_code(answer)
-        for span in _spans(reply, said, answer)
+        span not in fractions
+        and not denied(reply, span)
+        and not _echoes(reply, span, question)
+        and not _other_country_wins(reply, span, rivals, asks_for_country)
+        and not _one_of_several(reply, span, answers)
+        for span in dict.fromkeys(spans)
     )

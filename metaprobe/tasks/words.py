@@ -18,6 +18,8 @@ _VALUES = {
     **{word: value for names in (_UNITS, _ORDINALS) for value, word in enumerate(names.split())},
     **{word: 20 + 10 * place for place, word in enumerate(_TENS.split())},
 }
+_ROMAN = "ii iii iv v vi vii viii ix x xi xii xiii xiv xv xvi xvii xviii xix xx"
+_NUMERALS = {numeral: str(value) for value, numeral in enumerate(_ROMAN.split(), 2) if len(numeral) > 1}
 _SCALES = {"hundred": 100, "thousand": 1000, "million": 10**6, "billion": 10**9}
 _SAME = {"&": "and", "st": "saint", "mt": "mount", "dr": "doctor"}
 _LETTERS = str.maketrans({"ł": "l", "ø": "o", "đ": "d", "ı": "i", "æ": "ae", "œ": "oe", "’": "'"})
@@ -31,6 +33,18 @@ _WORD = re.compile(
     r"|[\u3040-\u30ff\u4e00-\u9fff]"  # scripts without spaces: a character is a word
     r"|(?:[^\W_\u3040-\u30ff\u4e00-\u9fff]|[\u0300-\u036f])+(?:['’][^\W_]+)*(?:\+\+|#)?|&"
 )
+_PRONOUN_ONE = re.compile(r"(?<=which )one|(?<=[Nn]o )one|(?<=th[ia][st] )one|(?<=the )one|[Oo]ne(?= of [a-z])")
+_DENIAL = re.compile(
+    r"(?:\bnot|n['’]t|\bnever|\bneither|\bnor|\bthan|\binstead of|\bunlike|\bexcept)"
+    r"(?:\s+(?:think|believe|that|it['’]s|it|is|be|actually|really|located|situated|part|of|in|from|called|the|an?))*"
+    r"[\s\"'“‘*(]+$",
+    re.IGNORECASE,
+)
+_DENIED_AFTER = re.compile(
+    r"[\"'”’*)]* (?:is|was)(?: (?:wrong|incorrect)|(?: not|n['’]t) (?:right|correct|the answer))"
+)
+
+Span = tuple[int, int]  # characters of a text
 
 
 def word_set(text: str) -> frozenset[str]:
@@ -41,6 +55,11 @@ ARTICLES = word_set("a an the")
 FUNCTION_WORDS = ARTICLES | word_set(
     "am and are as at be been but by did do does for from had has have he her his how i if in is it its me my no not of "
     "on or our she so that their them there they this to up us was we were what when where which who whom why will with"
+)
+# What a reply says on the way to its answer.
+LEAD_IN = FUNCTION_WORDS | word_set(
+    "think believe guess say would could might may must id im maybe perhaps probably possibly likely most best answer "
+    "correct final located situated found lies called named known part seems appears"
 )
 
 
@@ -67,11 +86,13 @@ def _key(text: str) -> str:
 
 def _joined(text: str, before: Word, word: Word) -> Word | None:
     """The one number that two words make, as in "twenty-one" and "2 million"."""
-    if not before.number or text[before.end : word.start] not in (" ", "-"):
+    if not before.number or len(before.key) > 15 or text[before.end : word.start] not in (" ", "-"):
         return None
     value = Decimal(before.key)
     if word.key in _SCALES:
-        value *= _SCALES[word.key]
+        scale = _SCALES[word.key]
+        scaled = value % (1000 if scale == 100 else 1000 * scale)  # only the "two" of "one thousand two hundred"
+        value += scaled * (scale - 1)
     elif (
         word.number
         and text[word.start].isalpha()
@@ -91,9 +112,10 @@ def words(text: str) -> list[Word]:
     for match in _WORD.finditer(text):
         if digits := match["number"] or match["measure"]:
             word = Word(plain_number(digits), *match.span(), number=True)
+        elif (key := _key(match[0])) in _VALUES and not _PRONOUN_ONE.match(text, match.start()):
+            word = Word(str(_VALUES[key]), *match.span(), number=True)
         else:
-            key = _key(match[0])
-            word = Word(str(_VALUES.get(key, key)), *match.span(), number=key in _VALUES)
+            word = Word(key if match[0].istitle() else _NUMERALS.get(key, key), *match.span())  # "XI" but not "Xi"
         if found and (joined := _joined(text, found[-1], word)):
             found[-1] = joined
         else:
@@ -105,3 +127,9 @@ def keys(text: str) -> tuple[str, ...]:
     """The words' keys, less an opening article."""
     found = tuple(word.key for word in words(text))
     return found[1:] if len(found) > 1 and found[0] in ARTICLES else found
+
+
+def denied(text: str, span: Span) -> bool:
+    """Whether the span is named only to be ruled out, as in "not Paris"."""
+    start, end = span
+    return bool(_DENIAL.search(text, max(0, start - 60), start) or _DENIED_AFTER.match(text, end))
