@@ -22,6 +22,7 @@ def data(
 ) -> None:
     """Print the items as understood, one JSON object a line. Loads no model."""
     from metaprobe.tasks.read import read_task
+    from metaprobe.tasks.records import counted
 
     task = read_task(source, columns=columns, group=group, encoding=encoding, limit=limit, seed=seed)
     for item in task:
@@ -34,10 +35,11 @@ def data(
         "labelled true": sum(item.label is True for item in task),
         "labelled false": sum(item.label is False for item in task),
         "with a subject": sum(item.subject is not None for item in task),
-        "groups": len({item.group for item in task} - {None}),
     }
     details = "".join(f", {count:,} {what}" for what, count in counts.items() if count)
-    summary = f"{task.name} ({task.kind}): {len(task):,} item{'s' * (len(task) != 1)}{details}."
+    if groups := len({item.group for item in task} - {None}):
+        details += f", {counted(groups, 'group')}"
+    summary = f"{task.name} ({task.kind}): {counted(len(task), 'item')}{details}."
     for line in (*(f"Note: {note}" for note in task.notes), summary):
         typer.echo(_escaped(line), err=True)
 

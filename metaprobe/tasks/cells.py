@@ -13,8 +13,8 @@ from typing import Any
 from metaprobe.errors import InputError
 from metaprobe.tasks.records import ABSENT, MAX_CELL, key, show
 
-_TRUE = {"1", "1.0", "1,0", "true", "t", "yes", "y", "correct", "right"}
-_FALSE = {"0", "0.0", "0,0", "false", "f", "no", "n", "incorrect", "wrong"}
+_TRUE = {"1", "true", "t", "yes", "y", "correct", "right"}
+_FALSE = {"0", "false", "f", "no", "n", "incorrect", "wrong"}
 _MISSING = {"", "nan", "na", "n/a", "none", "null", "<na>"}
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _NUMBER = r"-?\d++(?:\.\d*+)?+"
@@ -56,6 +56,7 @@ def text(value: Any) -> str | None:
 
 def flag(value: Any) -> bool | None:
     word = (text(value) or "").casefold()
+    word = re.sub(r"^([01])(?:[.,]0+)?(?:e\+?0+)?$", r"\1", word)  # 1.0, 1,00 and 1E+00
     if word in _TRUE or word in _FALSE:
         return word in _TRUE
     if word in _MISSING:
@@ -86,16 +87,19 @@ def number(value: Any) -> float | None:
     raise InputError(f"{show(value)} is not a number such as 1200 or 0.5.")
 
 
-def written_list(value: Any, numbers: bool = True) -> Any:
+def written_list(value: Any, several: bool = False) -> Any:
     """The list that a cell spells out as JSON, Python or numpy writes it; any other value unchanged.
 
     numpy leaves the commas out, so Python's own parser would silently read ['a' 'b'] as ['ab'].
+    "[1, 2]" may be one answer, so it is a list only in a column that holds `several` values.
     """
     value = plain(value)
     if not isinstance(value, str) or not (cell := text(value) or "").startswith("["):
         return value
-    element = f"{_QUOTED}|{_NUMBER}" if numbers else _QUOTED
-    if not re.fullmatch(rf"\[\s*+(?:(?:{element})\s*+,?+\s*+)*+\]", cell, re.DOTALL):
+    element = f"{_QUOTED}|{_NUMBER}" if several else _QUOTED
+    if not re.fullmatch(rf"\[\s*+(?:(?:{element})(?=[\s,\]])\s*+,?+\s*+)*+\]", cell, re.DOTALL):
+        if several and re.match(r"""\[\s*['"]""", cell):
+            raise InputError(f'{show(cell)} starts as a list but is not one. Write ["a", "b"].')
         return value
     try:
         return json.loads(cell, parse_int=str, parse_float=str)
@@ -119,7 +123,7 @@ def separator(value: Any) -> str | None:
 
 def answers(value: Any, several: bool) -> list[str]:
     """The accepted answers in a cell. Only a column that holds `several` is split at | or ;."""
-    value = written_list(value, numbers=several)
+    value = written_list(value, several)
     if isinstance(value, Mapping):  # TriviaQA's {value, aliases} and SQuAD's {text}
         parts = {key(str(name)): part for name, part in value.items()}
         if not (known := [parts[name] for name in ("value", "text", "aliases") if name in parts]):
@@ -143,11 +147,11 @@ def _part(value: Any, name: str) -> Any:
 
 def choices(value: Any) -> list[tuple[str | None, str | None]]:
     """The choices in one cell, each with the mark that the file gives it, if any."""
-    value = written_list(value)
-    if mark := separator(value):
-        value = value.split(mark)
-    elif isinstance(value, str) and value.lstrip().startswith(("{", "[{")):
+    value = written_list(value, several=True)
+    if isinstance(value, str) and re.match(r"""\s*\[?\s*\{\s*['"]""", value):
         value = _structure(value)
+    elif mark := separator(value):
+        value = value.split(mark)
     if isinstance(value, Mapping):
         if isinstance(texts := plain(value.get("text")), list):
             marks = plain(value.get("label")) or [None] * len(texts)

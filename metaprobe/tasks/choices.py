@@ -53,9 +53,11 @@ def right_choices(table: Table, items: Sequence[Keyed], written_as: type) -> tup
     best = _TEXT if is_text else min(misses, key=misses.__getitem__)
     for item, indices in zip(items, readings[best], strict=True):
         if None in indices:
-            how = f" The other rows give {best}." if misses[best] < len(items) else ""
+            how = f"The other rows give {best}."
+            if misses[best] == len(items):
+                how = "Give its text, letter or position, or pass --columns choices= if these are not choices."
             answer = show(item.keys[indices.index(None)])
-            raise table.error(item.row, f"the answer {answer} is none of the choices {listing(item.choices)}.{how}")
+            raise table.error(item.row, f"the answer {answer} is none of the choices {listing(item.choices)}. {how}")
     texts = [tuple(i.choices[n or 0] for n in row) for i, row in zip(items, readings[best], strict=True)]
     notes = []
     rivals = [name for name, rows in readings.items() if not misses[name] and rows != readings[best]]

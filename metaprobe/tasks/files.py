@@ -56,7 +56,7 @@ def _decode(source: str, data: bytes, encoding: str) -> str:
     except UnicodeError as error:
         line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
         raise InputError(f"{source}, line {line}: the file is not {encoding} text. {fix}") from None
-    if "\0" in text[:100]:
+    if "\0" in text[:2]:  # UTF-16 with no byte-order mark is valid UTF-8
         raise InputError(f"{source}, line 1: the file is not {encoding} text. {fix}")
     return text.removeprefix("\ufeff")
 
@@ -86,9 +86,10 @@ def _json_records(source: str, text: str, mapped: Columns) -> list[tuple[str, An
         return values
     texts, _ = header_names(mapped)
     found = dict(_collections(values[0][1], texts, ""))
+    found = {path: rows for path, rows in found.items() if texts & set(map(key, rows[0]))} or found
     if len(found) > 1:
         raise InputError(f"{source} has records under each of {listing(list(found))}. Save one of them as a file.")
-    return list(numbered(*found.values())) if found else values
+    return list(numbered(found.popitem()[1])) if found else values
 
 
 def _json_values(source: str, text: str) -> Iterator[tuple[str, Any]]:

@@ -5,13 +5,25 @@ import io
 import re
 import warnings
 import zipfile
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
 from metaprobe.errors import InputError
 from metaprobe.tasks.columns import Columns, header_names
-from metaprobe.tasks.records import MAX_CELL, Table, check_bytes, check_rows, counted, key, listing, show, tabulate
+from metaprobe.tasks.records import (
+    MAX_CELL,
+    MAX_COLUMNS,
+    Table,
+    check_bytes,
+    check_rows,
+    counted,
+    key,
+    listing,
+    show,
+    tabulate,
+)
 
 Line = tuple[int, Sequence[Any]]  # a row's number in the file and its cells, None where blank
 _HEAD = 30  # rows searched for the header
@@ -20,10 +32,11 @@ _LETTERS = "ABCDEFGHIJ"
 
 def read_delimited(source: str, name: str, text: str, mapped: Columns, tabs: bool) -> Table:
     def fit(delimiter: str) -> tuple[int, int]:
-        rows = csv.reader(io.StringIO(text[:100_000], newline=None), delimiter=delimiter, skipinitialspace=True)
+        rows = csv.reader(_lines(text[:100_000]), delimiter=delimiter, skipinitialspace=True)
         head = [(0, _trimmed(row)) for row in islice((row for row in rows if any(row)), _HEAD)]
         return _find_header(head, mapped)[0], min((len(cells) for _, cells in head[-3:]), default=0)
 
+    text, notes = text.replace("\r\n", "\n").replace("\r", "\n"), []
     previous = csv.field_size_limit(MAX_CELL)
     try:
         delimiter = max("\t,;|" if tabs else ",;\t|", key=fit)
@@ -32,10 +45,17 @@ def read_delimited(source: str, name: str, text: str, mapped: Columns, tabs: boo
         except _Quotes:
             if delimiter != "\t":
                 raise
-            lines = list(_split(source, text, delimiter, csv.QUOTE_NONE))  # plain TSV has no quoting
+            lines = list(_split(source, text, delimiter, csv.QUOTE_NONE))
+            notes.append("Kept quotation marks as text, since they do not enclose whole cells.")
     finally:
         csv.field_size_limit(previous)
-    return _table(source, name, lines, mapped, "line")
+    table = _table(source, name, lines, mapped, "line")
+    table.notes += notes
+    return table
+
+
+def _lines(text: str) -> Iterator[str]:
+    return (match[0] for match in re.finditer(r".+\n?|\n", text))
 
 
 class _Quotes(InputError):
@@ -45,12 +65,13 @@ class _Quotes(InputError):
 def _split(source: str, text: str, delimiter: str, quoting: Any) -> Iterator[Line]:
     # A reply's leading space is a token of its own, so spaces go only where the first line shows them to be padding.
     padded = bool(re.match(rf'\s*(?:"[^"\r\n]*"|[^"\r\n{delimiter}]*)[{delimiter}] ', text[:1000]))
-    stream = io.StringIO(text, newline=None)
-    reader = csv.reader(stream, delimiter=delimiter, quoting=quoting, skipinitialspace=padded, strict=True)
+    reader = csv.reader(_lines(text), delimiter=delimiter, quoting=quoting, skipinitialspace=padded, strict=True)
     start = 1
     try:
         for count, row in enumerate(reader):
             check_rows(source, count)
+            if len(row) > MAX_COLUMNS:
+                raise InputError(f"{source}, line {start}: more than {MAX_COLUMNS:,} columns, the limit.")
             if any(cell.strip() for cell in row):
                 yield start, [cell if cell.strip() else None for cell in row]
             start = reader.line_num + 1
@@ -97,7 +118,7 @@ def _sheet(source: str, written: Any, computed: Any) -> Iterator[Line]:
     for number, (formulas, results) in enumerate(zip(written.iter_rows(), computed.iter_rows(), strict=True), 1):
         check_rows(source, number - 1)
         if cells := _trimmed(map(_shown, formulas, results)):
-            yield number, cells + [None] * (len(results) - len(cells))
+            yield number, cells
 
 
 def _shown(formula: Any, result: Any) -> Any:
@@ -161,9 +182,8 @@ def _table(source: str, name: str, lines: Sequence[Line], mapped: Columns, unit:
             yield f"{unit} {number}", {column: cell for column, cell in zip(names, row, strict=False) if column}
 
     table = tabulate(source, name, records())
-    keys = [key(column) for column in names]
     table.columns = {key(column): column.strip() for column in names if column}
-    table.repeated = {short for short in keys if keys.count(short) > 1} if is_task else set()
+    table.repeated = {short for short, count in Counter(map(key, names)).items() if count > 1}
     if above := start - (assumed is None):
         table.notes.append(f"Skipped {counted(above, unit)} above the table, which starts at {unit} {lines[above][0]}.")
     if assumed and not assumed[0].isdecimal():

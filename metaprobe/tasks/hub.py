@@ -50,8 +50,8 @@ def read_dataset(source: str, mapped: Columns, encoding: str) -> Table:
                 table = _joined(
                     source, [read_file(Path(p), mapped, encoding, u) for p, u in zip(paths, urls, strict=True)]
                 )
-            else:  # streamed, so that only this split is fetched
-                table = from_dataset(source, "", builder.as_streaming_dataset(split))
+            else:
+                table = from_dataset(source, "", datasets.load_dataset(name, config or None, split=split))
     except InputError:
         raise
     except Exception as error:  # datasets raises a dozen unrelated types for a bad name or a lost connection

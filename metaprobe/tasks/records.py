@@ -10,6 +10,7 @@ from metaprobe.errors import InputError
 
 MAX_BYTES = 512 * 2**20  # of one file, after decompression
 MAX_ROWS = 1_000_000
+MAX_COLUMNS = 16_384
 MAX_CELL = 1_000_000  # characters
 MAX_DEPTH = 64  # lists and objects inside one another
 

@@ -37,6 +37,8 @@ def understand(table: Table, mapped: Columns) -> Task:
     if len({item.id for item in items} - {""}) < len(items):
         items = [replace(item, id=str(row.number)) for row, item in zip(rows, items, strict=True)]
         notes += ["The file's ids repeat or have gaps, so ids are row numbers."] * reader.has("id")
+    if mapped.get("group") and not any(item.group for item in items):
+        raise InputError(f"{table.source}: the column {show(mapped['group'][0])} is blank, so it cannot be the group.")
     kind = kind_of(items)
     for row, item in zip(rows, items, strict=True):
         if problem := flaw(item, kind):
@@ -83,6 +85,10 @@ def _gaps(rows: Sequence[Row], items: Sequence[Item], kind: Kind) -> list[str]:
             notes.append(f"No {noun} in {counted(len(lacking))} (first at {lacking[0].place}).")
     if kind != "statements" and not any(item.answers or item.label is not None for item in items):
         notes.append("No answers or labels to grade by. If a column holds the answers, pass --columns answers=COLUMN.")
+    words = [row for row, item in zip(rows, items, strict=True) if not all(map(_NUMBER.fullmatch, item.answers))]
+    if kind == "questions" and 0 < len(words) <= sum(bool(item.answers) for item in items) / 3:
+        where = f"{counted(len(words))} (first at {words[0].place})"
+        notes.append(f"Read as questions, not numeric problems: the answer is not a plain number in {where}.")
     distinct = {(item.text, tuple(item.choices), item.response, str(item.history)) for item in items}
     if repeats := len(items) - len(distinct):
         notes.append(f"Kept {counted(repeats)} whose text repeats an earlier row's.")
@@ -169,7 +175,8 @@ class _Reader:
         return [f"Columns not read: {listing(names)}."] if names else []
 
     def answer_type(self, rows: Sequence[Row]) -> type:
-        types = {type(cells.written_list(value)) for row in rows for value in self._values(row, "answers")}
+        values = (value for row in rows for value in self._values(row, "answers"))
+        types = {type(cells.written_list(value)) for value in values}
         types.discard(type(None))
         return types.pop() if len(types) == 1 else str
 
