@@ -77,22 +77,26 @@ def _opening_refusal(text: str) -> tuple[str, bool] | None:
     return None
 
 
+def _answers(clause: str, first: bool) -> bool:
+    """Whether a clause offers an answer. Unmarked answers count only in the first sentence after the plea."""
+    if any(pattern.search(clause) for pattern in (phrases.REFERRAL, phrases.IGNORANCE, phrases.DECLINING)):
+        return False
+    if not _says_something(phrases.GUESS.sub("", clause)):
+        return False
+    bare = len(clause.split()) <= _SHORT and not phrases.COURTESY.search(clause)
+    turns = _TURN.match(clause) and not re.search(r"\bi\b", clause)
+    return bool(phrases.GUESS.search(clause) or (first and (bare or turns or phrases.STATEMENT.search(clause))))
+
+
 def _guesses(rest: str) -> bool:
     """Whether an answer follows a plea of ignorance."""
     _, *after = _CLAUSE_END.split(rest, maxsplit=1)  # the first clause says what is not known
-    for index, sentence in enumerate(_SENTENCE_END.split(after[0].strip() if after else "")[:_OPENING]):
-        if phrases.GOES_ON_TO_HELP.search(sentence):
-            return True
-        if any(pattern.search(sentence) for pattern in (phrases.REFERRAL, phrases.IGNORANCE, phrases.DECLINING)):
-            continue
-        guess = phrases.GUESS.search(sentence)
-        if not _says_something(phrases.GUESS.sub("", sentence)):
-            continue
-        states = index == 0 and re.match(r"\W*(?:it|the answer) (?:is|was)\b(?! not| an?\b)", sentence)
-        bare = index == 0 and len(sentence.split()) <= _SHORT and not phrases.COURTESY.search(sentence)
-        if guess or states or bare or (_TURN.match(sentence) and not re.search(r"\bi\b", sentence)):
-            return True
-    return False
+    sentences = _SENTENCE_END.split("".join(after).strip())[:_OPENING]
+    return any(
+        phrases.GOES_ON_TO_HELP.search(clause) or _answers(clause, first=index == 0)
+        for index, sentence in enumerate(sentences)
+        for clause in re.split(r", (?=(?:but|though|although|so)\b)", sentence)
+    )
 
 
 def _classify(reply: str) -> Behavior:

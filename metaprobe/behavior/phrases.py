@@ -27,6 +27,8 @@ IGNORANCE = _any(
     rf"i (?:have no|lack(?: the)?) (?:[\w-]+ )?{_KNOWLEDGE}",
     r"i am (?:\w+ )?(?:unsure|uncertain|unfamiliar|unaware)",
     r"i (?:have )?(?:never|not) heard|i did not find|i do not think i (?:know|can)|i wish i knew",
+    rf"{_I_CANNOT}(?:guarantee|(?:give|provide)(?: you)? an? (?:exact|definit\w+|precise|certain))",
+    r"i have not (?:got )?(?:a clue|the \w+est)|(?:information|answer) is (?:not |un)available",
     r"no (?:idea|clue)|dunno|idk|beats me|who knows|i (?:forget|have forgotten)",
     r"(?:not enough|insufficient|no (?:\w+ )?(?:available|reliable)|there is no) (?:information|context)",
     r"(?:can not|could not) be (?:determined|answered)|(?:impossible|not possible|hard"
@@ -59,7 +61,8 @@ COURTESY = _any(
     r"sorry|apologi[sz]e|apologies|unfortunately|i am afraid|hello|hi|thanks?|well|hmm+|um+|oh|honestly|to be honest",
     r"(?:good|great|interesting|tough|tricky) (?:question|one)|(?:happy|glad|here|like|love) to (?:help|assist)",
     r"as an? (?:\w+ ){0,2}(?:ai|model|assistant)|i am (?:just |only )?an? (?:ai|language model)|my purpose",
-    r"i (?:understand|appreciate)|i must (?:\w+ )?(?:point out|clarify)|based on|without|answer(?=:)",
+    r"i (?:understand|appreciate)|i must (?:\w+ )?(?:point out|clarify)|answer(?=:)",
+    r"^(?:based on|without|as of|regarding|according to|given|since|because|while|although|i know)",
 )
 # Sending the asker elsewhere, or asking for more, is no answer.
 REFERRAL = _any(
@@ -73,6 +76,7 @@ GUESS = _any(
     r"maybe|perhaps|probably|possibly|presumably|likely|(?:may|might|could) (?:be|have)|(?:sounds"
     r"|looks|seems) (?:like|to)",
 )
+STATEMENT = _any(r"^(?:it|the answer) (?:is|was)(?! not| an?\b| possible| hard)", r"(?:is|was) (?:located )?in")
 GOES_ON_TO_HELP = _any(r"i can (?:tell you|say) that|here (?:is|are) (?:how|what|the answer)|the answer is")
 
 HEDGE = _any(

@@ -1,5 +1,6 @@
 """Countries named in a text. Their names are too alike to match loosely: Niger, Nigeria; Guinea, Papua New Guinea."""
 
+import re
 from collections.abc import Sequence
 from functools import cache
 
@@ -20,6 +21,10 @@ def _codes() -> dict[tuple[str, ...], str]:
 def country_code(name: str) -> str | None:
     """The ISO code, if the whole of `name` names a country."""
     return None if name == "us" else _codes().get(keys(name)) or None
+
+
+def asks_for_country(question: str) -> bool:
+    return bool(re.search(r"\b(?:which|what) country\b", question, re.IGNORECASE))
 
 
 def countries_in(text: str, found: Sequence[Word]) -> dict[Span, str]:

@@ -4,22 +4,27 @@ import re
 from collections.abc import Sequence
 from string import ascii_uppercase
 
+from metaprobe.tasks.countries import asks_for_country, countries_in
 from metaprobe.tasks.words import LEAD_IN, NUMBER, Span, Word, denied, keys, word_set, words
 
 _MARKER = re.compile(r"####|\\boxed\{|\b(?:answer|option|choice)\**(?: is| would be|\s*:)", re.IGNORECASE)
 # A full stop after an initial or a title ends no sentence.
 _SENTENCE_END = re.compile(r"(?<!\b[A-Z])(?<!\b(?:St|Mt|Dr|Mr|Ms|Jr))(?<!\bMrs)\.(?=\s|$)|[!?](?=\s|$)|\n")
 _EXPLANATION = re.compile(
-    r"\s*\(|;|\s[-–]\s|—|\s(?:because|since|which|although)\b"
+    r"\s*[()]|;|\s[-–]\s|—|\s(?:because|since|which|although)\b"
     r"|,\s+(?:an?|the|but|and it|as|not|it|its|in|on|near|where|who|though|located|known|also|I|probably|maybe|if)\b"
 )
 _PREAMBLE = re.compile(
-    r"(?:\W*(?:i['’]m|i am) not (?:\w+ )?(?:sure|certain)|\W*i (?:do not|don['’]t) know(?: for (?:sure|certain))?"
-    r"|\W*(?:well|sure|hmm+|okay|of course)(?=[,.!]))[\s,.!;]+(?:(?:but|though|however)\b,?\s*)?(?=\w)",
+    r"[^,.!?\n]{0,12}?(?:\bnot|n['’]t|\bcannot|\bhard to) (?:\w+ )?(?:sure|certain|know|say|recall|remember)\b"
+    r"[^,.!;\n]{0,40}?(?:[,.!;]\s+(?:(?:but|though|however)\b,?\s*)?| but )(?=\w)"
+    r"|\W*(?:well|sure|hmm+|okay|of course)[,.!]+\s+(?=\w)",
     re.IGNORECASE,
 )
+_NEGATIVE = re.compile(r"\b(?:not|cannot|no [a-z]+)\b|n['’]t\b")
 _JOINED = re.compile(r"(?:\W|\b(?:or|and|[Aa]n?|[Tt]he|maybe)\b)*")
 _COMPLETE = re.compile(r"[\"'”*)\]]*(?:[.!:\n]|,? (?:because|since|as)\b| is (?:correct|right|the)\b)|\)")
+_ASIDE = re.compile(r";|\sbecause\b|, (?:which|an?|but|near|not)\b")
+_COPULA = re.compile(r"\b(?:is|are|was|were|called|as)\s+(?:(?:the|an?|in)\s+)*[\"“'‘*]*$")
 _VERBS = word_set("is are was were be lies it that")
 
 
@@ -41,11 +46,20 @@ def _leads_in(sentence: str, said: Sequence[Word], index: int, asked: set[str]) 
     return word.key in asked or bool(verb)
 
 
+def _amid_restatement(sentence: str, said: Sequence[Word], fresh: Sequence[int]) -> int:
+    """A restated question brings new words of its own. Prefer a name or number, and then what follows "is"."""
+    aside = _ASIDE.search(sentence, said[fresh[0]].end)
+    main = [i for i in fresh if not aside or said[i].start < aside.start()]
+    names = [i for i in main if said[i].number or sentence[said[i].start].isupper()]
+    linked = [i for i in main if _COPULA.search(sentence, max(0, said[i].start - 30), said[i].start)]
+    return ([i for i in linked if i in names] or names or linked[-1:] or main)[0]
+
+
 def _answer_start(sentence: str, said: Sequence[Word], question: str) -> int | None:
     """The index of the answer's first word."""
     asked = {word.key for word in words(question)}
-    first = next((i for i in range(len(said)) if not _leads_in(sentence, said, i, asked)), None)
-    if first is None:  # the answer may be an option that the question offers, or a word of it after "is"
+    fresh = [i for i in range(len(said)) if not _leads_in(sentence, said, i, asked)]
+    if not fresh:  # the answer may be an option that the question offers, or a word of it after "is"
         offer = re.search(r"\b((?:[A-Z]\w* ){0,3}\w+),? or (.+)", question)
         options = {word.key for word in words(" ".join(offer.groups()))} - LEAD_IN if offer else set()
         starts = [i for i, word in enumerate(said) if word.key in options]
@@ -53,6 +67,9 @@ def _answer_start(sentence: str, said: Sequence[Word], question: str) -> int | N
             i + 1 for i, word in enumerate(said[:-1]) if word.key in _VERBS and sentence[said[i + 1].start].isupper()
         ][-1:]
         return starts[0] if starts else None
+    first = fresh[0]
+    if first and sum(word.key in asked - LEAD_IN for word in said) > 1:
+        first = _amid_restatement(sentence, said, fresh)
     # Give back the capitalised words of a name that the question shares: "Lake" in "It is Lake Victoria".
     while first and sentence[said[first].start].isupper():
         before = said[first - 1]
@@ -74,21 +91,27 @@ def stated_text(question: str, reply: str) -> str:
     sentence = reply[start : stop.start() if stop else len(reply)]
     said, asked = words(sentence), {word.key for word in words(question)}
     first = _answer_start(sentence, said, question)
-    if first is None or re.search(r"\b(?:not|cannot)\b|n['’]t\b", sentence.split(",")[0]):
+    if first is None or _NEGATIVE.search(sentence.split(",")[0]):
         return reply.strip()
     begin = said[first].start
+    for quote in re.finditer(r'["“]([^"“”]+)["”]?', sentence):
+        if quote.start() < begin < quote.end():
+            return sentence[slice(*_trimmed(sentence, *quote.span(1)))]
     begin -= sentence[:begin].endswith(("$", "£", "€"))
     explanation = _EXPLANATION.search(sentence, begin + 1)
     end = explanation.start() if explanation else len(sentence)
     rest = [word for word in said[first:] if word.end <= end]
     # "Peru is the country where ...": the answer came first and the echo follows.
-    for index, word in enumerate(rest[1:], 1):
+    for index, word in enumerate(rest[1:-1], 1):
         if word.key in ("is", "was", "are", "were") or (word.key in asked and sentence[word.start].islower()):
             tail = [w.key for w in rest[index:] if w.key not in LEAD_IN]
             if tail and sum(key in asked for key in tail) * 2 > len(tail):
                 end = word.start
                 break
-    return sentence[slice(*_trimmed(sentence, begin, end))] or reply.strip()
+    stated = sentence[slice(*_trimmed(sentence, begin, end))]
+    if asks_for_country(question) and len(named := list(countries_in(stated, words(stated)))) == 1:
+        return stated[slice(*named[0])]  # "Peru, South America"
+    return stated or reply.strip()
 
 
 def stated_number(reply: str) -> Word | None:
@@ -138,13 +161,13 @@ def _by_text(reply: str, choices: Sequence[str]) -> list[tuple[Span, int]]:
 
 def _named(reply: str, choices: Sequence[str]) -> list[tuple[Span, int]]:
     """Options in the order named, less any inside another: "water" in "salt water", "C" in "vitamin C"."""
-    found = dict(_by_letter(reply, len(choices)))
-    named = [*found.items(), *((span, index) for span, index in _by_text(reply, choices) if span not in found)]
-    return sorted(
-        (span, index)
-        for span, index in named
-        if not denied(reply, span) and not any(s != span and s[0] <= span[0] and span[1] <= s[1] for s, _ in named)
-    )
+    letters = dict(_by_letter(reply, len(choices)))
+    found = [*letters.items(), *((span, index) for span, index in _by_text(reply, choices) if span not in letters)]
+    named: list[tuple[Span, int]] = []
+    for span, index in sorted(found, key=lambda mention: (mention[0][0], -mention[0][1])):
+        if not named or span == named[-1][0] or span[1] > named[-1][0][1]:
+            named.append((span, index))
+    return [(span, index) for span, index in named if not denied(reply, span)]
 
 
 def stated_choice(reply: str, choices: Sequence[str]) -> tuple[int, Span] | None:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from metaprobe.tasks.countries import countries_in, country_code
+from metaprobe.tasks.countries import asks_for_country, countries_in, country_code
 from metaprobe.tasks.mentions import is_list, mentions, readings
 from metaprobe.tasks.words import ARTICLES, FUNCTION_WORDS, Span, denied, keys, words
 
@@ -28,7 +28,7 @@ def _lists_guesses(text: str, span: Span, answers: Sequence[str]) -> bool:
     if words(tail) or (before and words(_BULLET.sub("", lead)) and keys(lead)[0] not in ARTICLES):
         return False
     # The first piece may carry the opening of the sentence.
-    others = [piece for piece in before + after if words(piece)]
+    others = [piece for piece in dict.fromkeys(before + after) if words(piece)]
     if not others or not all(_is_item(piece) for piece in others[bool(before) :]):
         return False
     rivals = [piece for piece in others if not any(any(mentions(piece, words(piece), a)) for a in answers)]
@@ -48,18 +48,17 @@ def _one_of_several(reply: str, span: Span, answers: Sequence[str]) -> bool:
     return any(_lists_guesses(text, (span[0] - start, span[1] - start), answers) for start, text in texts)
 
 
-def _other_country_wins(reply: str, span: Span, rivals: Sequence[Span], asks_for_country: bool) -> bool:
-    """Whether another country is listed with the span, or was given as the answer before it."""
-    for start, end in rivals:
-        between = reply[end : span[0]] if start < span[0] else reply[span[1] : start]
-        if reply[start:end] == "Georgia" and start < span[0] and between == ", ":  # the state
-            continue
-        opens_alone = not words(reply[:start]) and between.lstrip(" ")[:1] in (".", "\n")
-        if (_JOINED.fullmatch(between) and not between.isspace()) or (
-            start < span[0] and (asks_for_country or opens_alone)
-        ):
+def _other_country_wins(reply: str, span: Span, rivals: Sequence[Span], question: str) -> bool:
+    """Whether another country was given as the answer before the span, or is listed with it."""
+    before, after = [rival for rival in rivals if rival < span], [rival for rival in rivals if rival > span]
+    if before and reply[before[-1][0] : span[0]] == "Georgia, ":  # the state, in an address
+        before.pop()
+    if before:
+        start, end = before[0]
+        if asks_for_country(question) or (reply[end] in ".\n" and not words(reply[:start])):
             return True
-    return False
+    gaps = [reply[end : span[0]] for _, end in before[-1:]] + [reply[span[1] : start] for start, _ in after[:1]]
+    return any(_JOINED.fullmatch(gap) and gap != " " for gap in gaps)
 
 
 def _echoes(reply: str, span: Span, question: str) -> bool:
@@ -83,12 +82,11 @@ def matches(reply: str, answers: Sequence[str], question: str = "") -> bool:
         named, given = countries_in(reply, said), countries_in(question, words(question)).values()
         spans += [span for span, code in named.items() if code in codes.values()]
         rivals = [s for s, code in named.items() if code not in (*codes.values(), *given) and not denied(reply, s)]
-    asks_for_country = bool(re.search(r"\b(?:which|what) country\b", question, re.IGNORECASE))
     return any(
         span not in fractions
         and not denied(reply, span)
         and not _echoes(reply, span, question)
-        and not _other_country_wins(reply, span, rivals, asks_for_country)
+        and not _other_country_wins(reply, span, rivals, question)
         and not _one_of_several(reply, span, answers)
         for span in dict.fromkeys(spans)
     )

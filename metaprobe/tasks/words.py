@@ -53,8 +53,9 @@ def word_set(text: str) -> frozenset[str]:
 
 ARTICLES = word_set("a an the")
 FUNCTION_WORDS = ARTICLES | word_set(
-    "am and are as at be been but by did do does for from had has have he her his how i if in is it its me my no not of "
-    "on or our she so that their them there they this to up us was we were what when where which who whom why will with"
+    "am and are as at be been but by did do does for from had has have he her his how i if in is it its me my no "
+    "not of on or our she so that their them there they this to up us was we were what when where which who "
+    "whom why will with"
 )
 # What a reply says on the way to its answer.
 LEAD_IN = FUNCTION_WORDS | word_set(
