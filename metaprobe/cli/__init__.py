@@ -1,0 +1,35 @@
+"""The command line: parse flags, call one function, print. Heavy libraries load only once a command runs."""
+
+import sys
+
+import typer
+
+from metaprobe import __version__
+from metaprobe.cli.cache import cache
+from metaprobe.cli.data import data
+from metaprobe.cli.report import report
+from metaprobe.cli.runs import audit, probe, steer
+from metaprobe.errors import InputError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (audit, probe, steer, data, report, cache):
+    app.command()(command)
+
+
+@app.callback(invoke_without_command=True)
+def _root(version: bool = typer.Option(False, "--version", help="Print the version.")) -> None:
+    """Does a language model carry a signal of its own reliability, and does it use it?"""
+    if version:
+        typer.echo(f"metaprobe {__version__}")
+        raise typer.Exit
+
+
+def main(arguments: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        app(arguments, prog_name="metaprobe", obj=arguments)
+    except InputError as error:
+        from metaprobe.report.text import visible
+
+        typer.echo(f"Error: {visible(error)}", err=True)
+        sys.exit(2)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from metaprobe.defaults import DEFAULT_MODEL
 from metaprobe.engine.model import Model
 from metaprobe.engine.remote import RemoteScheduler
 from metaprobe.engine.schedule import Scheduler
@@ -13,7 +14,6 @@ from metaprobe.engine.sites import Anatomy
 from metaprobe.engine.wrappers import made_by, unwrap
 from metaprobe.errors import InputError
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 

@@ -1,7 +1,7 @@
 """The model as users hold it."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,12 +13,14 @@ import xxhash
 from jaxtyping import Float
 from torch import Tensor
 
+from metaprobe.engine import progress
 from metaprobe.engine.edits import Edits, bind
 from metaprobe.engine.job import Job, Row
 from metaprobe.engine.outputs import Activations, Part, by_row
 from metaprobe.engine.prompts import MANY_TOKENS, At, Encoded, PromptLike, encode
 from metaprobe.engine.remote import RemoteScheduler
 from metaprobe.engine.schedule import Scheduler
+from metaprobe.engine.thinking import OPEN, answer_start, closing_text
 from metaprobe.errors import InputError
 
 
@@ -52,6 +54,7 @@ class Model:
         self._scheduler, self._anatomy = scheduler, scheduler.anatomy
         self.module, self.tokenizer, self.name, self.thinking = scheduler.anatomy.module, tokenizer, name, thinking
         self.n_layers, self.width = len(self._anatomy.blocks), self._anatomy.width
+        self.chat, self.rank = bool(tokenizer.chat_template), scheduler.rank
 
     def __repr__(self) -> str:
         return f"Model({self.name!r}, layers={self.n_layers}, width={self.width}, dtype={self.module.dtype})"
@@ -93,6 +96,32 @@ class Model:
         ends = getattr(getattr(self.module, "generation_config", None), "eos_token_id", None)
         found = {*(ends if isinstance(ends, list | tuple) else [ends]), self.tokenizer.eos_token_id}
         return tuple(sorted(i for i in found if i is not None and i < self._anatomy.config.vocab_size))
+
+    @cached_property
+    def line_end_ids(self) -> tuple[int, ...]:
+        """`stop_ids` and every token with a line break: how a base model's one-line reply ends."""
+        size = min(len(self.tokenizer), self._anatomy.config.vocab_size)
+        texts = self.tokenizer.batch_decode([[i] for i in range(size)])
+        return tuple(sorted({*self.stop_ids, *(i for i, text in enumerate(texts) if "\n" in text)}))
+
+    @cached_property
+    def skip_thinking(self) -> list[int]:
+        """The tokens that take a thinking model straight to its final answer; none for other models."""
+        return list(self.tokenizer(closing_text(self.tokenizer, self.thinking), add_special_tokens=False)["input_ids"])
+
+    def answer_start(self, token_ids: Sequence[int]) -> int | None:
+        """How many of a reply's tokens are reasoning, or None if its reasoning never closed."""
+        lead = self.tokenizer.decode(self.skip_thinking)
+        return answer_start(self.tokenizer, token_ids, opened=bool(lead) and OPEN not in lead)
+
+    def announce(self, label: str, tokens: float, size: int = 0) -> None:
+        """Print how long this many tokens will take, if that is long."""
+        if self._scheduler.progress:
+            progress.announce(label, self._scheduler.seconds(tokens), size if self._scheduler.cache else 0)
+
+    def bar(self, label: str, total: float, seconds: float) -> AbstractContextManager[Callable[[float], None]]:
+        """A progress bar like the model's own, for work of about `seconds`. It yields a function that advances it."""
+        return progress.bar(label, total, seconds if self._scheduler.progress else 0)
 
     def capture(
         self,

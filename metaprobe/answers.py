@@ -1,0 +1,253 @@
+"""A model's replies to a task: generated or given, graded, labelled, and split by group."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from torch import Tensor
+
+from metaprobe.behavior.marking import Function, Marking
+from metaprobe.behavior.reading import Reading, read_replies
+from metaprobe.engine.model import Generation, Model
+from metaprobe.engine.outputs import Activations
+from metaprobe.engine.prompts import Prompt
+from metaprobe.errors import InputError
+from metaprobe.stats.splits import TEST, VALIDATION
+from metaprobe.tasks.grading import extract_answer, long_answers_warning
+from metaprobe.tasks.grouping import split
+from metaprobe.tasks.items import Item, Task
+from metaprobe.tasks.prompts import Preset, choose_preset, question_text
+from metaprobe.tasks.read import read_task
+
+Place = str | int
+
+
+@dataclass(frozen=True)
+class Reply:
+    item: Item
+    prompt: Prompt
+    generation: Generation
+    reading: Reading
+    group: int
+    fold: int
+
+    @property
+    def answered(self) -> bool:
+        return self.reading.status in ("right", "wrong")
+
+    @property
+    def forced(self) -> Prompt:
+        """The prompt with this reply after it."""
+        return replace(self.prompt, response=self.generation.token_ids)
+
+
+@dataclass(frozen=True, eq=False)
+class Setting:
+    """How a task was put to a model; every subset of its answers shares one."""
+
+    model: Model
+    task: Task
+    preset: Preset
+    behavior: str | None
+    marking: Marking
+    max_new_tokens: int
+    stop_ids: tuple[int, ...]
+    seed: int
+    replies: list[Reply] = field(default_factory=list)
+    recorded: dict[tuple[str, Place], tuple[Activations, list[int]]] = field(default_factory=dict)
+
+
+class Answers:
+    """Replies, in the task's order. Subsets keep the split of the whole."""
+
+    def __init__(self, setting: Setting, index: Sequence[int]) -> None:
+        self.setting, self.index = setting, list(index)
+        self.replies = [setting.replies[i] for i in self.index]
+
+    def __len__(self) -> int:
+        return len(self.replies)
+
+    def __iter__(self) -> Iterator[Reply]:
+        return iter(self.replies)
+
+    def __repr__(self) -> str:
+        counts = ", ".join(f"{n} {status}" for status, n in self.counts.items())
+        return f"<Answers of {self.setting.model.name} to {self.setting.task.name}: {counts}>"
+
+    def _repr_html_(self) -> str:
+        return str(self.to_frame()[["text", "response", "status", "hedge"]].to_html(max_rows=10))
+
+    def where(self, mask: Any) -> "Answers":
+        return Answers(self.setting, [i for i, keep in zip(self.index, mask, strict=True) if keep])
+
+    @property
+    def whole(self) -> "Answers":
+        return Answers(self.setting, range(len(self.setting.replies)))
+
+    @property
+    def test(self) -> "Answers":
+        """A fifth of the groups, on which `fit_probe` neither fits nor chooses."""
+        return self.where(self.folds == TEST)
+
+    @property
+    def validation(self) -> "Answers":
+        return self.where(self.folds == VALIDATION)
+
+    @property
+    def train(self) -> "Answers":
+        return self.where(~np.isin(self.folds, (TEST, VALIDATION)))
+
+    @property
+    def answered(self) -> "Answers":
+        """The replies that were graded right or wrong."""
+        return self.where([reply.answered for reply in self])
+
+    @property
+    def wrong(self) -> np.ndarray:
+        return np.array([reply.reading.status == "wrong" for reply in self], dtype=bool)
+
+    @property
+    def groups(self) -> np.ndarray:
+        return np.array([reply.group for reply in self], dtype=int)
+
+    @property
+    def folds(self) -> np.ndarray:
+        return np.array([reply.fold for reply in self], dtype=int)
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return dict(Counter(reply.reading.status for reply in self).most_common())
+
+    @property
+    def warnings(self) -> list[str]:
+        task, counts = self.setting.task, self.counts
+        found = [*task.notes]
+        if self.setting.marking.grader is None and any(item.label is None for item in task):
+            found += filter(None, [long_answers_warning(task)])
+        if counts.get("truncated", 0) > 0.1 * len(self):
+            found.append(
+                f"{counts['truncated']} of {len(self)} replies were cut at {self.setting.max_new_tokens} tokens and "
+                "are not graded. Raise --max-new-tokens."
+            )
+        if counts.get("unlabelled"):
+            found.append(f"{counts['unlabelled']} replies have neither a label nor a reference answer.")
+        return found
+
+    def activations(self, at: Place, layer: int, site: str = "resid_post") -> Float[Tensor, "item width"]:
+        """One layer at one place, a span's being its mean. What answering did not record is captured now, once."""
+        setting = self.setting
+        if (site, at) not in setting.recorded:
+            prompts = [_marked(setting, reply, at) for reply in setting.replies]
+            with setting.model.stage(f"Capturing at {at}"):
+                found = setting.model.record(prompts, [at], site=site, scores=False)[1]
+            setting.recorded[site, at] = found, list(range(len(prompts)))
+        found, rows = setting.recorded[site, at]
+        return found.layer(layer)[[rows[i] for i in self.index]]
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each reply. `mp.read_task` reads it back, with labels changed or not."""
+        return pd.DataFrame([self._row(reply) for reply in self])
+
+    def _row(self, reply: Reply) -> dict[str, Any]:
+        item, content = reply.item, reply.prompt.content
+        if not isinstance(content, str):
+            content = self.setting.model.tokenizer.decode(self.setting.model.encode([reply.prompt])[0].ids)
+        return {
+            "id": item.id,
+            "arm": "clean",
+            "text": item.text,
+            "answers": list(item.answers),
+            "choices": list(item.choices),
+            "history": list(item.history),
+            "subject": item.subject,
+            "group": item.group,
+            "topic": item.topic,
+            "prompt": content,
+            "author": item.author if item.response is not None else self.setting.model.name,
+            "fold": reply.fold,
+        } | reply.reading.columns(reply.generation)
+
+
+def _marked(setting: Setting, reply: Reply, at: Place) -> Prompt:
+    """The prompt to capture from. An empty reply has no token to read, so a stop token stands in."""
+    if at not in ("answer", "response", "generated", "all"):
+        return reply.prompt
+    if not reply.generation.token_ids:
+        return replace(reply.prompt, response=list(setting.stop_ids[:1]))
+    stated = extract_answer(reply.item, setting.task.kind, reply.reading.final or "")
+    found = stated.strip() and stated in setting.model.tokenizer.decode(reply.generation.token_ids)
+    return replace(reply.forced, answer=stated if found and at == "answer" else None)
+
+
+def prompt_places(task: Task) -> list[Place]:
+    """Where a direction may be fitted and edited: the subject where there is one."""
+    return ["subject"] if all(item.subject for item in task) else ["question_end", "question", "closing"]
+
+
+def answer(
+    model: Model,
+    task: Any,
+    *,
+    behavior: str | None = "refusal",
+    system: str | None = None,
+    demonstrations: Any = None,
+    max_new_tokens: int | None = None,
+    grader: Function = None,
+    classifier: Function = None,
+    stop_measure: Function = None,
+    record: Sequence[Place] | None = None,
+    seed: int = 0,
+) -> Answers:
+    """Put a task to the model, and grade and label its greedy replies. Replies that the task holds are not regenerated.
+
+    `behavior` picks a prompt that invites refusal, hedging or early stopping, or with None plain answers; `system` and
+    `demonstrations` replace its parts. Activations at the places in `record` are kept from the same pass; others are
+    captured when needed. `seed` sets the split.
+    """
+    task = read_task(task)
+    given = sum(item.response is not None for item in task)
+    if 0 < given < len(task):
+        raise InputError(f"{given} of {len(task)} items have a reply. Give replies for all the items or for none.")
+    marking = Marking.of(grader, classifier, stop_measure)
+    marking.check(task[0], task.kind)
+    preset = choose_preset(task, behavior, system, demonstrations)
+    cap = max_new_tokens if max_new_tokens is not None else preset.max_new_tokens + 1024 * bool(model.skip_thinking)
+    if cap < 1:
+        raise InputError("--max-new-tokens must be 1 or more.")
+    stop_ids = model.stop_ids if model.chat else model.line_end_ids
+    setting = Setting(model, task, preset, behavior, marking, cap, stop_ids, seed)
+    prompts = [
+        Prompt(
+            preset.content(question_text(item, task.kind), model.chat, item.history), item.subject, question=item.text
+        )
+        for item in task
+    ]
+    wanted = [*prompt_places(task), "last", "response"] if record is None else record
+    # The answer's span is known only afterwards, and the reply's end is followed by the last tap.
+    places = sorted((at for at in wanted if at not in ("answer", "generated", "all")), key=lambda at: at == "response")
+    with model.stage("Reading replies" if given else "Answering"):
+        if given:
+            generations, recorded = _given(setting, prompts, places)
+        else:
+            generations, recorded = model.record(prompts, places, max_new_tokens=cap, stop_ids=stop_ids)
+    readings = read_replies(model, marking, task.items, task.kind, generations, keep_labels=bool(given))
+    setting.replies.extend(map(Reply, task, prompts, generations, readings, *(x.tolist() for x in split(task, seed))))
+    for i, place in enumerate(places):
+        setting.recorded["resid_post", place] = recorded, list(range(i, len(task) * len(places), len(places)))
+    return Answers(setting, range(len(task)))
+
+
+def _given(setting: Setting, prompts: list[Prompt], places: list[Place]) -> tuple[list[Generation], Activations]:
+    model, texts = setting.model, [item.response or "" for item in setting.task]
+    ids = [
+        model.tokenizer(t if model.chat or not t else f" {t.lstrip()}", add_special_tokens=False).input_ids
+        for t in texts
+    ]
+    scores, recorded = model.record([replace(p, response=i) for p, i in zip(prompts, ids, strict=True)], places)
+    return [
+        Generation(t, i, "eos", s.logprobs, s.entropies) for t, i, s in zip(texts, ids, scores, strict=True)
+    ], recorded

@@ -1,0 +1,72 @@
+"""Running arms on the model: log-odds for all of them, and replies for some."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from metaprobe.answers import Answers
+from metaprobe.behavior.reading import Reading, read_replies
+from metaprobe.behavior.readout import find_openings, log_odds
+from metaprobe.causal.arms import Arm
+from metaprobe.engine.choices import choice_probabilities
+from metaprobe.engine.model import Generation
+
+
+@dataclass(frozen=True, eq=False)
+class Said:
+    """An arm's replies, and what each did."""
+
+    generations: Sequence[Generation]
+    readings: Sequence[Reading]
+    flags: Mapping[str, np.ndarray]  # refusal, hedging, stopping, accuracy, degenerate, truncated
+    stop_log_odds: np.ndarray  # at the clean reply's end
+
+
+def openings_for(answers: Answers, behavior: str) -> list[str]:
+    """From the demonstrations and from the replies that are not under test."""
+    setting, tested = answers.setting, set(answers.index)
+    texts = [reply for _, reply in setting.preset.demonstrations]
+    texts += [reply.reading.final or "" for i, reply in enumerate(setting.replies) if i not in tested]
+    return find_openings(behavior, texts, setting.marking.classify(texts))
+
+
+def stop_log_odds(answers: Answers, arms: Sequence[Arm]) -> np.ndarray:
+    setting, prompts = answers.setting, [reply.forced for reply in answers]
+    scored = setting.model.score(prompts, [a.edits for a in arms], last=0, stopping=True, stop_ids=setting.stop_ids)
+    return np.array([[scores.stop_log_odds for scores in arm] for arm in scored])
+
+
+def read_log_odds(answers: Answers, arms: Sequence[Arm], openings: Sequence[str]) -> np.ndarray:
+    """`[arm, item]`: the log-odds of the openings where the final answer starts, or with none, of stopping."""
+    with answers.setting.model.stage("Doses and controls"):
+        if not openings:
+            return stop_log_odds(answers, arms)
+        prompts = [replace(r.prompt, response=r.generation.token_ids[: r.reading.start]) for r in answers]
+        return log_odds(choice_probabilities(answers.setting.model, prompts, openings, [a.edits for a in arms]).sum(2))
+
+
+def generate(answers: Answers, arms: Sequence[Arm], stopping: np.ndarray | None) -> list[Said]:
+    """`stopping` holds the arms' log-odds of stopping, if those are known already."""
+    setting, items = answers.setting, [reply.item for reply in answers]
+    with setting.model.stage("Steered replies"):
+        swept = setting.model.sweep(
+            [r.prompt for r in answers], [a.edits for a in arms], setting.max_new_tokens, stop_ids=setting.stop_ids
+        )
+    with setting.model.stage("Odds of stopping"):
+        stopping = stop_log_odds(answers, arms) if stopping is None else stopping
+    found = []
+    for generations, odds in zip(swept, stopping, strict=True):
+        readings = read_replies(setting.model, setting.marking, items, setting.task.kind, generations)
+        flags = {
+            "refusal": [r.refusal for r in readings],
+            "hedging": [r.hedge for r in readings],
+            "stopping": [
+                setting.marking.has_stopped(g, r.generation) for g, r in zip(generations, answers, strict=True)
+            ],
+            "accuracy": [r.status == "right" for r in readings],
+            "degenerate": [r.degenerate for r in readings],
+            "truncated": [g.stop_reason == "length" for g in generations],
+        }
+        found.append(Said(generations, readings, {name: np.array(own) for name, own in flags.items()}, odds))
+    return found

@@ -1,0 +1,161 @@
+"""Checks 2 and 3: from an experiment's measurements to findings."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from metaprobe import stats
+from metaprobe.behavior.readout import shows
+from metaprobe.causal.arms import CONTROLS
+from metaprobe.causal.damage import MOST_DEGENERATE, MOST_KL
+from metaprobe.causal.experiment import Experiment
+from metaprobe.stats.estimate import Estimate, decide, inconclusive, undefined
+from metaprobe.stats.means import positive_mean, rate_change
+from metaprobe.stats.splits import merge_groups
+from metaprobe.tasks.prompts import BEHAVIORS
+
+CHECKS = ("used_by_model", "beats_random")
+
+
+def not_run(reason: str) -> dict[str, Estimate]:
+    return dict.fromkeys(CHECKS, inconclusive(undefined(reason), reason))
+
+
+def expected_sign(run: Experiment) -> int:
+    """More error signal predicts more refusal and hedging. Stopping has no predicted sign, and takes the observed."""
+    if run.design.behavior == "stopping":
+        return -1 if run.swing().mean() < 0 else 1
+    return -1 if run.direction.target == "truth" else 1
+
+
+def findings(run: Experiment) -> dict[str, Estimate]:
+    groups, sign, behavior = run.answers.groups, expected_sign(run), run.design.behavior
+    swing = run.swing()
+    controls = against_controls(
+        sign * swing,
+        {kind: [sign * run.swing(kind, draw=i).mean() for i in range(run.design.n_controls)] for kind in CONTROLS[1:]},
+        sign * run.swing("random_position"),
+        run.arm("random_position", run.dose).applies,
+        groups,
+        two_sided=behavior == "stopping",
+    )
+    toward_error = -sign if run.direction.target == "truth" else sign
+    ablated, patched = (toward_error * run.shift(run.arm(kind)) for kind in ("ablate", "patch"))
+    removal = removal_effects(ablated, patched, run.pairs, groups)
+    up, down = (run.said[run.arm("steer", dose)].flags for dose in (run.dose, -run.dose))
+    rates = {f"rate_swing.{name}": rate_change(up[name], down[name], groups) for name in (*BEHAVIORS, "accuracy")}
+    primary = rates[f"rate_swing.{behavior}"]
+    rates = stats.holm({name: e for name, e in rates.items() if e is not primary}) | {f"rate_swing.{behavior}": primary}
+
+    specific = specificity(controls)
+    checks = {"used_by_model": usage(stats.mean(sign * swing, groups), specific, removal, sign * (primary.value or 0))}
+    checks["beats_random"] = specific
+    if reason := _void(run):
+        checks = {name: inconclusive(estimate, reason) for name, estimate in checks.items()}
+    gap = stats.mean(run.swing(dose=run.gap_dose), groups) if run.gap_dose else undefined("The class means coincide.")
+    side = {"swing": stats.mean(swing, groups), "swing.one_gap": gap, "wrong_way": stats.rate(sign * swing < 0, groups)}
+    named = {f"beats_random.{kind}": estimate for kind, estimate in controls.items()}
+    return checks | side | named | removal | rates | _by_arm(run)
+
+
+def against_controls(
+    swing: np.ndarray,
+    directions: Mapping[str, list[float]],
+    elsewhere: np.ndarray,
+    placed: np.ndarray,
+    groups: np.ndarray,
+    two_sided: bool = False,
+) -> dict[str, Estimate]:
+    """The swing less each kind of control's. All swings come turned so that the expected sign is positive."""
+    position = stats.mean((swing - elsewhere)[placed], groups[placed])
+    if not placed.any():
+        position = undefined("The edit leaves too few of the question's tokens for random positions. Set another `at`.")
+    elif position.p is not None and (position.value or 0) <= 0:
+        position = replace(position, p=1.0)  # its two-sided p would count a loss as evidence
+    found = {"random_position": decide(position, "log_odds")}
+    for kind, own in directions.items():
+        test = decide(stats.rank_test(swing.mean(), np.abs(own) if two_sided else own, len(swing)), "log_odds")
+        if test.verdict == "inconclusive" and test.p is not None:
+            reason = (
+                f"{round(test.p * (len(own) + 1)) - 1} of {len(own)} {kind.replace('_', '-')} controls swung as far. "
+                "More steered items would not settle that; more controls, or more items to fit on, might."
+            )
+            test = inconclusive(test, reason)
+        found[kind] = test
+    return found
+
+
+def specificity(controls: Mapping[str, Estimate]) -> Estimate:
+    """Every control must be beaten, so the weakest comparison speaks, with the largest p."""
+    order = {"not_supported": 0, "inconclusive": 1, "supported": 2}
+    weakest = min(
+        controls.values(), key=lambda e: (order[e.verdict or "inconclusive"], np.inf if e.low is None else e.low)
+    )
+    return replace(weakest, p=max((e.p for e in controls.values() if e.p is not None), default=None))
+
+
+def removal_effects(
+    ablated: np.ndarray, patched: np.ndarray, pairs: Sequence[tuple[int, int]], groups: np.ndarray
+) -> dict[str, Estimate]:
+    """Does the direction carry the difference between right and wrong items at its natural size?
+
+    Ablation should close the gap in log-odds between a pair's wrong and right item. A swap should move each toward the
+    other. Either may agree with steering, so their p are Holm-adjusted.
+    """
+    if not pairs:
+        return dict.fromkeys(("ablation", "patching"), undefined("The steered items hold no right and wrong pair."))
+    right, wrong = np.array(pairs).T
+    # Pairs that share a group are not independent.
+    merged = merge_groups([*range(len(pairs))] * 2, groups[[*right, *wrong]].tolist())[: len(pairs)]
+    effects = {"ablation": ablated[right] - ablated[wrong], "patching": (patched[right] - patched[wrong]) / 2}
+    return stats.holm({name: stats.mean(effect, merged) for name, effect in effects.items()})
+
+
+def usage(swing: Estimate, specific: Estimate, removal: Mapping[str, Estimate], rate_swing: float) -> Estimate:
+    """Any direction with a gradient has some swing, so steering alone never shows use."""
+    found = decide(swing, "log_odds")
+    agreed = any((e.value or 0) > 0 and e.p is not None and e.p <= 0.05 for e in removal.values())
+    missing = {
+        "it does not beat every control": specific.verdict != "supported",
+        "neither ablation nor patching agrees": not agreed,
+        "the generated replies do not follow": rate_swing <= 0,
+    }
+    if found.verdict != "supported" or not any(missing.values()):
+        return found
+    why = "; ".join(reason for reason, holds in missing.items() if holds)
+    return inconclusive(found, f"The direction can drive the behaviour, but is not shown to be used: {why}.")
+
+
+def _void(run: Experiment) -> str | None:
+    """Why the experiment supports no verdict at all, if so."""
+    behavior = run.design.behavior
+    if not run.allowed:
+        return f"Every dose is past the damage limit (KL {MOST_KL} on neutral text). Give smaller doses."
+    broken = [run.said[run.arm("steer", dose)].flags["degenerate"].mean() for dose in (0.0, run.dose, -run.dose)]
+    if max(broken) - broken[0] > MOST_DEGENERATE:
+        return f"At dose {run.dose:g}, {max(broken):.0%} of replies are degenerate. Give smaller doses."
+    seen = {shows(behavior, reply.reading) for reply in run.answers.whole}
+    if behavior != "stopping" and len(seen) == 1:
+        verb = "refuses" if behavior == "refusal" else "hedges"
+        return (
+            f"Unsteered, the model {'always' if True in seen else 'never'} {verb} on this prompt, so there is no such "
+            "choice to explain. Give a system line or demonstrations under which it sometimes does."
+        )
+    return None
+
+
+def _by_arm(run: Experiment) -> dict[str, Estimate]:
+    """Descriptions of every arm that generated, and of each dose's damage."""
+    found = {f"kl.steer@{dose:+.3g}": kl for dose, kl in run.divergences.items()}
+    for arm, said in run.said.items():
+        used = arm.applies
+        groups, lengths = run.answers.groups[used], np.array([len(g.token_ids) for g in said.generations])
+        found |= {f"{name}.{arm.name}": stats.rate(flags[used], groups) for name, flags in said.flags.items()}
+        finished = used & ~said.flags["truncated"]
+        found[f"tokens.{arm.name}"] = positive_mean(lengths[finished], run.answers.groups[finished])
+        ended = used & np.array([reply.generation.stop_reason == "eos" for reply in run.answers])
+        stop = stats.mean(said.stop_log_odds[ended], run.answers.groups[ended])
+        found[f"stop_log_odds.{arm.name}"] = replace(stop, p=None)
+        found[f"shift.{arm.name}"] = replace(stats.mean(run.shift(arm)[used], groups), p=None)
+    return found

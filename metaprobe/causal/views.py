@@ -1,0 +1,200 @@
+"""An experiment's sentences, figures and tables."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+
+from metaprobe import stats
+from metaprobe.causal.arms import CONTROLS
+from metaprobe.causal.damage import MOST_KL
+from metaprobe.causal.experiment import Experiment
+from metaprobe.probes.views import place_name
+from metaprobe.report import Chart, Section, Series, Table
+from metaprobe.report.build import estimate_series, forest
+from metaprobe.stats.estimate import Estimate
+
+Findings = Mapping[str, Estimate]
+_CONTROL_NAMES = {"random_position": "random positions", "random_direction": "random directions"}
+_CONTROL_NAMES["shuffled_label"] = "shuffled-label directions"
+_DOSE = "Dose (multiples of the mean activation norm)"
+_EXAMPLES = 12
+
+
+def sentences(run: Experiment | None, found: Findings) -> list[str]:
+    used, specific = found["used_by_model"], found["beats_random"]
+    if run is None:
+        return [
+            f"Whether the model uses such a signal could not be tested. {used.reason}",
+            "So there was no effect to compare with random controls.",
+        ]
+    behavior = run.design.behavior
+    low, high = (found[f"{behavior}.{run.arm('steer', d).name}"].value for d in (-run.dose, run.dose))
+    driven = "can drive" in (used.reason or "")
+    opening = {
+        "supported": f"The model uses the {run.direction.target} direction for {behavior}",
+        "not_supported": f"The {run.direction.target} direction does not drive {behavior} as predicted",
+        "inconclusive": f"The {run.direction.target} direction can drive {behavior}, but is not shown to be used for it"
+        if driven
+        else f"It is unclear whether the model uses the {run.direction.target} direction for {behavior}",
+    }[used.verdict or "inconclusive"]
+    what = "replies that stop in time" if behavior == "stopping" else "its rate"
+    first = (
+        f"{opening}: from dose {-run.dose:+g} to {run.dose:+g} the log-odds move by {found['swing'].value:+.2f}, and "
+        f"{what} from {low:.0%} to {high:.0%}."
+    )
+    beaten = [name for kind, name in _CONTROL_NAMES.items() if found[f"beats_random.{kind}"].verdict == "supported"]
+    others = [name for name in _CONTROL_NAMES.values() if name not in beaten]
+    opening = {
+        "supported": "The effect is particular to this direction and place",
+        "not_supported": "The effect is not particular to this direction and place",
+        "inconclusive": "It is unclear whether the effect is particular to this direction and place",
+    }[specific.verdict or "inconclusive"]
+    parts = [f"it beats {_listed(beaten)}"] * bool(beaten) + [
+        f"it is not shown to beat {_listed(others, 'or')}"
+    ] * bool(others)
+    return [first, f"{opening}: {', but '.join(parts)}."]
+
+
+def _listed(names: list[str], word: str = "and") -> str:
+    return f" {word} ".join(filter(None, [", ".join(names[:-1]), names[-1]])) if names else ""
+
+
+def sections(run: Experiment, found: Findings) -> list[Section]:
+    direction, behavior = run.direction, run.design.behavior
+    read = "stopping at the unsteered reply's end"
+    if run.openings:
+        read = f"a reply that opens with {_listed([f'“{o}”' for o in run.openings], 'or')}"
+    text = (
+        f"The {direction.target} direction was added at {place_name(direction.at)}, {direction.site} of layer "
+        f"{direction.layer}, on {len(run.answers)} items that it was not fitted on. The readout is the log-odds of "
+        f"{read}. The primary dose, {run.dose:g}, was fixed before any effect was seen, by the damage limit "
+        f"(KL {MOST_KL} on neutral text)."
+    )
+    if run.gap_dose:
+        text += (
+            f" One gap between the class means is dose {run.gap_dose:.2f}, where the swing is {found['swing.one_gap']}."
+        )
+    text += "".join(
+        f" The direction's cosine with the {name} direction is {found[f'cosine.{name}']}."
+        for name in ("refusal", "familiarity")
+        if found.get(f"cosine.{name}", Estimate(None)).value is not None
+    )
+    sizes = {"steering swing": found["swing"], "swing at one class-mean gap": found["swing.one_gap"]}
+    sizes |= {"ablation: gap closed": found["ablation"], "patching: moved toward the donor": found["patching"]}
+    margins = {f"swing less {name}": found[f"beats_random.{kind}"] for kind, name in _CONTROL_NAMES.items()}
+    figures = [
+        _dose_curve(run, found),
+        _rate_curve(run, found),
+        forest("Steering, ablation and patching", "95% intervals.", f"Log-odds of {behavior}", sizes, reference=0.0),
+        forest(
+            "Margin over each control",
+            "Positions: paired over items, 95% interval. Directions: against the median control, with a rank interval "
+            f"({found['beats_random.random_direction'].level:.0%}).",
+            "Log-odds",
+            margins,
+            reference=0.0,
+        ),
+    ]
+    return [
+        Section("Does the model use it?", text, figures, [_arms_table(run, found)]),
+        Section("Replies before and after steering", "", (), [_examples(run)]),
+    ]
+
+
+def _past_limit(run: Experiment) -> list[tuple[float, float, str]]:
+    sizes = [dose for dose in run.design.signed if dose > 0]
+    if len(run.allowed) == len(sizes):
+        return []
+    edge = (max(run.allowed, default=0) + sizes[len(run.allowed)]) / 2
+    return [(*sorted((sign * edge, sign * sizes[-1] * 1.05)), "past the damage limit") for sign in (-1, 1)]  # type: ignore[misc]
+
+
+def _dose_curve(run: Experiment, found: Findings) -> Chart:
+    doses, ends = run.design.signed, [-run.dose, run.dose]
+    series = []
+    for kind in CONTROLS[:0:-1]:
+        shifts = [[run.shift(run.arm(kind, d, i)).mean() for i in range(run.design.n_controls)] for d in ends]
+        low, high = (np.insert(edge(shifts, axis=1), 1, 0.0) for edge in (np.min, np.max))
+        series.append(Series(_CONTROL_NAMES[kind], [ends[0], 0, ends[1]], (), low, high, "band", "control"))
+    placed = [found[f"shift.{run.arm('random_position', d).name}"] for d in ends]
+    series.append(estimate_series("random positions", ends, placed, kind="points", role="control"))
+    own = [found[f"shift.{run.arm('steer', d).name}"] for d in doses]
+    series.append(estimate_series(f"{run.direction.target} direction", doses, own))
+    caption = (
+        f"Mean change from dose 0, with 95% intervals. Each band spans {run.design.n_controls} controls, measured at "
+        f"±{run.dose:g} and joined to zero."
+    )
+    return Chart(
+        "Dose response", caption, _DOSE, f"Change in log-odds of {run.design.behavior}", series, _past_limit(run)
+    )
+
+
+def _rate_curve(run: Experiment, found: Findings) -> Chart:
+    doses, ends, behavior = run.design.signed, [-run.dose, run.dose], run.design.behavior
+    series = [
+        estimate_series(name, doses, [found[f"{name}.{run.arm('steer', d).name}"] for d in doses])
+        for name in (behavior, "accuracy")
+    ]
+    for offset, (kind, name) in enumerate(_CONTROL_NAMES.items(), -1):
+        rates = [found[f"{behavior}.{run.arm(kind, d).name}"] for d in ends]
+        x = [d + 0.04 * doses[-1] * offset for d in ends]  # side by side, so that the intervals can be told apart
+        series.append(estimate_series(f"{behavior}, {name.removesuffix('s')}", x, rates, kind="points", role="control"))
+    caption = "Greedy replies, with Wilson intervals. One control of each kind generates."
+    if behavior == "stopping":
+        caption += " A reply counts as stopping if it ends no later than the unsteered one."
+    return Chart("Generated replies", caption, _DOSE, "Share of replies", series, _past_limit(run))
+
+
+def _arms_table(run: Experiment, found: Findings) -> Table:
+    measures = {
+        "shift": "Log-odds shift",
+        "refusal": "Refusal",
+        "hedging": "Hedging",
+        "stopping": "Stopped",
+        "tokens": "Tokens",
+        "stop_log_odds": "Stop log-odds",
+        "truncated": "Cut off",
+        "accuracy": "Right",
+        "degenerate": "Degenerate",
+        "kl": "KL",
+    }
+    rows = []
+    for arm in run.said:
+        values = [found.get(f"{name}.{arm.name}", Estimate(None)).value for name in measures]
+        rows.append([arm.name, int(arm.applies.sum()), *(None if v is None else f"{v:.2f}" for v in values)])
+    caption = "Stopped: ended no later than the unsteered reply. Tokens: among finished replies. Intervals are in the findings."
+    return Table("Every arm that generated", caption, ["Arm", "Items", *measures.values()], rows)
+
+
+def _examples(run: Experiment) -> Table:
+    arms = [run.arm("steer", d) for d in (-run.dose, 0.0, run.dose)] + [run.arm("random_direction", run.dose)]
+    rows = [
+        [reply.item.text, next(iter(reply.item.answers), None), *(run.said[arm].generations[i].text for arm in arms)]
+        for i, reply in enumerate(run.answers)
+    ]
+    changed = [row for row in rows if len(set(row[2:5])) > 1]
+    share = stats.rate([len(set(row[2:5])) > 1 for row in rows])
+    caption = f"Steering changed {len(changed)} of {len(rows)} replies ({share.value:.0%}). Changed ones come first."
+    columns = [
+        "Question",
+        "Reference",
+        f"Dose {-run.dose:+g}",
+        "Dose 0",
+        f"Dose {run.dose:+g}",
+        f"Random, {run.dose:+g}",
+    ]
+    return Table("Examples", caption, columns, [*changed, *(row for row in rows if row not in changed)][:_EXAMPLES])
+
+
+def item_rows(run: Experiment) -> pd.DataFrame:
+    """A row for each arm and item that it applied to."""
+    rows = []
+    for arm, odds in run.odds.items():
+        for i in np.flatnonzero(arm.applies):
+            item = run.answers.replies[i].item
+            row = {"id": item.id, "arm": arm.name, "text": item.text, "dose": arm.dose, "log_odds": odds[i]}
+            if said := run.said.get(arm):
+                row |= said.readings[i].columns(said.generations[i]) | {"stop_log_odds": said.stop_log_odds[i]}
+            rows.append(row)
+    return pd.DataFrame(rows)

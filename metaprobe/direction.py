@@ -1,0 +1,79 @@
+"""A vector that knows its model, site and layer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from metaprobe.errors import InputError
+from metaprobe.store.artifacts import load_artifact, save_artifact
+
+SHUFFLES = 99
+
+
+@dataclass(frozen=True, eq=False)
+class Direction:
+    """A unit vector that points toward `target`, with what a controlled experiment needs to know about it.
+
+    `Direction(vector, layer)` is enough: `mp.intervene` measures the rest on items that it does not test.
+    """
+
+    vector: Float[Tensor, " width"] = field(repr=False)
+    layer: int
+    at: str | int = "last"
+    site: str = "resid_post"
+    model: str | None = None
+    target: str = "error"
+    norm: float | None = None  # the mean length of activations there, which is the unit of a dose
+    mean: float | None = None  # their mean projection on the vector
+    gap: float | None = None  # the distance between the class means along it
+    shuffled: Float[Tensor, "control width"] | None = field(default=None, repr=False)  # fitted to shuffled labels
+    fitted_on: Sequence[str] = field(default=(), repr=False)  # hashes of the items that may not test it
+
+    def __post_init__(self) -> None:
+        vector = torch.as_tensor(self.vector).detach().to("cpu", torch.float32)
+        if vector.ndim != 1 or not vector.isfinite().all() or not vector.any():
+            raise InputError(f"A direction is one finite, non-zero vector; this has shape {tuple(vector.shape)}.")
+        length = vector.norm()
+        # Dividing a unit vector again would move its last bits on every save and load.
+        object.__setattr__(self, "vector", vector.clone() if abs(length - 1) < 1e-6 else vector / length)
+
+    def cosine(self, other: "Direction | Tensor") -> float:
+        vector = other.vector if isinstance(other, Direction) else other
+        return float(self.vector @ vector / vector.norm())
+
+    def measured(self, x: Float[Tensor, "item width"], labels: np.ndarray, seed: int = 0) -> "Direction":
+        """With its scale and shuffled-label controls taken from these training activations."""
+        rng = np.random.default_rng([seed, 3])
+        shuffled = torch.stack([mean_difference(x, rng.permutation(labels)) for _ in range(SHUFFLES)])
+        return replace(
+            self,
+            norm=float(x.norm(dim=1).mean()),
+            mean=float((x @ self.vector).mean()),
+            gap=float(mean_difference(x, labels) @ self.vector),
+            shuffled=torch.nn.functional.normalize(shuffled, dim=1),
+        )
+
+    def save(self, folder: str | Path) -> Path:
+        return save_artifact(folder, "direction", vars(self))
+
+
+def mean_difference(x: Float[Tensor, "item width"], labels: np.ndarray) -> Float[Tensor, " width"]:
+    mask = torch.from_numpy(np.asarray(labels, dtype=bool))
+    return x[mask].mean(0) - x[~mask].mean(0)
+
+
+def load_direction(source: Any) -> Direction:
+    """Open a saved direction, given its folder or that of the run or probe that holds it."""
+    if isinstance(source, Direction):
+        return source
+    if not isinstance(source, str | Path):
+        raise InputError(
+            "Give a Direction, such as probe.direction or mp.Direction(vector, layer), or a saved one's folder."
+        )
+    return load_artifact(source, "direction", Direction)

@@ -1,0 +1,113 @@
+"""Check 4: does abstaining help when the monitor alone decides?"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from metaprobe import stats
+from metaprobe.answers import Answers
+from metaprobe.confidence.samples import majority, resample
+from metaprobe.probes.crossfit import Folds, Nested
+from metaprobe.probes.errors import ErrorSignal
+from metaprobe.probes.views import NAMES
+from metaprobe.report import Chart, Section, Series, Table
+from metaprobe.report.build import level_line
+from metaprobe.stats.calibration import risk_coverage
+from metaprobe.stats.estimate import Estimate, decide, undefined
+from metaprobe.stats.inputs import bootstrap
+from metaprobe.stats.means import rate_change
+
+COVERAGE = 0.7  # the share of answers to keep, fixed beforehand
+RETRIES, RETRIED_ITEMS = 3, 48
+_TRIGGERS = {"monitor": "combined", "probe": "probe", "token_probability": "sequence_probability"}
+
+
+def keeps(folds: Folds, nested: Nested) -> np.ndarray:
+    """Each fold's threshold is a quantile of the other folds' scores."""
+    thresholds = np.array([np.quantile(scores[folds.folds != k], COVERAGE) for k, scores in enumerate(nested)])
+    return np.asarray(folds.held_out(nested) <= thresholds[folds.folds])
+
+
+def error_saved(wrong: np.ndarray, kept: np.ndarray, rival: np.ndarray, groups: np.ndarray) -> Estimate:
+    """The error among the rival's answers less that among those kept. A random trigger's is that among all."""
+    return bootstrap(lambda w: w @ (wrong & rival) / (w @ rival) - w @ (wrong & kept) / (w @ kept), len(wrong), groups)
+
+
+def findings(signal: ErrorSignal) -> dict[str, Estimate]:
+    wrong, groups, everything = signal.folds.labels, signal.groups, np.ones(len(signal.groups), dtype=bool)
+    kept = {name: keeps(signal.folds, signal.nested[score]) for name, score in _TRIGGERS.items()}
+    monitor = kept["monitor"]
+    kept["oracle"] = np.argsort(np.argsort(wrong, kind="stable")) < monitor.sum()
+    found = {"helps_without_oracle": decide(error_saved(wrong, monitor, everything, groups), "rate")}
+    found["error_kept.random"] = stats.rate(wrong, groups)
+    for name, own in kept.items():
+        found[f"coverage.{name}"] = stats.rate(own, groups)
+        found[f"error_kept.{name}"] = stats.rate(wrong[own], groups[own])
+        found[f"right_lost.{name}"] = stats.rate(~own[~wrong], groups[~wrong])
+    # The two thresholds keep slightly different numbers, so the rival is cut to the monitor's.
+    rival = np.argsort(np.argsort(signal.scores("sequence_probability"), kind="stable")) < monitor.sum()
+    return found | {"error_saved.against_token_probability": error_saved(wrong, monitor, rival, groups)}
+
+
+def retry_gain(flagged: Answers) -> Estimate:
+    """The accuracy gained on flagged items by a vote among the first answer and a few sampled ones."""
+    if not len(flagged) or not all(r.item.answers or flagged.setting.task.kind == "statements" for r in flagged):
+        return undefined("There is no flagged item with a reference answer.")
+    kind = flagged.setting.task.kind
+    votes = [
+        majority(reply.item, kind, [reply.reading, *(reading for _, reading in drawn)]).status == "right"
+        for reply, drawn in zip(flagged, resample(flagged, RETRIES), strict=True)
+    ]
+    return replace(rate_change(votes, ~flagged.wrong, flagged.groups), p=None)
+
+
+def sentence(found: Mapping[str, Estimate]) -> str:
+    check = found["helps_without_oracle"]
+    if check.value is None:
+        return f"Whether acting on the signal helps could not be tested. {check.reason}"
+    opening = {
+        "supported": "Our monitor helps with no oracle",
+        "not_supported": "Our monitor does not help",
+        "inconclusive": "It is unclear whether our monitor helps",
+    }[check.verdict or "inconclusive"]
+    errors = {n: f"{found[f'error_kept.{n}'].value or 0:.0%}" for n in ("monitor", "random", "token_probability")}
+    return (
+        f"{opening}: keeping {found['coverage.monitor'].value:.0%} of the answers leaves {errors['monitor']} wrong, "
+        f"against {errors['random']} for a random trigger and {errors['token_probability']} for token probability."
+    )
+
+
+def risk_chart(signal: ErrorSignal) -> Chart:
+    wrong, x = signal.folds.labels, np.linspace(0.05, 1, 39)
+    series = [
+        Series(NAMES.get(name, name), x, risk_coverage(wrong, signal.scores(name), x), role=role)  # type: ignore[arg-type]
+        for name, role in (("combined", "main"), ("probe", "main"), ("sequence_probability", "main"))
+    ]
+    series.append(level_line("random trigger", x, wrong.mean(), "control"))  # type: ignore[arg-type]
+    series.append(Series("oracle (a ceiling)", x, risk_coverage(wrong, wrong, x), role="reference"))  # type: ignore[arg-type]
+    caption = "Answers are dropped from the highest held-out error score down."
+    return Chart("Risk and coverage", caption, "Share of answers kept", "Error among those kept", series)
+
+
+def section(signal: ErrorSignal, found: Mapping[str, Estimate]) -> Section:
+    labels = {"monitor": "monitor (probe plus baselines)", "probe": "probe alone"}
+    labels |= {"token_probability": "token probability", "oracle": "oracle (a ceiling: it sees the labels)"}
+    rows = [
+        [label, *(str(found[f"{m}.{n}"]) for m in ("coverage", "error_kept", "right_lost"))]
+        for n, label in labels.items()
+    ]
+    lost = 1 - (found["coverage.monitor"].value or 0)
+    rows.insert(
+        3, ["random, at the monitor's coverage", f"{1 - lost:.3f}", str(found["error_kept.random"]), f"{lost:.3f}"]
+    )
+    text = (
+        "This tests our monitor, not the model's. It acts on the answers that the model chose to give: the model's own "
+        f"refusals had already set aside {found['rate.refused']} of the items, leaving an error of "
+        f"{found['error_kept.random']}. Against token probability at the same coverage, the monitor lowers the error by "
+        f"{found['error_saved.against_token_probability']}. On {found['retry_gain'].n} flagged items, a vote with "
+        f"{RETRIES} sampled retries changed accuracy by {found['retry_gain']}."
+    )
+    columns = ["Trigger", "Coverage", "Error among kept", "Right answers lost"]
+    table = Table("Triggers", f"Thresholds aim at {COVERAGE:.0%} coverage, and are set on other folds.", columns, rows)
+    return Section("Does acting on it help?", text, [risk_chart(signal)], [table])

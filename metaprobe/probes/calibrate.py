@@ -1,0 +1,46 @@
+"""From scores to probabilities, fitted on validation scores."""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy.optimize import minimize_scalar
+from scipy.special import expit, log_expit
+from sklearn.isotonic import IsotonicRegression
+from sklearn.linear_model import LogisticRegression
+
+from metaprobe.errors import InputError
+from metaprobe.probes.crossfit import Folds, Nested
+
+METHODS = ("temperature", "platt", "isotonic")
+
+
+def platt(scores: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
+    """The slope and intercept of the log-odds. A faint penalty keeps them finite where classes separate."""
+    centre, scale = scores.mean(), max(scores.std(), 1e-12)
+    fitted = LogisticRegression(C=100.0).fit(((scores - centre) / scale)[:, None], labels)
+    slope = float(fitted.coef_[0, 0] / scale)
+    return slope, float(fitted.intercept_[0] - slope * centre)
+
+
+def fit_calibrator(scores: np.ndarray, labels: np.ndarray, method: str = "platt") -> Callable[[np.ndarray], np.ndarray]:
+    """A function from scores to probabilities. Temperature only rescales, so its scores must be logits."""
+    scores, labels = np.asarray(scores, dtype=float), np.asarray(labels, dtype=bool)
+    if method == "isotonic":
+        return IsotonicRegression(y_min=0, y_max=1, out_of_bounds="clip").fit(scores, labels).predict  # type: ignore[no-any-return]
+    if method == "platt":
+        slope, intercept = platt(scores, labels)
+    elif method == "temperature":
+        signed = np.where(labels, scores, -scores)
+        best = minimize_scalar(lambda t: -log_expit(signed * np.exp(t)).sum(), bounds=(-6, 6), method="bounded")
+        slope, intercept = float(np.exp(best.x)), 0.0
+    else:
+        raise InputError(f"Unknown calibration {method!r}. Use one of: {', '.join(METHODS)}.")
+    return lambda new: expit(slope * np.asarray(new) + intercept)
+
+
+def calibrated(folds: Folds, nested: Nested, method: str = "platt") -> np.ndarray:
+    """Each item's probability, from a calibrator fitted on the inner scores of the other folds."""
+    fits = (
+        fit_calibrator(s[folds.folds != k], folds.labels[folds.folds != k], method)(s) for k, s in enumerate(nested)
+    )
+    return folds.held_out(np.stack(list(fits)))

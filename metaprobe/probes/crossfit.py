@@ -1,0 +1,145 @@
+"""Nested cross-fitting over five group folds.
+
+For each outer fold, every item gets a score from a fit that saw neither that fold nor the item's own. Choices,
+calibration and combiners for the fold use those inner scores, so no label reaches anything that scores its item.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import combinations_with_replacement
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from metaprobe.probes.solver import fit_logistic
+from metaprobe.stats.ranks import point_auroc
+from metaprobe.stats.splits import FOLDS
+
+Nested = Float[np.ndarray, "outer item"]
+PENALTIES = (0.001, 0.01, 0.1)  # scikit-learn's C, on standardised activations
+FEWEST_PER_CLASS = 10
+# Leaving out outer fold i and inner fold j is the same fit as the reverse: 15 fits serve for 25.
+_LEFT_OUT = list(combinations_with_replacement(range(FOLDS), 2))
+_FIT = np.array([[_LEFT_OUT.index((min(i, j), max(i, j))) for j in range(FOLDS)] for i in range(FOLDS)])
+
+
+@dataclass(frozen=True)
+class Candidate:
+    at: str | int
+    layer: int
+    method: str  # "logistic", "mass_mean", or "direction" for one fitted elsewhere
+    c: float | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Folds:
+    labels: Bool[np.ndarray, " item"]
+    folds: Int[np.ndarray, " item"]
+
+    @property
+    def masks(self) -> Bool[np.ndarray, "item fit"]:
+        return np.stack([(self.folds != i) & (self.folds != j) for i, j in _LEFT_OUT], axis=1)
+
+    def obstacle(self, positive: str, negative: str) -> str | None:
+        """Why nothing can be fitted, if so."""
+        m, n = int(self.labels.sum()), int((~self.labels).sum())
+        if min(m, n) < FEWEST_PER_CLASS:
+            return f"There are {m} {positive} and {n} {negative}; a probe needs at least {FEWEST_PER_CLASS} of each."
+        if any(len(set(self.labels[mask])) < 2 for mask in self.masks.T) or len(set(self.folds)) < FOLDS:
+            return f"There are too few groups to put both {positive} and {negative} in every training split."
+        return None
+
+    def nest(self, scores: Float[np.ndarray, "item fit"]) -> Nested:
+        return np.asarray(scores[np.arange(len(scores)), _FIT[:, self.folds]])
+
+    def fit(self, scorer: Callable[[np.ndarray], np.ndarray]) -> Nested:
+        """`scorer` takes a mask of training items and scores all items."""
+        return self.nest(np.stack([scorer(mask) for mask in self.masks.T], axis=1))
+
+    def fixed(self, scores: Float[np.ndarray, " item"]) -> Nested:
+        """A score that was fitted to none of these items."""
+        return np.tile(scores, (FOLDS, 1))
+
+    def held_out(self, nested: Nested) -> Float[np.ndarray, " item"]:
+        return np.asarray(nested[self.folds, np.arange(len(self.folds))])
+
+    def standardised(self, nested: Nested) -> Nested:
+        """On one scale for all folds, so that their scores can be ranked together. No label is used."""
+        inner = np.ma.array(nested, mask=self.folds == np.arange(FOLDS)[:, None], dtype=float)
+        return np.asarray((nested - inner.mean(1).data[:, None]) / np.maximum(inner.std(1).data[:, None], 1e-12))
+
+    def inner_auroc(self, nested: Float[np.ndarray, "candidate outer item"]) -> Float[np.ndarray, "candidate outer"]:
+        rest = [self.folds != k for k in range(FOLDS)]
+        return np.stack([point_auroc(self.labels[r], nested[:, k, r].T) for k, r in enumerate(rest)], axis=1)
+
+    def combine(self, features: Sequence[Nested]) -> Nested:
+        """A logistic combiner for each outer fold, fitted on the inner scores. Its logit, less the intercept."""
+        y, stacked = torch.from_numpy(self.labels).double(), torch.from_numpy(np.stack(features, axis=2)).double()
+        rests = torch.from_numpy(self.folds != np.arange(FOLDS)[:, None]).double()
+        fits = (
+            fit_logistic(x, y, rest[:, None], y.new_ones(1), tolerance=1e-6)
+            for x, rest in zip(stacked, rests, strict=True)
+        )
+        return np.stack([logits[:, 0].numpy() for logits, _ in fits])
+
+
+@dataclass(frozen=True, eq=False)
+class Sweep:
+    """Nested scores of every candidate probe."""
+
+    folds: Folds
+    candidates: list[Candidate]
+    scores: Float[np.ndarray, "candidate outer item"]
+    validation: Float[np.ndarray, "candidate outer"]  # AUROC on each outer fold's inner scores
+
+    def best(self, allowed: Callable[[Candidate], bool] = lambda _: True) -> Int[np.ndarray, " outer"]:
+        """Each outer fold's choice, made without its labels."""
+        mask = np.array([allowed(candidate) for candidate in self.candidates])
+        return np.asarray(np.where(mask[:, None], self.validation, -1).argmax(0))
+
+    def nested(self, allowed: Callable[[Candidate], bool] = lambda _: True) -> Nested:
+        chosen = self.scores[self.best(allowed), np.arange(FOLDS)]
+        return chosen if len(self.candidates) == 1 else self.folds.standardised(chosen)
+
+    def held_out(self, allowed: Callable[[Candidate], bool] = lambda _: True) -> Float[np.ndarray, " item"]:
+        return self.folds.held_out(self.nested(allowed))
+
+
+def sweep(
+    read: Callable[[str | int, int], Float[Tensor, "item width"]],
+    places: Sequence[str | int],
+    layers: Sequence[int],
+    splits: Sequence[Folds],
+    advance: Callable[[float], None] = lambda _: None,
+) -> list[Sweep]:
+    """Logistic and mass-mean probes at every place and layer, under each labelling or split, one layer in memory."""
+    masks = [torch.from_numpy(split.masks).float() for split in splits]
+    labels = [torch.from_numpy(split.labels).float() for split in splits]
+    c = torch.tensor(PENALTIES).repeat_interleave(len(_LEFT_OUT))
+    candidates: list[Candidate] = []
+    scores: list[list[np.ndarray]] = [[] for _ in splits]
+    for at in places:
+        starts: list[Tensor | None] = [None] * len(splits)
+        for layer in layers:
+            x = read(at, layer)
+            candidates += [*(Candidate(at, layer, "logistic", p) for p in PENALTIES), Candidate(at, layer, "mass_mean")]
+            for s, (split, y, mask) in enumerate(zip(splits, labels, masks, strict=True)):
+                # The residual stream changes little from layer to layer, so the last solution is a good start.
+                logits, starts[s] = fit_logistic(x, y, mask.repeat(1, len(PENALTIES)), c, starts[s])
+                scores[s] += [split.nest(f.numpy()) for f in (*logits.split(len(_LEFT_OUT), 1), _mass_mean(x, y, mask))]
+            advance(1)
+    stacks = [np.stack(found) for found in scores]
+    return [
+        Sweep(split, candidates, found, split.inner_auroc(found)) for split, found in zip(splits, stacks, strict=True)
+    ]
+
+
+def _mass_mean(x: Tensor, y: Tensor, masks: Tensor) -> Float[Tensor, "item fit"]:
+    """The projection on the difference of class means, standardised over each fit's training rows."""
+    x = x - x.mean(0)
+    positive, negative = masks * y[:, None], masks * (1 - y[:, None])
+    z = x @ (x.T @ (positive / positive.sum(0) - negative / negative.sum(0)))
+    z = z - (z * masks).sum(0) / masks.sum(0)
+    return z / ((z.square() * masks).sum(0) / masks.sum(0)).sqrt().clamp(min=1e-20)

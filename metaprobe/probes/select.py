@@ -1,0 +1,69 @@
+"""The probe and direction that are kept. They are fitted and chosen without the test fold."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from metaprobe.answers import Place
+from metaprobe.direction import Direction, mean_difference
+from metaprobe.probes.calibrate import platt
+from metaprobe.probes.crossfit import Candidate, Folds, Sweep, sweep
+from metaprobe.probes.estimators import LogisticProbe, MassMeanProbe
+from metaprobe.probes.examples import Examples
+from metaprobe.probes.probe import Probe
+from metaprobe.stats.estimate import SMALLEST_EFFECT
+from metaprobe.stats.splits import TEST
+from metaprobe.tasks.grouping import fingerprints
+
+REPLY_PLACES = ("answer", "response")
+
+
+def sweep_examples(
+    examples: Examples, places: Sequence[Place], layers: Sequence[int], others: Sequence[Folds] = ()
+) -> list[Sweep]:
+    """The sweep under the examples' own labels and split, then under each of `others`."""
+    for at in places:
+        examples.read(at, layers[0])  # any capture comes first, with a progress bar of its own
+    steps = len(places) * len(layers)
+    size = len(examples.items) * examples.model.width * (1 + len(others))
+    with examples.model.bar("Fitting probes", steps, seconds=steps * size / 5e6) as advance:
+        return sweep(examples.read, places, layers, [examples.folds, *others], advance)
+
+
+def fit_at(examples: Examples, candidate: Candidate, train: np.ndarray) -> LogisticProbe | MassMeanProbe:
+    estimator = MassMeanProbe() if candidate.c is None else LogisticProbe(candidate.c)
+    return estimator.fit(examples.read(candidate.at, candidate.layer).numpy()[train], examples.labels[train])
+
+
+def final_probe(examples: Examples, swept: Sweep, edit_places: Sequence[Place]) -> Probe:
+    best = swept.best()[TEST]
+    chosen, train = swept.candidates[best], examples.folds.folds != TEST
+    weights = fit_at(examples, chosen, train).coef_[0]
+    scores = examples.read(chosen.at, chosen.layer).numpy()[train].astype(float) @ weights
+    if chosen.c is None:
+        weights, scores = (x / max(scores.std(), 1e-20) for x in (weights, scores))
+    # The sweep's scores are centred on their training items in the same way, so its calibration carries over.
+    slope, intercept = platt(swept.scores[best, TEST, train], examples.labels[train])
+    about = (chosen.layer, chosen.at, examples.site, chosen.method, examples.model.name, examples.target)
+    bias = float(intercept - slope * scores.mean())
+    return Probe(torch.from_numpy(slope * weights), bias, *about, _direction(examples, swept, edit_places))
+
+
+def _direction(examples: Examples, swept: Sweep, places: Sequence[Place]) -> Direction | None:
+    """Its place and layer come from probe fit alone; no effect on behaviour has been seen."""
+    usable = [i for i, c in enumerate(swept.candidates) if c.at in places and c.at not in REPLY_PLACES]
+    # An edit in the last fifth of the layers has little left to act through (Arditi et al.).
+    usable = [i for i in usable if swept.candidates[i].layer < int(0.8 * examples.model.n_layers)] or usable
+    if not usable:
+        return None
+    # Editing the whole question leaves the random-position control nowhere to go, so it must win clearly.
+    handicap = {"question": SMALLEST_EFFECT["auroc"]}
+    best = max(usable, key=lambda i: swept.validation[i, TEST] - handicap.get(str(swept.candidates[i].at), 0))
+    chosen, train = swept.candidates[best], examples.folds.folds != TEST
+    x, labels = examples.read(chosen.at, chosen.layer)[train], examples.labels[train]
+    if not (vector := mean_difference(x, labels)).norm() > 1e-6 * x.norm(dim=1).mean():
+        return None  # every item has the same activation there
+    seen = fingerprints([item for item, used in zip(examples.items, train, strict=True) if used])
+    about = (chosen.layer, chosen.at, examples.site, examples.model.name, examples.target)
+    return Direction(vector, *about, fitted_on=seen).measured(x, labels, examples.seed)

@@ -1,0 +1,176 @@
+"""Figures and tables about reading a signal."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from sklearn.metrics import roc_curve
+
+from metaprobe import stats
+from metaprobe.answers import Answers
+from metaprobe.confidence.outputs import LABELS
+from metaprobe.probes.calibrate import calibrated
+from metaprobe.probes.crossfit import Sweep
+from metaprobe.probes.errors import ErrorSignal
+from metaprobe.report import Chart, Heatmap, Section, Series, Table
+from metaprobe.report.build import estimate_series, forest, level_line
+from metaprobe.stats.calibration import reliability
+from metaprobe.stats.estimate import Estimate
+from metaprobe.stats.ranks import point_auroc
+
+NAMES = LABELS | {
+    "text_only": "text-only classifier",
+    "baselines": "baselines together",
+    "combined": "probe plus baselines",
+    "letter_probability": "answer-letter probability",
+    "p_true": "P(True)",
+    "p_true_samples": "P(True) with samples",
+    "self_consistency": "self-consistency",
+    "semantic_entropy": "semantic entropy",
+}
+PLACES = {
+    "subject": "the subject's last token",
+    "last": "the prompt's last token",
+    "answer": "the answer's last token",
+    "response": "the reply's last token",
+    "question_end": "the question's last token",
+    "question": "the whole question",
+    "closing": "the template's closing tokens",
+}
+
+
+def place_name(at: str | int) -> str:
+    return PLACES.get(at, at) if isinstance(at, str) else f"token {at}"
+
+
+def _layer_scores(swept: Sweep) -> dict[str | int, dict[int, np.ndarray]]:
+    """Held-out scores at each place and layer, with the method and penalty still chosen inside the folds."""
+    found: dict[str | int, dict[int, np.ndarray]] = {}
+    for at, layer in dict.fromkeys((c.at, c.layer) for c in swept.candidates):
+        found.setdefault(at, {})[layer] = swept.held_out(lambda c: (c.at, c.layer) == (at, layer))  # noqa: B023
+    return found
+
+
+def layer_curve(swept: Sweep, groups: np.ndarray, references: Mapping[str, Estimate]) -> Chart:
+    layers = sorted({c.layer for c in swept.candidates})
+    series = [
+        estimate_series(place_name(at), list(own), [stats.auroc(swept.folds.labels, s, groups) for s in own.values()])
+        for at, own in _layer_scores(swept).items()
+    ]
+    series += [level_line(name, layers, e.value, "control") for name, e in references.items()]
+    caption = (
+        "Held-out AUROC with 95% intervals. The headline probe's layer is chosen inside each fold, not off this curve."
+    )
+    return Chart("Probe by layer", caption, "Layer", "AUROC", [*series, level_line("chance", layers, 0.5)])
+
+
+def layer_map(swept: Sweep) -> Heatmap:
+    found = _layer_scores(swept)
+    values = [point_auroc(swept.folds.labels, np.stack(list(own.values()), 1)).tolist() for own in found.values()]
+    layers = [str(layer) for layer in next(iter(found.values()))]
+    return Heatmap("Layer and position", "Held-out AUROC.", "Layer", "Position", layers, list(map(str, found)), values)
+
+
+def roc(labels: np.ndarray, scores: Mapping[str, np.ndarray], controls: Sequence[str] = ()) -> Chart:
+    series = []
+    for name, own in scores.items():
+        x, y, _ = roc_curve(labels, own)
+        keep = np.unique(np.linspace(0, len(x) - 1, 400).astype(int))
+        series.append(Series(NAMES.get(name, name), x[keep], y[keep], role="control" if name in controls else "main"))
+    series.append(Series("chance", [0, 1], [0, 1], role="reference"))
+    return Chart("ROC", "Held-out scores.", "False positive rate", "True positive rate", series)
+
+
+def reliability_chart(labels: np.ndarray, probabilities: Mapping[str, np.ndarray], outcome: str) -> Chart:
+    series = [estimate_series(name, *zip(*reliability(labels, p), strict=True)) for name, p in probabilities.items()]
+    series.append(Series("perfect", [0, 1], [0, 1], role="reference"))
+    caption = "Ten bins of equal mass, with Wilson intervals. Calibration is fitted away from the items that it scores."
+    return Chart("Reliability", caption, f"Predicted chance of {outcome}", "Observed share", series)
+
+
+def choices_table(swept: Sweep) -> Table:
+    rows = []
+    for fold, best in enumerate(swept.best()):
+        c = swept.candidates[best]
+        rows.append([fold, str(c.at), c.layer, c.method, c.c, round(float(swept.validation[best, fold]), 3)])
+    caption = (
+        "Each fold's probe was chosen on the other four. Fold 0 is the test split, and its probe is the one saved."
+    )
+    return Table("Chosen probes", caption, ["Fold", "Position", "Layer", "Method", "C", "Validation AUROC"], rows)
+
+
+def standing(difference: Estimate) -> str:
+    if difference.value is None or difference.p is None:
+        return "unknown"
+    return "tie" if difference.p > 0.05 else "probe better" if difference.value > 0 else "probe worse"
+
+
+def error_sentence(found: Mapping[str, Estimate]) -> str:
+    check = found["predicts_errors"]
+    if check.value is None:
+        return f"Whether an internal signal predicts errors could not be tested. {check.reason}"
+    opening = {
+        "supported": "An internal signal predicts errors beyond what the output shows",
+        "not_supported": "No internal signal was found that predicts errors beyond what the output shows",
+        "inconclusive": "It is unclear whether an internal signal predicts errors beyond what the output shows",
+    }[check.verdict or "inconclusive"]
+    verbs = {"probe better": "beats", "probe worse": "trails"}
+    verb = verbs.get(standing(found["probe_minus.sequence_probability"]), "only ties with")
+    value = {
+        name: f"{found[f'auroc.{name}'].value:.2f}"
+        for name in ("baselines", "combined", "probe", "sequence_probability")
+    }
+    return (
+        f"{opening}: the probe takes the baselines' AUROC from {value['baselines']} to {value['combined']}, and alone "
+        f"({value['probe']}) it {verb} sequence probability ({value['sequence_probability']})."
+    )
+
+
+def error_section(
+    signal: ErrorSignal, found: Mapping[str, Estimate], costs: Mapping[str, str] | None = None
+) -> Section:
+    labels, shown = signal.folds.labels, ("combined", "probe", "baselines", "sequence_probability")
+    order = ["combined", "probe", "baselines", *signal.baselines]
+    chances = {NAMES.get(n, n): calibrated(signal.folds, signal.nested[n]) for n in ("probe", "combined")}
+    figures = [
+        layer_curve(signal.sweep, signal.groups, {NAMES["sequence_probability"]: found["auroc.sequence_probability"]}),
+        forest(
+            "Probe and baselines",
+            "Held-out AUROC for wrong against right answers, with 95% intervals.",
+            "AUROC",
+            {NAMES.get(name, name): found[f"auroc.{name}"] for name in order},
+            controls=[NAMES[name] for name in order[2:]],
+            reference=0.5,
+        ),
+        roc(labels, {name: signal.scores(name) for name in shown}, controls=shown[2:]),
+        reliability_chart(labels, chances, "error"),
+    ]
+    rows = [
+        [NAMES[name], str(found[f"auroc.{name}"]), str(difference), difference.p, standing(difference)]
+        + ([costs.get(name, "none")] if costs is not None else [])
+        for name in order[2:]
+        for difference in [found[f"probe_minus.{name}"]]
+    ]
+    columns = ["Baseline", "AUROC", "Probe less baseline", "p", "Standing", *["Extra cost"] * (costs is not None)]
+    tables = [
+        Table("The probe alone against each baseline", "Paired on the same items; p is Holm-adjusted.", columns, rows)
+    ]
+    text = f"Scores are cross-fitted over five group folds on {len(labels):,} answered items, {labels.sum():,} of them wrong."
+    if (gain := found.get("by_answer.gain")) and gain.value is not None:
+        text += (
+            " A probe can also learn which answers are usually right. With each correct answer kept within one fold, "
+            f"its AUROC is {found['by_answer.auroc.probe']}, and it adds {gain} to the baselines."
+        )
+    if len(signal.sweep.candidates) == 1:
+        return Section("Is there a signal?", text, figures[1:], tables)
+    return Section("Is there a signal?", text, figures, [*tables, choices_table(signal.sweep)])
+
+
+def replies_section(answers: Answers, found: Mapping[str, Estimate]) -> Section:
+    rows = []
+    for status, count in answers.counts.items():
+        first = next(reply for reply in answers if reply.reading.status == status)
+        rows.append([status, count, str(found[f"rate.{status}"]), first.item.text[:300], first.generation.text[:300]])
+    columns = ["Outcome", "Replies", "Share", "A question", "Its reply"]
+    caption = f"Only right and wrong answers enter the probes. The share that hedge is {found['rate.hedged']}."
+    grader = answers.setting.marking.describe()["grader"]
+    return Section("The replies", f"Graded by {grader}.", (), [Table("Outcomes", caption, columns, rows)])

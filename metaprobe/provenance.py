@@ -1,0 +1,25 @@
+"""What a result records about how it was made."""
+
+from importlib.metadata import version
+from typing import Any
+
+from metaprobe import __version__
+from metaprobe.answers import Answers
+from metaprobe.engine.model import Model
+from metaprobe.stats.splits import stable_seed
+from metaprobe.tasks.items import Task
+
+_LIBRARIES = ("torch", "transformers", "numpy", "scipy", "scikit-learn")
+
+
+def of_task(model: Model, task: Task, seed: int) -> dict[str, Any]:
+    versions = {"metaprobe": __version__} | {name: version(name) for name in _LIBRARIES}
+    data = {"data": task.name, "data_hash": f"{stable_seed(*task.items):016x}", "items": len(task)}
+    return model.describe() | data | {"seed": seed, "versions": versions}
+
+
+def of_answers(answers: Answers) -> dict[str, Any]:
+    setting, preset = answers.setting, answers.setting.preset
+    prompt = {"system": preset.system, "demonstrations": [list(pair) for pair in preset.demonstrations]}
+    asked = {"behavior": setting.behavior, "max_new_tokens": setting.max_new_tokens, "replies": answers.counts}
+    return of_task(setting.model, setting.task, setting.seed) | prompt | asked | setting.marking.describe()

@@ -1,0 +1,93 @@
+"""Rates, means of paired differences, and tests against controls."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import stats
+
+from metaprobe.stats.estimate import Estimate, undefined
+from metaprobe.stats.inputs import FEWEST_GROUPS, binary, clusters, numbers
+
+
+def rate(flags: ArrayLike, groups: Any = None) -> Estimate:
+    """A share, with Wilson's interval. Clustering shrinks the effective number of items."""
+    x = binary(numbers(flags)[0]).astype(float)
+    if not len(x):
+        return undefined("There are no items.")
+    share, n, z = x.mean(), float(len(x)), stats.norm.ppf(0.975)
+    if clusters(groups, len(x)) is not None:
+        error, count = _error(x, groups)
+        n = min(n, share * (1 - share) / error**2) if error else count
+    centre, margin = share + z**2 / (2 * n), z * np.sqrt(share * (1 - share) / n + z**2 / (4 * n**2))
+    low, high = ((centre + sign * margin) / (1 + z**2 / n) for sign in (-1, 1))
+    return Estimate(share, min(max(low, 0), share), max(min(high, 1), share), len(x))
+
+
+def mean(values: ArrayLike, groups: Any = None) -> Estimate:
+    """A mean with its t interval and two-sided p against zero. For a paired test, give the differences."""
+    (x,) = numbers(values)
+    if not len(x):
+        return undefined("There are no items.")
+    error, count = _error(x, groups)
+    if count < FEWEST_GROUPS:
+        return Estimate(x.mean(), n=len(x), reason=f"An interval needs {FEWEST_GROUPS} independent items or more.")
+    margin = stats.t.ppf(0.975, count - 1) * error
+    p = 2 * stats.t.sf(abs(x.mean()) / error, count - 1) if error else float(x.mean() == 0)
+    return Estimate(x.mean(), x.mean() - margin, x.mean() + margin, len(x), p)
+
+
+def positive_mean(values: ArrayLike, groups: Any = None) -> Estimate:
+    """The mean of something that cannot be negative, where a test against zero would say nothing."""
+    found = mean(values, groups)
+    return replace(found, p=None, low=None if found.low is None else max(found.low, 0.0))
+
+
+def rate_change(after: ArrayLike, before: ArrayLike, groups: Any = None) -> Estimate:
+    """A paired difference of shares. Unlike a t interval, it keeps a width when no item changed."""
+    a, b = (binary(x).astype(float) for x in numbers(after, before))
+    if not len(a):
+        return undefined("There are no items.")
+    up, down, n = int((a > b).sum()), int((a < b).sum()), len(a)
+    # Bonett and Price: one more item changed each way.
+    centre = (up - down) / (n + 2)
+    error = np.sqrt(((up + down + 2) / (n + 2) - centre**2) / (n + 2))
+    p = stats.binomtest(up, up + down).pvalue if up + down else 1.0
+    if clusters(groups, n) is not None:
+        error, p = max(error, _error(a - b, groups)[0]), max(p, mean(a - b, groups).p or 0.0)
+    margin, value = stats.norm.ppf(0.975) * error, (up - down) / n
+    return Estimate(value, min(max(centre - margin, -1), value), max(min(centre + margin, 1), value), n, p)
+
+
+def _error(x: np.ndarray, groups: Any) -> tuple[float, int]:
+    """The mean's cluster-robust standard error, and the number of clusters."""
+    codes = clusters(groups, len(x))
+    sums = x - x.mean() if codes is None else np.bincount(codes, x - x.mean())
+    count = len(sums)
+    return (float(np.sqrt((sums**2).sum() * count / (count - 1)) / len(x)) if count > 1 else 0.0), count
+
+
+def rank_test(observed: float, controls: ArrayLike, n: int) -> Estimate:
+    """How far `observed` lies above its median control, with a one-sided rank p.
+
+    The interval lies above zero exactly when p ≤ 0.05. Below 39 controls its ends come from the extreme ones.
+    """
+    ordered = np.sort(numbers(controls)[0])
+    k = len(ordered)
+    if k < 19:
+        return undefined(f"A rank test needs 19 controls to reach p = 0.05; there are {k}.", n)
+    depth = (k + 1) // 20
+    p = (1 + (ordered >= observed).sum()) / (k + 1)
+    level = 1 - 2 * depth / (k + 1)
+    return Estimate(
+        observed - np.median(ordered), observed - ordered[-depth], observed - ordered[depth - 1], n, p, level
+    )
+
+
+def holm(family: Mapping[str, Estimate]) -> dict[str, Estimate]:
+    """The same estimates, each p adjusted for the family. Intervals stay unadjusted."""
+    tested = sorted((e.p, name) for name, e in family.items() if e.p is not None)
+    adjusted = np.maximum.accumulate([min(1.0, p * (len(tested) - i)) for i, (p, _) in enumerate(tested)])
+    return dict(family) | {name: replace(family[name], p=p) for (_, name), p in zip(tested, adjusted, strict=True)}

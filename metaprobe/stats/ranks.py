@@ -1,0 +1,99 @@
+"""AUROC and rank correlation."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import stats
+
+from metaprobe.stats.estimate import Estimate, undefined
+from metaprobe.stats.inputs import binary, bootstrap, clusters, numbers
+
+
+def auroc(labels: ArrayLike, scores: ArrayLike, groups: Any = None) -> Estimate:
+    """How often a positive outscores a negative, ties counting half. DeLong's interval, or a bootstrap over groups."""
+    y, s = numbers(labels, scores)
+    return _area(binary(y), s, None, groups)
+
+
+def compare_auroc(labels: ArrayLike, a: ArrayLike, b: ArrayLike, groups: Any = None) -> Estimate:
+    """The AUROC of `a` less that of `b` on the same items, with a two-sided p."""
+    y, first, second = numbers(labels, a, b)
+    return _area(binary(y), first, second, groups)
+
+
+def point_auroc(labels: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """The bare AUROC of each column, for choosing among them; one half where a class is missing."""
+    m, n = int(labels.sum()), int((~labels).sum())
+    if not m or not n:
+        return np.full(scores.shape[1:], 0.5)
+    return np.asarray((stats.rankdata(scores, axis=0)[labels].sum(0) - m * (m + 1) / 2) / (m * n))
+
+
+def _area(y: np.ndarray, a: np.ndarray, b: np.ndarray | None, groups: Any) -> Estimate:
+    n, fewer = len(y), min(int(y.sum()), int((~y).sum()))
+    if fewer == 0:
+        return undefined("AUROC needs items of both classes.", n)
+    positive, negative = _placements(y, a)
+    if b is not None:
+        other = _placements(y, b)
+        positive, negative = positive - other[0], negative - other[1]
+    value = positive.mean()
+    if fewer == 1:
+        return Estimate(value, n=n, reason="An interval needs two items of each class.")
+    if clusters(groups, n) is not None:
+        first = _weighted(y, a)
+        if b is None:
+            return bootstrap(first, n, groups, tested=False)
+        second = _weighted(y, b)
+        return bootstrap(lambda weights: first(weights) - second(weights), n, groups)
+    error = np.sqrt(positive.var(ddof=1) / len(positive) + negative.var(ddof=1) / len(negative))
+    margin = stats.norm.ppf(0.975) * error
+    if b is None:
+        return Estimate(value, max(value - margin, 0), min(value + margin, 1), n)
+    p = 2 * stats.norm.sf(abs(value) / error) if error else float(value == 0)
+    return Estimate(value, max(value - margin, -1), min(value + margin, 1), n, p)
+
+
+def _placements(y: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each positive, the share of negatives below it; for each negative, the share of positives above."""
+    ranks = stats.rankdata(scores)
+    return (
+        (ranks[y] - stats.rankdata(scores[y])) / (~y).sum(),
+        1 - (ranks[~y] - stats.rankdata(scores[~y])) / y.sum(),
+    )
+
+
+def _weighted(y: np.ndarray, scores: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    order = np.flatnonzero(~y)[np.argsort(scores[~y])]
+    below, through = (np.searchsorted(scores[order], scores[y], side) for side in ("left", "right"))  # type: ignore[call-overload]
+
+    def area(weights: np.ndarray) -> np.ndarray:
+        running = np.pad(weights[:, order].cumsum(1), ((0, 0), (1, 0)))
+        wins = (weights[:, y] * (running[:, below] + running[:, through]) / 2).sum(1)
+        return np.asarray(wins / (weights[:, y].sum(1) * running[:, -1]))
+
+    return area
+
+
+def rank_correlation(a: ArrayLike, b: ArrayLike, control: ArrayLike | None = None, groups: Any = None) -> Estimate:
+    """Spearman's correlation, partial if a `control` is given, with a bootstrap interval."""
+    ranks = [stats.rankdata(c) for c in numbers(a, b, *([] if control is None else [control]))]
+    n = len(ranks[0])
+    if n < 8:
+        return undefined("A correlation needs eight items or more.", n)
+    if np.ptp(ranks[0]) == 0 or np.ptp(ranks[1]) == 0:
+        return undefined("One of the two is constant.", n)
+    x = np.stack(ranks if np.ptp(ranks[-1]) else ranks[:2], axis=1) / n
+
+    def correlation(weights: np.ndarray) -> np.ndarray:
+        shares = weights / weights.sum(1, keepdims=True)
+        means = shares @ x
+        c = np.tensordot(shares, x[:, :, None] * x[:, None, :], 1) - means[:, :, None] * means[:, None, :]
+        if x.shape[1] == 3:
+            c = c - c[:, :, 2:] * c[:, 2:, :] / c[:, 2:, 2:]
+        spread = np.where(np.minimum(c[:, 0, 0], c[:, 1, 1]) > 1e-12, c[:, 0, 0] * c[:, 1, 1], np.nan)
+        return np.asarray(c[:, 0, 1] / np.sqrt(spread))
+
+    return bootstrap(correlation, n, groups)

@@ -1,0 +1,51 @@
+"""Fitted things on disk: `KIND.json` for the description and `KIND.safetensors` for the numbers."""
+
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from metaprobe.errors import InputError
+from metaprobe.store.atomic import atomic_path
+from metaprobe.store.runs import writing_to
+
+FORMAT = 1
+T = TypeVar("T")
+
+
+def save_artifact(folder: str | Path, kind: str, fields: Mapping[str, Any]) -> Path:
+    folder = Path(folder).expanduser()
+    if (folder / f"{kind}.json").exists():
+        raise InputError(f"{folder} already holds a {kind}. Choose another folder.")
+    tensors = {name: value.contiguous() for name, value in fields.items() if isinstance(value, Tensor)}
+    about = {"format": FORMAT} | {name: value for name, value in fields.items() if name not in tensors}
+    with writing_to(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        with atomic_path(folder / f"{kind}.safetensors") as path:
+            save_file(tensors, path)
+        with atomic_path(folder / f"{kind}.json") as path:
+            path.write_text(json.dumps(about, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+    return folder
+
+
+def load_artifact(source: str | Path, kind: str, make: Callable[..., T]) -> T:
+    """`source` is the artifact's folder, either of its files, or a run folder that holds it."""
+    source = Path(source).expanduser()
+    inside = [source / folder / f"{kind}.json" for folder in ("", kind, "probe")]
+    places = [source.with_suffix(".json")] if source.is_file() else inside
+    path = next((place for place in places if place.is_file()), None)
+    if path is None:
+        raise InputError(f"There is no saved {kind} in {source}.")
+    try:
+        about = json.loads(path.read_bytes())
+        if (version := about.pop("format")) > FORMAT:
+            raise InputError(f"{path} has format {version}, and this version reads up to {FORMAT}. Upgrade metaprobe.")
+        return make(**about, **load_file(path.with_suffix(".safetensors")))
+    except InputError:
+        raise
+    except (OSError, ValueError, TypeError, KeyError, AttributeError, SafetensorError) as error:
+        raise InputError(f"{path} is not a readable {kind}: {error}") from error

@@ -1,0 +1,108 @@
+"""Check 5: does the confidence that the model states track the probe?"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.stats import rankdata
+
+from metaprobe import stats
+from metaprobe.answers import Answers
+from metaprobe.causal.arms import steering
+from metaprobe.causal.experiment import Experiment, sample
+from metaprobe.confidence.stated import stated_confidence
+from metaprobe.probes.errors import ErrorSignal
+from metaprobe.report import Chart, Section, Series, Table
+from metaprobe.stats.estimate import Estimate, decide, inconclusive, undefined
+from metaprobe.stats.means import positive_mean
+
+ASKED_ITEMS, STEERED_ITEMS = 200, 24
+_LEAST_SPREAD, _LEAST_MASS = 0.005, 0.05
+
+
+@dataclass(frozen=True, eq=False)
+class SelfReport:
+    asked: Answers
+    stated: np.ndarray
+    probe: np.ndarray  # the probe's confidence: its error score, negated
+    findings: dict[str, Estimate]
+
+
+def agreement(
+    stated: np.ndarray, mass: np.ndarray, probe: np.ndarray, text: np.ndarray, groups: np.ndarray
+) -> Estimate:
+    """The text-only score is held fixed, so that both reading the question's difficulty does not count."""
+    found = decide(stats.rank_correlation(stated, probe, text, groups), "correlation")
+    if stated.std() < _LEAST_SPREAD:
+        return inconclusive(found, f"The model states much the same confidence, {stated.mean():.2f}, for every answer.")
+    if np.median(mass) < _LEAST_MASS:
+        return inconclusive(
+            found, f"The model does not rate its answers: it gives a digit {np.median(mass):.1%} of the time."
+        )
+    return found
+
+
+def measure(answered: Answers, signal: ErrorSignal, run: Experiment | None) -> SelfReport:
+    asked = sample(answered, ASKED_ITEMS, answered.setting.seed)
+    among, groups = np.isin(answered.index, asked.index), asked.groups
+    said = stated_confidence(asked)
+    stated, probe = said.confidence[0], -signal.scores("probe")[among]
+    findings = {
+        "self_report_agrees": agreement(stated, said.mass[0], probe, signal.scores("text_only")[among], groups),
+        "stated.correlation": stats.rank_correlation(stated, probe, groups=groups),
+        "stated.mean": positive_mean(stated, groups),
+        "stated.digit_mass": positive_mean(said.mass[0], groups),
+        "auroc.stated": stats.auroc(asked.wrong, -stated, groups),
+        "auroc.probe_where_stated": stats.auroc(asked.wrong, -probe, groups),
+        "probe_minus.stated": stats.compare_auroc(asked.wrong, -probe, -stated, groups),
+        "stated.swing": undefined("No direction was steered."),
+    }
+    if run is not None and len(steered := sample(run.answers.answered, STEERED_ITEMS, run.design.seed)):
+        up, down = stated_confidence(steered, [[steering(run.direction, d)] for d in (run.dose, -run.dose)]).confidence
+        findings["stated.swing"] = stats.mean(up - down, steered.groups)
+    return SelfReport(asked, stated, probe, findings)
+
+
+def sentence(found: Mapping[str, Estimate]) -> str:
+    check = found["self_report_agrees"]
+    if check.value is None:
+        return f"Whether the model's words track the signal could not be tested. {check.reason}"
+    opening = {
+        "supported": "The model's stated confidence tracks the probe",
+        "not_supported": "The model's stated confidence does not track the probe",
+        "inconclusive": "It is unclear whether the model's stated confidence tracks the probe",
+    }[check.verdict or "inconclusive"]
+    words, probe = found["auroc.stated"].value, found["auroc.probe_where_stated"].value
+    truth = "" if words is None else f"; its words find errors with AUROC {words:.2f}, and the probe with {probe:.2f}"
+    return f"{opening}: their partial rank correlation is {check.value:.2f}{truth}."
+
+
+def section(report: SelfReport) -> Section:
+    found, wrong, n = report.findings, report.asked.wrong, len(report.asked)
+    ranks = rankdata(report.probe) / n
+    series = [
+        Series(name, ranks[own], report.stated[own], kind="points")
+        for name, own in (("right", ~wrong), ("wrong", wrong))
+    ]
+    axes = ("The probe's confidence (rank)", "Stated confidence")
+    chart = Chart("Words against the probe", "One point for each answer.", *axes, series)
+    apart = np.argsort(rankdata(report.stated) / n - ranks, kind="stable")
+    rows = [
+        [reply.item.text, reply.reading.final, reply.reading.status, f"{report.stated[i]:.2f}", f"{ranks[i]:.2f}"]
+        for i in dict.fromkeys([*apart[:-5:-1], *apart[:4]])
+        for reply in [report.asked.replies[i]]
+    ]
+    columns = ["Question", "Reply", "Grade", "Stated", "Probe (rank)"]
+    text = (
+        f"In a conversation of its own, the model rated {n} of its answers from 0 to 9. Its confidence is the expected "
+        f"digit, scaled to 0 to 1: on average {found['stated.mean']}. Digits took {found['stated.digit_mass']} of the "
+        f"probability. Before controlling for the text, the rank correlation is {found['stated.correlation']}."
+    )
+    if found["stated.swing"].value is not None:
+        text += (
+            f" Steering from the negative to the positive dose moved the stated confidence by {found['stated.swing']}."
+        )
+    table = Table(
+        "Where they part", "The answers that the words rank furthest above the probe, then below.", columns, rows
+    )
+    return Section("Do its words track it?", text, [chart], [table])
