@@ -14,7 +14,7 @@ from torch import Tensor
 
 NAME = "metaprobe_tree"
 _CHUNKS = (4, 8, 16, 32, 64, 128, 256)
-_GATHER_COST = 6  # fetching a key and its value costs about as much as this many queries attending to it
+_GATHER_COST = 16  # fetching a key and its value costs about as much as this many queries attending to it
 _current: ContextVar["Memory"] = ContextVar("memory")
 
 
@@ -75,17 +75,27 @@ class Memory:
     def __init__(self) -> None:
         self.ancestry: Ancestry
         self.windows: set[int | None] = set()
-        self.stored: dict[int, Tensor] = {}
+        self._stored: dict[int, Tensor] = {}
         self.calls = 0
+        self._scratch: dict[tuple[Any, ...], Tensor] = {}
 
-    def extend(self, new: Float[Tensor, "1 head node d"]) -> Float[Tensor, "slot head d"]:
+    def gather(self, new: Tensor, index: Int[Tensor, "chunk key"], role: str) -> Float[Tensor, "chunk head key d"]:
+        """Store the new nodes, and fetch each chunk's. Every layer fetches into the same, already mapped, memory."""
+        pool = self._extend(new)
+        kind = (role, pool.shape[1:], pool.device, pool.dtype)
+        if kind not in self._scratch or len(self._scratch[kind]) < index.numel():
+            self._scratch[kind] = pool.new_empty(index.numel() * 3 // 2, *pool.shape[1:])
+        found = torch.index_select(pool, 0, index.flatten(), out=self._scratch[kind][: index.numel()])
+        return rearrange(found, "(chunk key) head d -> chunk head key d", chunk=len(index))
+
+    def _extend(self, new: Float[Tensor, "1 head node d"]) -> Float[Tensor, "slot head d"]:
         start, stop = self.ancestry.start, self.ancestry.start + new.shape[2]
-        pool = self.stored.get(self.calls)
+        pool = self._stored.get(self.calls)
         if pool is None or len(pool) < stop:
             grown = new.new_empty(2 * stop, new.shape[1], new.shape[3])
             if pool is not None:
                 grown[:start] = pool[:start]
-            pool = self.stored[self.calls] = grown
+            pool = self._stored[self.calls] = grown
         pool[start:stop] = rearrange(new, "1 head node d -> node head d")
         self.calls += 1
         return pool
@@ -109,10 +119,7 @@ def _attend(
     groups = query.shape[1] // key.shape[1]
     index, mask = memory.ancestry.plan(sliding_window, groups, query)
     chunks, size = len(index), mask.shape[2] // groups
-    k, v = (
-        rearrange(memory.extend(x).index_select(0, index.flatten()), "(c k) kv d -> c kv k d", c=chunks)
-        for x in (key, value)
-    )
+    k, v = memory.gather(key, index, "keys"), memory.gather(value, index, "values")
     # Heads that share keys are folded into the queries, so that no key is repeated.
     q = rearrange(F.pad(query, (0, 0, 0, chunks * size - n)), "1 (kv g) (c q) d -> c kv (g q) d", g=groups, c=chunks)
     if softcap is None:
