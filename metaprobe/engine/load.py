@@ -69,7 +69,15 @@ def load(
     if traced and not name_or_model.dispatched:
         raise InputError("This nnsight model has no weights yet. Call its .dispatch(), or pass remote=True for NDIF.")
     scheduler = Scheduler(Anatomy(module), share=share, cache=cache, distributed=distributed, progress=progress)
-    return Model(scheduler, tokenizer, name, thinking)
+    return Model(scheduler, tokenizer, name, thinking, _commit(name, revision) if named else None)
+
+
+def _commit(name: str, revision: str | None) -> str | None:
+    """The hub commit that was just loaded. A folder has none."""
+    from huggingface_hub import try_to_load_from_cache
+
+    found = None if Path(name).is_dir() else try_to_load_from_cache(name, "config.json", revision=revision)
+    return Path(found).parent.name if isinstance(found, str) else None
 
 
 def choose_device(device: str | None) -> torch.device:

@@ -50,7 +50,10 @@ class Model:
     `edits` is always a list of edits for every prompt, or a list of such lists, one for each prompt.
     """
 
-    def __init__(self, scheduler: Scheduler, tokenizer: Any, name: str, thinking: bool | None) -> None:
+    def __init__(
+        self, scheduler: Scheduler, tokenizer: Any, name: str, thinking: bool | None, revision: str | None = None
+    ) -> None:
+        self.revision = revision
         self._scheduler, self._anatomy = scheduler, scheduler.anatomy
         self.module, self.tokenizer, self.name, self.thinking = scheduler.anatomy.module, tokenizer, name, thinking
         self.n_layers, self.width = len(self._anatomy.blocks), self._anatomy.width
@@ -64,7 +67,7 @@ class Model:
         plain = self._scheduler.plain_because
         return {
             "model": self.name,
-            "revision": getattr(self.module.config, "_commit_hash", None),
+            "revision": self.revision,
             "dtype": str(self.module.dtype).removeprefix("torch."),
             "device": str(self._anatomy.device),
             "thinking": self.thinking,

@@ -19,6 +19,7 @@ from torch import Tensor
 from metaprobe.engine.attention import Ancestry, Memory, attending
 from metaprobe.engine.forward import Feeds, Runner
 from metaprobe.engine.job import Job, Place, Row
+from metaprobe.engine.kernels import fastest_products
 from metaprobe.engine.sites import Anatomy, stage
 
 # New tokens in one forward pass. On a CPU, more would push a block's activations out of the processor's cache.
@@ -128,5 +129,5 @@ class Tree(Runner):
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        with attending(self.anatomy.config, self.memory):
+        with attending(self.anatomy.config, self.memory), fastest_products(self.anatomy.module):
             yield

@@ -1,0 +1,43 @@
+"""The faster of torch's two float32 matrix products, on the CPUs where that is not its default."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+_SMALLEST = 2**16  # weights in a layer; below this, preparing a kernel costs more than it saves
+
+
+@cache
+def prefers_onednn() -> bool:
+    """Torch multiplies with Intel's MKL, which on AMD processors reaches about two thirds of oneDNN's rate.
+
+    The choice follows the maker and not a timing, so that a machine always gives the same numbers.
+    """
+    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    return "AMD" in name and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+
+
+class _OneDnn(TorchFunctionMode):
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.nn.functional.linear and not types and not kwargs and len(args) == 3:
+            x, weight, _ = args
+            if _suits(x, weight):
+                return torch.ops.mkldnn._linear_pointwise(*args, "none", [], "")
+        return func(*args, **(kwargs or {}))
+
+
+def _suits(x: Tensor, weight: Tensor) -> bool:
+    plain = x.is_cpu and weight.is_cpu and x.dtype == weight.dtype == torch.float32 and weight.is_contiguous()
+    return plain and weight.numel() >= _SMALLEST and x.numel() > 0
+
+
+def fastest_products(module: Any) -> AbstractContextManager[Any]:
+    """Inside, linear layers use the faster kernel. The model is not touched."""
+    weight = module.get_input_embeddings().weight
+    wanted = weight.is_cpu and weight.dtype == torch.float32 and weight.shape[1] ** 2 >= _SMALLEST
+    return _OneDnn() if wanted and torch.backends.mkldnn.enabled and prefers_onednn() else nullcontext()
