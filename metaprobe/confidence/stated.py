@@ -1,4 +1,4 @@
-"""Confidence in words, read from the distribution over allowed replies. Small models rarely give a number when asked."""
+"""Confidence in words, read from the distribution over allowed replies. Small models rarely write a number."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -261,20 +261,20 @@ class Model:
         layers: int | Sequence[int] | None = None,
         site: str = "resid_post",
         max_new_tokens: int = 0,
-        scores: bool = True,
+        scores: bool | Literal["all"] = True,
         stop_ids: Sequence[int] | None = None,
     ) -> tuple[list[Any], Activations]:
         """Replies and activations from one pass: greedy `Generation`s, or with no new tokens the responses' `Scores`.
 
         Each prompt gives one activation for each of `at`, a span's being its mean. While generating, "response" must
-        come last, and is the last token of the reply that was fed.
+        come last, and is the last token of the reply that was fed. `scores="all"` scores the prompt's tokens too.
         """
         follows = max_new_tokens > 0 and "response" in at[-1:]
         job = Job(site, self.layers(layers, site), False, max_new_tokens, 0.0, 1.0, self._stops(stop_ids), follows)
         rows = []
         for p in self.encode(prompts, max_new_tokens):
             taps = [(len(p.ids) - 1,) if place == "response" else p.positions(place) for place in at]
-            reads = range(len(p.ids) - 1 if max_new_tokens else p.n_prompt - 1, len(p.ids))
+            reads = range(len(p.ids) - 1 if max_new_tokens else 0 if scores == "all" else p.n_prompt - 1, len(p.ids))
             rows.append(Row(p.ids, (), tuple(taps), reads if max_new_tokens or scores else ()))
         parts = self._scheduler.run(job, rows)
         said = self._generations(job, parts) if max_new_tokens else _scores(parts) if scores else []

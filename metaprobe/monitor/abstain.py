@@ -9,7 +9,7 @@ from metaprobe import stats
 from metaprobe.answers import Answers
 from metaprobe.confidence.samples import majority, resample
 from metaprobe.probes.crossfit import Folds, Nested
-from metaprobe.probes.errors import ErrorSignal
+from metaprobe.probes.signal import Signal
 from metaprobe.probes.views import NAMES
 from metaprobe.report import Chart, Section, Series, Table
 from metaprobe.report.build import level_line
@@ -34,7 +34,7 @@ def error_saved(wrong: np.ndarray, kept: np.ndarray, rival: np.ndarray, groups: 
     return bootstrap(lambda w: w @ (wrong & rival) / (w @ rival) - w @ (wrong & kept) / (w @ kept), len(wrong), groups)
 
 
-def findings(signal: ErrorSignal) -> dict[str, Estimate]:
+def findings(signal: Signal) -> dict[str, Estimate]:
     wrong, groups, everything = signal.folds.labels, signal.groups, np.ones(len(signal.groups), dtype=bool)
     kept = {name: keeps(signal.folds, signal.nested[score]) for name, score in _TRIGGERS.items()}
     monitor = kept["monitor"]
@@ -78,7 +78,7 @@ def sentence(found: Mapping[str, Estimate]) -> str:
     )
 
 
-def risk_chart(signal: ErrorSignal) -> Chart:
+def risk_chart(signal: Signal) -> Chart:
     wrong, x = signal.folds.labels, np.linspace(0.05, 1, 39)
     series = [
         Series(NAMES.get(name, name), x, risk_coverage(wrong, signal.scores(name), x), role=role)  # type: ignore[arg-type]
@@ -90,7 +90,7 @@ def risk_chart(signal: ErrorSignal) -> Chart:
     return Chart("Risk and coverage", caption, "Share of answers kept", "Error among those kept", series)
 
 
-def section(signal: ErrorSignal, found: Mapping[str, Estimate]) -> Section:
+def section(signal: Signal, found: Mapping[str, Estimate]) -> Section:
     labels = {"monitor": "monitor (probe plus baselines)", "probe": "probe alone"}
     labels |= {"token_probability": "token probability", "oracle": "oracle (a ceiling: it sees the labels)"}
     rows = [

@@ -37,6 +37,7 @@ class Candidate:
 class Folds:
     labels: Bool[np.ndarray, " item"]
     folds: Int[np.ndarray, " item"]
+    targets: Float[np.ndarray, " item"] | None = None  # shares to fit probes to, in place of the labels
 
     @property
     def masks(self) -> Bool[np.ndarray, "item fit"]:
@@ -116,7 +117,7 @@ def sweep(
 ) -> list[Sweep]:
     """Logistic and mass-mean probes at every place and layer, under each labelling or split, one layer in memory."""
     masks = [torch.from_numpy(split.masks).float() for split in splits]
-    labels = [torch.from_numpy(split.labels).float() for split in splits]
+    labels = [torch.from_numpy(s.labels if s.targets is None else s.targets).float() for s in splits]
     c = torch.tensor(PENALTIES).repeat_interleave(len(_LEFT_OUT))
     candidates: list[Candidate] = []
     scores: list[list[np.ndarray]] = [[] for _ in splits]

@@ -13,10 +13,11 @@ from metaprobe.engine.model import Model
 from metaprobe.errors import InputError
 from metaprobe.probes import truth, views
 from metaprobe.probes.calibrate import calibrated
-from metaprobe.probes.errors import ErrorSignal, read_errors
+from metaprobe.probes.errors import read_errors
 from metaprobe.probes.examples import of_errors, of_statements
 from metaprobe.probes.probe import Probe
 from metaprobe.probes.select import final_probe
+from metaprobe.probes.signal import Signal
 from metaprobe.report import Result
 from metaprobe.stats.estimate import Estimate, inconclusive, undefined
 from metaprobe.tasks.items import Task
@@ -62,7 +63,7 @@ def fit_probe(
 
 def error_result(
     answers: Answers,
-    signal: ErrorSignal | None,
+    signal: Signal | None,
     findings: dict[str, Estimate],
     probe: Probe | None,
     costs: dict[str, str] | None = None,
@@ -92,7 +93,7 @@ def reply_findings(answers: Answers) -> dict[str, Estimate]:
     return {f"rate.{name}": stats.rate(own, answers.groups) for name, own in flags.items()}
 
 
-def scored_frame(answers: Answers, signal: ErrorSignal | None) -> pd.DataFrame:
+def scored_frame(answers: Answers, signal: Signal | None) -> pd.DataFrame:
     """Each reply with its held-out error scores, joined by id."""
     if signal is None:
         return answers.to_frame()

@@ -10,7 +10,7 @@ from metaprobe.answers import Answers
 from metaprobe.confidence.outputs import LABELS
 from metaprobe.probes.calibrate import calibrated
 from metaprobe.probes.crossfit import Sweep
-from metaprobe.probes.errors import ErrorSignal
+from metaprobe.probes.signal import Signal
 from metaprobe.report import Chart, Heatmap, Section, Series, Table
 from metaprobe.report.build import estimate_series, forest, level_line
 from metaprobe.stats.calibration import reliability
@@ -125,9 +125,7 @@ def error_sentence(found: Mapping[str, Estimate]) -> str:
     )
 
 
-def error_section(
-    signal: ErrorSignal, found: Mapping[str, Estimate], costs: Mapping[str, str] | None = None
-) -> Section:
+def error_section(signal: Signal, found: Mapping[str, Estimate], costs: Mapping[str, str] | None = None) -> Section:
     labels, shown = signal.folds.labels, ("combined", "probe", "baselines", "sequence_probability")
     order = ["combined", "probe", "baselines", *signal.baselines]
     chances = {NAMES.get(n, n): calibrated(signal.folds, signal.nested[n]) for n in ("probe", "combined")}

@@ -21,10 +21,11 @@ from metaprobe.engine.model import Model
 from metaprobe.errors import InputError
 from metaprobe.monitor import abstain
 from metaprobe.probes import views
-from metaprobe.probes.errors import ErrorSignal, read_direction, read_errors
+from metaprobe.probes.errors import read_direction, read_errors
 from metaprobe.probes.examples import of_errors
 from metaprobe.probes.fit import reply_findings, scored_frame, unfitted
 from metaprobe.probes.select import REPLY_PLACES, final_probe
+from metaprobe.probes.signal import Signal
 from metaprobe.report import Result, Saveable, Section
 from metaprobe.stats.estimate import Estimate, inconclusive, undefined
 from metaprobe.studies import self_report, setup
@@ -38,7 +39,7 @@ CHECKS = ("predicts_errors", "used_by_model", "beats_random", "helps_without_ora
 class _Evidence:
     findings: dict[str, Estimate]
     direction: Direction | None
-    signal: ErrorSignal | None = None
+    signal: Signal | None = None
     run: Experiment | None = None
     words: self_report.SelfReport | None = None
     artifacts: dict[str, Saveable] = field(default_factory=dict)
@@ -132,7 +133,7 @@ def _intervene(evidence: _Evidence, answers: Answers, design: Design, tested: An
         evidence.artifacts["direction"] = evidence.run.direction if evidence.run else evidence.direction
 
 
-def _act(evidence: _Evidence, signal: ErrorSignal, answered: Answers) -> None:
+def _act(evidence: _Evidence, signal: Signal, answered: Answers) -> None:
     flagged = answered.where(~abstain.keeps(signal.folds, signal.nested["combined"]))
     retried = sample(flagged, abstain.RETRIED_ITEMS, answered.setting.seed)
     evidence.words = self_report.measure(answered, signal, evidence.run)

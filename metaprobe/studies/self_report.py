@@ -11,7 +11,7 @@ from metaprobe.answers import Answers
 from metaprobe.causal.arms import steering
 from metaprobe.causal.experiment import Experiment, sample
 from metaprobe.confidence.stated import stated_confidence
-from metaprobe.probes.errors import ErrorSignal
+from metaprobe.probes.signal import Signal
 from metaprobe.report import Chart, Section, Series, Table
 from metaprobe.stats.estimate import Estimate, decide, inconclusive, undefined
 from metaprobe.stats.means import positive_mean
@@ -42,7 +42,7 @@ def agreement(
     return found
 
 
-def measure(answered: Answers, signal: ErrorSignal, run: Experiment | None) -> SelfReport:
+def measure(answered: Answers, signal: Signal, run: Experiment | None) -> SelfReport:
     asked = sample(answered, ASKED_ITEMS, answered.setting.seed)
     among, groups = np.isin(answered.index, asked.index), asked.groups
     said = stated_confidence(asked)
