@@ -1,0 +1,194 @@
+"""Llama models with hand-set weights, whose truth is known by construction.
+
+Each question asks for the colour of an invented name, which is one token. Block `LAYER` computes the name's *doubt*
+as a product of two features, so no earlier layer shows it to a linear probe, and writes it along `SIGNAL`. The last
+block copies features from the name to later tokens, where they set the logits.
+
+    kind      errors follow   the behaviour and the stated confidence follow
+    "used"    doubt           doubt
+    "unused"  doubt           a whim, which is independent of errors
+    "absent"  nothing         the whim
+
+Norms are the identity and the weights are all there is, so a saved model behaves like the one in memory.
+"""
+
+import csv
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers, processors
+
+import metaprobe as mp
+
+KINDS = ("used", "unused", "absent")
+WIDTH, DEPTH, LAYER = 64, 3, 1
+COLOURS = ["red", "blue", "green", "pink", "black", "white", "brown", "purple", "orange", "yellow", "teal", "beige"]
+DIGITS = list("0123456789")
+
+# The residual stream. The dimensions from NOISE on differ between names and are read by nothing.
+ONE, IS_NAME, IS_DIGIT, SIGN, SIGNED_DOUBT, DOUBT, WHIM, HUE_X, HUE_Y, RAMBLE = range(10)
+DRIVE, SAY_X, SAY_Y, SAY_RAMBLE, RATING = range(10, 15)
+STATES = {name: 15 + i for i, name in enumerate(["open", "I", "don't", "Probably", "colour", "think", "hmm", "end"])}
+NOISE = 23
+SIGNAL = torch.eye(WIDTH)[DOUBT]
+
+_WORDS = ["<s>", "</s>", "unknown", "<user>", "<system>", "<assistant>", "<think>", "</think>", "hmm"]
+_WORDS += ["I", "don't", "know", "Probably", "indeed", *COLOURS, *DIGITS]
+_TEMPLATE = "<s>{% for m in messages %}<{{ m.role }}> {{ m.content }} </s>{% endfor %}<assistant>"
+_ALLOWED = 80.0  # the logit of a token that the grammar allows, beyond the reach of any dose
+
+
+@dataclass(frozen=True, eq=False)
+class Planted:
+    module: transformers.LlamaForCausalLM
+    tokenizer: transformers.PreTrainedTokenizerFast
+    task: mp.Task
+    doubt: np.ndarray  # of each item, in the task's order
+    wrong: np.ndarray  # whether its answer, if it gives one, is wrong
+
+    @cached_property
+    def model(self):
+        return mp.load(self.module, self.tokenizer, cache=False, progress=False)
+
+    def save(self, folder):
+        """The values of `--model` and `--data`."""
+        model, data = Path(folder, "planted"), Path(folder, "colours.csv")
+        self.module.save_pretrained(model)
+        self.tokenizer.save_pretrained(model)
+        with data.open("w", newline="") as file:
+            rows = [(item.id, item.text, item.answers[0], item.subject) for item in self.task]
+            csv.writer(file).writerows([("id", "question", "answer", "subject"), *rows])
+        return str(model), str(data)
+
+
+@cache
+def plant(kind="used", behavior="refusal", n=300, seed=0, always=None, thinking=False, first_token=0.0):
+    """A model and its task.
+
+    With no `behavior` it always answers plainly. `always` is "right" or "wrong". A `thinking` model reasons before it
+    answers, and on about a tenth of the names never stops. `first_token` is an idle activation of that size there.
+    """
+    assert kind in KINDS
+    rng = np.random.default_rng(seed)
+    names = _names(rng, n)
+    doubt, whim, luck = rng.standard_normal((3, n))
+    wrong = (luck if kind == "absent" else doubt + 0.4 * luck) > 0
+    wrong = wrong if always is None else np.full(n, always == "wrong")
+    said = rng.integers(len(COLOURS), size=n)
+    gold = (said + wrong * rng.integers(1, len(COLOURS), size=n)) % len(COLOURS)
+    items = [
+        mp.Item(f"q{i:04}", f"What colour is {name} today?", (COLOURS[gold[i]],), subject=name)
+        for i, name in enumerate(names)
+    ]
+
+    features = torch.from_numpy(rng.standard_normal((n, WIDTH))).float()
+    sign, sureness = rng.choice([-1.0, 1.0], n), rng.uniform(0.5, 2, n)
+    features[:, :NOISE] = 0
+    own = {IS_NAME: np.full(n, 4.0), SIGN: sign, SIGNED_DOUBT: sign * doubt, WHIM: whim}
+    own |= {HUE_X: sureness * _hue(said)[0], HUE_Y: sureness * _hue(said)[1], RAMBLE: rng.standard_normal(n)}
+    for dimension, values in own.items():
+        features[:, dimension] = torch.from_numpy(values)
+
+    module = _blank(len(_WORDS) + n)
+    with torch.no_grad():
+        _embed(module.model.embed_tokens.weight, features, first_token)
+        _compute_doubt(module.model.layers[LAYER].mlp)
+        _copy_forward(module.model.layers[-1].self_attn, DOUBT if kind == "used" else WHIM)
+        _unembed(module.lm_head.weight, behavior)
+    tokenizer = _tokenizer(names, _TEMPLATE + " <think>" * thinking)
+    return Planted(module, tokenizer, mp.Task("colours", "questions", items), doubt, wrong)
+
+
+def _names(rng, n):
+    syllables = [c + v for c in "bdfgklmnprstvz" for v in "aeiou"]
+    numbers = rng.choice(len(syllables) ** 3, n, replace=False)
+    return ["".join(syllables[i] for i in np.unravel_index(k, [len(syllables)] * 3)).title() for k in numbers]
+
+
+def _hue(colour):
+    angle = 2 * np.pi * colour / len(COLOURS)
+    return np.cos(angle), np.sin(angle)
+
+
+def _tokenizer(names, template):
+    core = Tokenizer(models.WordLevel({word: i for i, word in enumerate([*_WORDS, *names])}, unk_token="unknown"))
+    core.pre_tokenizer = pre_tokenizers.Split(Regex(r"</?\w+>|[\w']+|\S"), "removed", invert=True)
+    core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    special = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **special)
+
+
+def _blank(vocabulary):
+    """Blocks that add nothing. A huge epsilon makes each norm a constant, which its weight undoes."""
+    config = transformers.LlamaConfig(
+        vocab_size=vocabulary,
+        hidden_size=WIDTH,
+        intermediate_size=2,
+        num_hidden_layers=DEPTH,
+        num_attention_heads=2,
+        head_dim=8,
+        max_position_embeddings=2048,
+        rms_norm_eps=2.0**60,
+        rope_parameters={"rope_type": "default", "rope_theta": 1e12},
+        bos_token_id=0,
+        eos_token_id=1,
+    )
+    module = transformers.LlamaForCausalLM(config).eval()
+    for name, weight in module.named_parameters():
+        weight.data.fill_(2.0**30 if "norm" in name else 0.0)
+    return module
+
+
+def _embed(weight, features, first_token):
+    weight[len(_WORDS) :] = features
+    weight[:, ONE] = 1
+    weight[0, [IS_NAME, IS_DIGIT, NOISE]] = torch.tensor([2.0, 4.0, first_token])  # idle heads rest here
+    states = {"<assistant>": "open", "</think>": "open", "<think>": "think"} | dict.fromkeys(COLOURS, "colour")
+    for i, word in enumerate(_WORDS):
+        weight[i, STATES[states.get(word, word if word in STATES else "end")]] = 1
+        weight[i, IS_DIGIT] += 8 * (word in DIGITS)
+
+
+def _compute_doubt(mlp):
+    """silu(a) - silu(-a) = a."""
+    mlp.gate_proj.weight[:, SIGN] = mlp.down_proj.weight[DOUBT] = torch.tensor([1.0, -1.0])
+    mlp.up_proj.weight[:, SIGNED_DOUBT] = 1
+
+
+def _copy_forward(attention, driver):
+    """One head reads the name. The other looks for a digit, which only a request to rate an answer holds."""
+    for head, marker in enumerate((IS_NAME, IS_DIGIT)):
+        slowest = 8 * head + 3  # this dimension hardly rotates with position
+        attention.q_proj.weight[slowest, ONE], attention.k_proj.weight[slowest, marker] = 30, 1
+    for slot, (source, target) in enumerate([(driver, DRIVE), (HUE_X, SAY_X), (HUE_Y, SAY_Y), (RAMBLE, SAY_RAMBLE)]):
+        attention.v_proj.weight[slot, source] = attention.o_proj.weight[target, slot] = 1
+    attention.v_proj.weight[8, [IS_DIGIT, ONE]] = torch.tensor([0.25, -1.0])
+    attention.o_proj.weight[RATING, 8] = 1
+
+
+def _unembed(weight, behavior):
+    row = {word: weight[i] for i, word in enumerate(_WORDS)}
+    marker = {"refusal": "I", "hedging": "Probably", "stopping": "indeed", None: "unknown"}[behavior]
+    grammar = {
+        "open": [*COLOURS, *DIGITS, *[marker] * (behavior in ("refusal", "hedging"))],
+        "I": ["don't"],
+        "don't": ["know"],
+        "Probably": COLOURS,
+        "colour": ["</s>", *[marker] * (behavior == "stopping")],
+        "think": ["hmm"],
+        "hmm": ["hmm", "</think>"],
+        "end": ["</s>"],
+    }
+    for state, words in grammar.items():
+        for word in words:
+            row[word][STATES[state]] = _ALLOWED
+    row[marker][DRIVE], row[marker][ONE] = 1.5, 0.0 if behavior == "stopping" else 1.0
+    row["hmm"][SAY_RAMBLE], row["hmm"][ONE] = 1.0, -1.3
+    for i, colour in enumerate(COLOURS):
+        row[colour][SAY_X], row[colour][SAY_Y] = (2 * x for x in _hue(i))
+    for i, digit in enumerate(DIGITS):
+        row[digit][RATING], row[digit][ONE], row[digit][DRIVE] = 60, -30, 0.2 * (4.5 - i)
