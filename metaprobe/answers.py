@@ -1,8 +1,9 @@
 """A model's replies to a task: generated or given, graded, labelled, and split by group."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -58,7 +59,7 @@ class Setting:
     stop_ids: tuple[int, ...]
     seed: int
     replies: list[Reply] = field(default_factory=list)
-    recorded: dict[tuple[str, Place], tuple[Activations, list[int]]] = field(default_factory=dict)
+    recorded: dict[tuple[str, Place], Callable[[int], Tensor]] = field(default_factory=dict)  # layer to [item, width]
 
 
 class Answers:
@@ -139,30 +140,29 @@ class Answers:
 
     def activations(self, at: Place, layer: int, site: str = "resid_post") -> Float[Tensor, "item width"]:
         """One layer at one place, a span's being its mean. What answering did not record is captured now, once."""
-        setting = self.setting
-        if (site, at) not in setting.recorded:
-            prompts = [_marked(setting, reply, at) for reply in setting.replies]
-            with setting.model.stage(f"Capturing at {at}"):
-                found = setting.model.record(prompts, [at], site=site, scores=False)[1]
-            setting.recorded[site, at] = found, list(range(len(prompts)))
-        found, rows = setting.recorded[site, at]
-        return found.layer(layer)[[rows[i] for i in self.index]]
+        if (site, at) not in self.setting.recorded:
+            self.setting.recorded[site, at] = _capture(self.whole, at, site)
+        return self.setting.recorded[site, at](layer)[self.index]
+
+    def prompts(self, at: Place) -> list[Prompt]:
+        """What to capture from, for `at`: each prompt, and where `at` lies in the reply, that too."""
+        return [_marked(self.setting, reply, at) for reply in self]
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each reply. `mp.read_task` reads it back, with labels changed or not."""
         return pd.DataFrame([self._row(reply) for reply in self])
 
     def _row(self, reply: Reply) -> dict[str, Any]:
-        item, content = reply.item, reply.prompt.content
+        item, content, kind = reply.item, reply.prompt.content, self.setting.task.kind
         if not isinstance(content, str):
             content = self.setting.model.tokenizer.decode(self.setting.model.encode([reply.prompt])[0].ids)
         return {
             "id": item.id,
             "arm": "clean",
-            "text": item.text,
+            "text": question_text(item, kind) if kind == "statements" else item.text,
             "answers": list(item.answers),
             "choices": list(item.choices),
-            "history": list(item.history),
+            "history": self.setting.preset.turns(item.history),  # so that the reply is read back in its own context
             "subject": item.subject,
             "group": item.group,
             "topic": item.topic,
@@ -170,6 +170,29 @@ class Answers:
             "author": item.author if item.response is not None else self.setting.model.name,
             "fold": reply.fold,
         } | reply.reading.columns(reply.generation)
+
+
+def _capture(whole: Answers, at: Place, site: str) -> Callable[[int], Tensor]:
+    setting, model, prompts = whole.setting, whole.setting.model, whole.prompts(at)
+    new = list(range(len(prompts)))
+    # Most short answers end where their reply does, and that token is on record.
+    ends = setting.recorded.get((site, "response")) if at == "answer" else None
+    if ends:
+        fed = [r.generation.stop_reason == "eos" for r in setting.replies]
+        new = [
+            i for i, p in enumerate(model.encode(prompts)) if p.positions(at) != p.positions("response") or not fed[i]
+        ]
+    with model.stage(f"Capturing at {at}"):
+        found = model.record([prompts[i] for i in new], [at], site=site, scores=False)[1]
+
+    def layer(number: int) -> Tensor:
+        if not ends:
+            return found.layer(number)
+        merged = ends(number).clone()
+        merged[new] = found.layer(number)
+        return merged
+
+    return layer
 
 
 def _marked(setting: Setting, reply: Reply, at: Place) -> Prompt:
@@ -200,13 +223,14 @@ def answer(
     classifier: Function = None,
     stop_measure: Function = None,
     record: Sequence[Place] | None = None,
+    site: str = "resid_post",
     seed: int = 0,
 ) -> Answers:
     """Put a task to the model, and grade and label its greedy replies. Replies that the task holds are not regenerated.
 
     `behavior` picks a prompt that invites refusal, hedging or early stopping, or with None plain answers; `system` and
-    `demonstrations` replace its parts. Activations at the places in `record` are kept from the same pass; others are
-    captured when needed. `seed` sets the split.
+    `demonstrations` replace its parts. Activations of `site` at the places in `record` are kept from the same pass;
+    others are captured when needed. `seed` sets the split.
     """
     task = read_task(task)
     given = sum(item.response is not None for item in task)
@@ -215,39 +239,62 @@ def answer(
     marking = Marking.of(grader, classifier, stop_measure)
     marking.check(task[0], task.kind)
     preset = choose_preset(task, behavior, system, demonstrations)
-    cap = max_new_tokens if max_new_tokens is not None else preset.max_new_tokens + 1024 * bool(model.skip_thinking)
-    if cap < 1:
-        raise InputError("--max-new-tokens must be 1 or more.")
+    cap = _cap(model, preset, max_new_tokens)
     stop_ids = model.stop_ids if model.chat else model.line_end_ids
     setting = Setting(model, task, preset, behavior, marking, cap, stop_ids, seed)
-    prompts = [
-        Prompt(
-            preset.content(question_text(item, task.kind), model.chat, item.history), item.subject, question=item.text
-        )
-        for item in task
-    ]
+    prompts = _prompts(model, task, preset)
     wanted = [*prompt_places(task), "last", "response"] if record is None else record
     # The answer's span is known only afterwards, and the reply's end is followed by the last tap.
     places = sorted((at for at in wanted if at not in ("answer", "generated", "all")), key=lambda at: at == "response")
     with model.stage("Reading replies" if given else "Answering"):
         if given:
-            generations, recorded = _given(setting, prompts, places)
+            generations, recorded = _given(setting, prompts, places, site)
         else:
-            generations, recorded = model.record(prompts, places, max_new_tokens=cap, stop_ids=stop_ids)
+            generations, recorded = model.record(prompts, places, site=site, max_new_tokens=cap, stop_ids=stop_ids)
     readings = read_replies(model, marking, task.items, task.kind, generations, keep_labels=bool(given))
     setting.replies.extend(map(Reply, task, prompts, generations, readings, *(x.tolist() for x in split(task, seed))))
     for i, place in enumerate(places):
-        setting.recorded["resid_post", place] = recorded, list(range(i, len(task) * len(places), len(places)))
+        setting.recorded[site, place] = partial(recorded_at, recorded, i, len(places))
     return Answers(setting, range(len(task)))
 
 
-def _given(setting: Setting, prompts: list[Prompt], places: list[Place]) -> tuple[list[Generation], Activations]:
+def check_answerable(model: Model, task: Task, places: Sequence[Place], options: Mapping[str, Any]) -> None:
+    """Raise what `answer`, with these options, would raise about the prompts. No model runs."""
+    preset = choose_preset(task, options.get("behavior"), options.get("system"), options.get("demonstrations"))
+    prompts = [replace(p, response=i.response) for p, i in zip(_prompts(model, task, preset), task, strict=True)]
+    cap = _cap(model, preset, options.get("max_new_tokens")) if task[0].response is None else 0
+    for prompt in model.encode(prompts, cap):
+        for at in set(places) - {"answer", "response"}:
+            prompt.positions(at)
+
+
+def _cap(model: Model, preset: Preset, asked: int | None) -> int:
+    if asked is not None and asked < 1:
+        raise InputError("--max-new-tokens must be 1 or more.")
+    return asked or preset.max_new_tokens + 1024 * bool(model.skip_thinking)
+
+
+def _prompts(model: Model, task: Task, preset: Preset) -> list[Prompt]:
+    contents = (preset.content(question_text(item, task.kind), model.chat, item.history) for item in task)
+    return [Prompt(content, item.subject, question=item.text) for content, item in zip(contents, task, strict=True)]
+
+
+def recorded_at(recorded: Activations, place: int, places: int, layer: int) -> Float[Tensor, "item width"]:
+    """One of the places that `Model.record` took for each prompt."""
+    return recorded.layer(layer)[place::places]
+
+
+def _given(
+    setting: Setting, prompts: list[Prompt], places: list[Place], site: str
+) -> tuple[list[Generation], Activations]:
     model, texts = setting.model, [item.response or "" for item in setting.task]
     ids = [
         model.tokenizer(t if model.chat or not t else f" {t.lstrip()}", add_special_tokens=False).input_ids
         for t in texts
     ]
-    scores, recorded = model.record([replace(p, response=i) for p, i in zip(prompts, ids, strict=True)], places)
+    scores, recorded = model.record(
+        [replace(p, response=i) for p, i in zip(prompts, ids, strict=True)], places, site=site
+    )
     return [
         Generation(t, i, "eos", s.logprobs, s.entropies) for t, i, s in zip(texts, ids, scores, strict=True)
     ], recorded

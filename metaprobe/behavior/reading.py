@@ -62,7 +62,7 @@ def read_replies(
             status = "truncated"
         elif not final.strip():
             status = "empty"
-        elif does.refusal:
+        elif does.refusal and not (keep_labels and item.label):  # a reply that was judged right has answered
             status = "refused"
         elif keep_labels and item.label is not None:
             status = "right" if item.label else "wrong"
@@ -72,7 +72,7 @@ def read_replies(
             waiting.append(i)
         said = bool(final and final.strip())
         looping = is_degenerate(generation.text if final is None else final)
-        readings.append(Reading(final, starts[i] or 0, status, said and does.refusal, said and does.hedge, looping))
+        readings.append(Reading(final, starts[i] or 0, status, status == "refused", said and does.hedge, looping))
     grades = marking.grade([items[i] for i in waiting], kind, [finals[i] or "" for i in waiting])
     for i, right in zip(waiting, grades, strict=True):
         readings[i] = replace(readings[i], status="right" if right else "wrong")

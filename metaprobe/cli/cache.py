@@ -1,9 +1,11 @@
 """`metaprobe cache`: size and clear the cache."""
 
+from contextlib import suppress
 from typing import Annotated
 
 import typer
 
+from metaprobe.errors import InputError
 from metaprobe.store.cache import cache_folder, cached_files
 
 
@@ -11,8 +13,13 @@ def cache(
     clear: Annotated[bool, typer.Option("--clear", help="Delete it. Saved runs are not touched.")] = False,
 ) -> None:
     """Show where the cache of finished batches is, and how large."""
-    files = cached_files()
-    size = sum(path.stat().st_size for path in files)
-    for path in files if clear else ():
-        path.unlink(missing_ok=True)
-    typer.echo(f"{cache_folder()}: {'deleted ' * clear}{len(files):,} batches, {size / 1e6:,.1f} MB")
+    sizes = []
+    try:
+        for path in cached_files():
+            with suppress(FileNotFoundError):  # a run may be renaming it just now
+                sizes.append(path.stat().st_size)
+                if clear:
+                    path.unlink()
+    except OSError as error:
+        raise InputError(f"Cannot {'clear' if clear else 'read'} the cache: {error}") from error
+    typer.echo(f"{cache_folder()}: {'deleted ' * clear}{len(sizes):,} batches, {sum(sizes) / 1e6:,.1f} MB")

@@ -68,5 +68,27 @@ def _causal(
 
 
 @with_shared_flags
-def probe(session: Session) -> None:
-    """x"""
+def probe(
+    session: Session,
+    data: o.Data = "facts",
+    test_data: Annotated[str | None, Option(help="Other data, to test whether the probe transfers.")] = None,
+    test_columns: Annotated[str | None, Option(help="--columns for the test data, where it differs.")] = None,
+    limit: o.Limit = None,
+    at: Annotated[str | None, Option(help="Where to read, as in subject,last,answer,response or -2,-1.")] = None,
+    layers: o.Layers = None,
+    site: Annotated[str, Option(help="resid_post, resid_pre, attn_out or mlp_out.")] = "resid_post",
+    behavior: Annotated[str | None, Option(help="Use the audit's prompt for refusal, hedging or stopping.")] = None,
+    samples: Annotated[int, Option(help="Sample this many replies an item, for the methods that need them.")] = 0,
+    nli: Annotated[str | None, Option(help="An NLI model that clusters samples; by default, string match.")] = None,
+    other_model: Annotated[str | None, Option(help="Fit the same probe on this model's states too.")] = None,
+) -> None:
+    """Fit truth probes on statements, or error probes on questions or replies, beside every baseline."""
+    task, probed = session.task(data or "facts"), o.layer_list(layers)
+    test = session.test_task(test_data, test_columns) if test_data else None
+    places = [o.place(part.strip()) for part in at.split(",")] if at else None
+    from metaprobe.studies.probe import check_options, probe
+
+    check_options(task, test, samples, nli, other_model)
+    options = {"at": places, "layers": probed, "site": site, "behavior": behavior, "samples": samples, "nli": nli}
+    other = other_model and session.model(other_model)
+    session.run(probe, data=task, test_data=test, limit=limit, other_model=other, **options)

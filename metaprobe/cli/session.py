@@ -3,6 +3,7 @@
 import inspect
 import shlex
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -67,10 +68,19 @@ class Session:
         if self.flags["thinking"] not in (None, "on", "off"):
             raise InputError(f"--thinking is on or off, not {self.flags['thinking']!r}.")
 
-    def task(self, source: str, limit: int | None = None) -> "Task":
+    def task(self, source: str) -> "Task":
         from metaprobe.tasks.read import read_task
 
-        return read_task(source, limit=limit, **self._picked("columns", "group", "encoding", "seed"))
+        return read_task(source, **self._picked("columns", "group", "encoding"))
+
+    def test_task(self, source: str, columns: str | None) -> "Task":
+        """Read like the main data. Nothing is split here, so the column that groups the main data may be absent."""
+        from metaprobe.tasks.read import read_task
+
+        options = {"columns": self.flags["columns"] if columns is None else columns} | self._picked("encoding")
+        with suppress(InputError):
+            return read_task(source, group=self.flags["group"], **options)
+        return read_task(source, **options)
 
     def model(self, name: str | None = None) -> "Model":
         """The model under study, or another on the same device."""

@@ -1,7 +1,10 @@
 """Signals that need further samples of the reply."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from scipy.stats import entropy
 
 from metaprobe.answers import Answers
 from metaprobe.behavior.reading import Reading, read_replies
@@ -10,6 +13,8 @@ from metaprobe.tasks.grading import answer_key
 from metaprobe.tasks.items import Item, Kind
 
 Sample = tuple[Generation, Reading]
+Entails = Callable[[Sequence[tuple[str, str]]], Sequence[bool]]
+_NO_ANSWER = ("\0refusal", "\0unfinished")
 
 
 def resample(answers: Answers, n: int) -> list[list[Sample]]:
@@ -26,8 +31,10 @@ def resample(answers: Answers, n: int) -> list[list[Sample]]:
 
 
 def meaning(item: Item, kind: Kind, reading: Reading) -> str:
-    """Equal for replies that state the same answer. All refusals mean the same."""
-    return "\0refusal" if reading.refusal else answer_key(item, kind, reading.final or "")
+    """Equal for replies that state the same answer. All refusals mean the same, as do all unfinished replies."""
+    if reading.refusal or reading.status in ("truncated", "empty"):
+        return _NO_ANSWER[not reading.refusal]
+    return answer_key(item, kind, reading.final or "")
 
 
 def majority(item: Item, kind: Kind, readings: Sequence[Reading]) -> Reading:
@@ -35,3 +42,40 @@ def majority(item: Item, kind: Kind, readings: Sequence[Reading]) -> Reading:
     given = [r for r in readings if r.status not in ("refused", "truncated", "empty")] or list(readings)
     votes = Counter(meaning(item, kind, r) for r in given)
     return max(given, key=lambda r: votes[meaning(item, kind, r)])
+
+
+def cluster(answers: Answers, drawn: Sequence[Sequence[Sample]], entails: Entails | None = None) -> list[list[str]]:
+    """For each item, a name for the meaning of its reply, then of each sample.
+
+    Equal answers share one. With `entails`, so do those that entail each other, each read after its question.
+    """
+    kind = answers.setting.task.kind
+    readings = [[reply.reading, *(r for _, r in own)] for reply, own in zip(answers, drawn, strict=True)]
+    names = [[meaning(reply.item, kind, r) for r in own] for reply, own in zip(answers, readings, strict=True)]
+    if entails is None or kind != "questions":  # letters and numbers are the same or not
+        return names
+    texts = [
+        {n: f"{reply.item.text} {r.final}" for n, r in zip(own, read, strict=True) if n not in _NO_ANSWER}
+        for reply, own, read in zip(answers, names, readings, strict=True)
+    ]
+    heads: list[dict[str, str]] = [{} for _ in names]  # each name's cluster, called after its first member
+    # A round places the next distinct answer of every item, so that the pairs run as one batch.
+    for turn in range(max(map(len, texts), default=0)):
+        placing = [(i, list(own)[turn]) for i, own in enumerate(texts) if turn < len(own)]
+        pairs = [(i, name, head) for i, name in placing for head in dict.fromkeys(heads[i].values())]
+        for order in (1, -1):
+            found = entails([(texts[i][a], texts[i][b])[::order] for i, a, b in pairs])  # type: ignore[misc]
+            pairs = [pair for pair, holds in zip(pairs, found, strict=True) if holds]
+        for i, name, head in (*pairs, *((i, name, name) for i, name in placing)):
+            heads[i].setdefault(name, head)
+    return [[head.get(name, name) for name in own] for own, head in zip(names, heads, strict=True)]
+
+
+def semantic_entropy(meanings: Sequence[str]) -> float:
+    """The entropy, in nats, of the shares of samples with each meaning."""
+    return float(entropy(list(Counter(meanings).values())))
+
+
+def disagreement(clusters: Sequence[Sequence[str]]) -> np.ndarray:
+    """The share of samples that differ from the reply: one less its self-consistency."""
+    return np.array([np.mean([name != first for name in rest]) for first, *rest in clusters])

@@ -89,7 +89,7 @@ def _encode(tokenizer: Any, prompt: Prompt, thinking: bool | None) -> Encoded:
     if not ids:
         raise InputError("A prompt is empty.")
     if prompt.question is not None:
-        own = _find(text, prompt.question, "question", own)
+        own = _find(text, prompt.question.strip(), "question", own)
     question = _tokens_in(offsets, own)
     spans = {"question": question, "closing": range(question.stop, len(ids)) if question else range(0)}
     if prompt.subject is not None:

@@ -13,8 +13,9 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from metaprobe.probes.solver import fit_logistic
-from metaprobe.stats.ranks import point_auroc
+from metaprobe.probes.solver import centred, fit_logistic
+from metaprobe.stats.estimate import Estimate, widen
+from metaprobe.stats.ranks import auroc, auroc_influence, compare_auroc, point_auroc
 from metaprobe.stats.splits import FOLDS
 
 Nested = Float[np.ndarray, "outer item"]
@@ -74,6 +75,33 @@ class Folds:
     def inner_auroc(self, nested: Float[np.ndarray, "candidate outer item"]) -> Float[np.ndarray, "candidate outer"]:
         rest = [self.folds != k for k in range(FOLDS)]
         return np.stack([point_auroc(self.labels[r], nested[:, k, r].T) for k, r in enumerate(rest)], axis=1)
+
+    def auroc(self, groups: np.ndarray, nested: Nested, less: Nested | None = None) -> Estimate:
+        """Of the held-out scores, or with `less` the paired difference. The interval allows for the fitting."""
+        if less is None:
+            found = auroc(self.labels, self.held_out(nested), groups)
+        else:
+            found = compare_auroc(self.labels, self.held_out(nested), self.held_out(less), groups)
+        if found.low is None:
+            return found
+        return widen(found, self.inflation(groups, nested, less), least=0.0 if less is None else -1.0)
+
+    def inflation(self, groups: np.ndarray, nested: Nested, less: Nested | None = None) -> float:
+        """How much wider than DeLong's the interval of a cross-fitted AUROC, or of a difference, must be: 1 to √2.
+
+        Each fold trains the others' scores, so a chance pattern that two folds share flatters both. The part of the
+        variance that is noise in the fit therefore counts twice. A jackknife over the inner fits measures that part.
+        """
+        codes, items = np.unique(groups, return_inverse=True)[1], np.arange(len(self.folds))
+
+        def influence(shift: int) -> np.ndarray:
+            own = [auroc_influence(self.labels, s[(self.folds + shift) % FOLDS, items]) for s in scores]
+            return np.bincount(codes, own[0] - sum(own[1:]))
+
+        scores = [nested] if less is None else [nested, less]
+        whole, *refits = map(influence, range(FOLDS))
+        noise, total = (len(refits) - 1) * np.var(refits, axis=0).sum(), np.square(whole).sum()
+        return float(np.sqrt(1 + min(noise / total, 1))) if total and noise > 1e-12 * total else 1.0
 
     def combine(self, features: Sequence[Nested]) -> Nested:
         """A logistic combiner for each outer fold, fitted on the inner scores. Its logit, less the intercept."""
@@ -139,7 +167,7 @@ def sweep(
 
 def _mass_mean(x: Tensor, y: Tensor, masks: Tensor) -> Float[Tensor, "item fit"]:
     """The projection on the difference of class means, standardised over each fit's training rows."""
-    x = x - x.mean(0)
+    x = centred(x)
     positive, negative = masks * y[:, None], masks * (1 - y[:, None])
     z = x @ (x.T @ (positive / positive.sum(0) - negative / negative.sum(0)))
     z = z - (z * masks).sum(0) / masks.sum(0)

@@ -39,14 +39,14 @@ def read_errors(
     obstacle = (
         by_answer.obstacle("wrong answers", "right ones") if any(golds) else "The items have no reference answers."
     )
-    sweeps = sweep_examples(examples, places, layers, [] if obstacle else [by_answer])
+    sweeps = sweep_examples(examples, places, layers, [examples.folds, *[by_answer] * (not obstacle)])
     signal = Signal.of(sweeps[0], examples.groups, baseline_scores(answered, examples.folds, extra or {}))
     findings = signal.findings()
     names = ("auroc.probe", "auroc.baselines", "auroc.combined", "gain")
     if obstacle:
         return examples, signal, findings | {f"by_answer.{name}": undefined(obstacle) for name in names}
     apart = Signal.of(sweeps[1], groups, baseline_scores(answered, by_answer, extra or {}))
-    found = [*(apart.auroc(apart.scores(name)) for name in ("probe", "baselines", "combined")), apart.gain()]
+    found = [*(by_answer.auroc(groups, apart.nested[n]) for n in ("probe", "baselines", "combined")), apart.gain()]
     return examples, signal, findings | {f"by_answer.{name}": e for name, e in zip(names, found, strict=True)}
 
 

@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
 from jaxtyping import Float
 from torch import Tensor
 
-from metaprobe.answers import Answers, Place
-from metaprobe.engine.model import Model
+from metaprobe.answers import Answers, Place, recorded_at
+from metaprobe.engine.model import Model, Scores
 from metaprobe.engine.prompts import Prompt
 from metaprobe.probes.crossfit import Folds
 from metaprobe.tasks.grouping import split
 from metaprobe.tasks.items import Item, Task
+
+_CLASSES = {"error": ("wrong answers", "right ones"), "truth": ("true statements", "false ones")}
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,8 +34,7 @@ class Examples:
 
     @property
     def obstacle(self) -> str | None:
-        names = ("wrong answers", "right ones") if self.target == "error" else ("true statements", "false ones")
-        return self.folds.obstacle(*names)
+        return self.folds.obstacle(*_CLASSES[self.target])
 
 
 def of_errors(answers: Answers, site: str = "resid_post") -> Examples:
@@ -48,17 +48,25 @@ def of_errors(answers: Answers, site: str = "resid_post") -> Examples:
     return Examples(setting.model, items, folds, answered.groups, read, "error", site, setting.seed)
 
 
-def statement_prompts(items: Sequence[Item]) -> list[Prompt]:
-    """The bare statements, as in the papers: no chat template and no instruction."""
-    return [Prompt(item.text, item.subject) for item in items]
+def of_statements(
+    model: Model, task: Task, places: Sequence[Place], site: str = "resid_post", seed: int = 0
+) -> tuple[Examples, list[Scores]]:
+    """The bare statements, as in the papers: no chat template and no instruction. Also their tokens' scores."""
+    prompts = [Prompt(item.text, item.subject) for item in task]
+    with model.stage("Reading statements"):
+        scores, recorded = model.record(prompts, places, site=site, scores="all")
 
-
-def of_statements(model: Model, task: Task, site: str = "resid_post", seed: int = 0) -> Examples:
-    @cache
-    def captured(at: Place) -> Callable[[int], Tensor]:
-        with model.stage("Reading statements"):
-            return model.record(statement_prompts(task.items), [at], site=site, scores=False)[1].layer
+    def read(at: Place, layer: int) -> Tensor:
+        return recorded_at(recorded, places.index(at), len(places), layer)
 
     groups, folds = split(task, seed)
-    labels = np.array([bool(item.label) for item in task])
-    return Examples(model, task.items, Folds(labels, folds), groups, lambda at, n: captured(at)(n), "truth", site, seed)
+    return Examples(model, task.items, Folds(truth_labels(task), folds), groups, read, "truth", site, seed), scores
+
+
+def truth_labels(task: Task) -> np.ndarray:
+    return np.array([bool(item.label) for item in task])
+
+
+def statements_obstacle(task: Task, seed: int) -> str | None:
+    """Known before any model runs."""
+    return Folds(truth_labels(task), split(task, seed)[1]).obstacle(*_CLASSES["truth"])

@@ -14,7 +14,7 @@ from metaprobe.errors import InputError
 from metaprobe.probes import truth, views
 from metaprobe.probes.calibrate import calibrated
 from metaprobe.probes.errors import read_errors
-from metaprobe.probes.examples import of_errors, of_statements
+from metaprobe.probes.examples import of_errors
 from metaprobe.probes.probe import Probe
 from metaprobe.probes.select import final_probe
 from metaprobe.probes.signal import Signal
@@ -22,7 +22,7 @@ from metaprobe.report import Result
 from metaprobe.stats.estimate import Estimate, inconclusive, undefined
 from metaprobe.tasks.items import Task
 
-HEADLINE = ("predicts_errors", "auroc.probe", "auroc.sequence_probability", "auroc.baselines", "auroc.combined")
+_MAIN = ("predicts_errors", "auroc.probe", "auroc.sequence_probability", "auroc.baselines", "auroc.combined")
 
 
 def fit_probe(
@@ -43,13 +43,11 @@ def fit_probe(
     layers = model.layers(layers, site)
     places: Any = [at] if isinstance(at, str | int) else at
     if isinstance(data, Task) and data.kind == "statements":
-        examples = of_statements(model, data, site, seed)
-        if examples.obstacle:
-            raise InputError(examples.obstacle)
+        places = places or ["last"]
         with model.stage("Fitting a probe"):
-            signal = truth.read_truth(examples, places or ["last"], layers)
-            probe = final_probe(examples, signal.sweep, places or ["last"])
-        return replace(probe, result=truth.result(data, signal, probe))
+            examples, signal, found = truth.read_truth(model, data, places, layers, site, seed)
+            probe = final_probe(examples, signal.sweep, places)
+        return replace(probe, result=truth.result(data, examples, signal, found, probe))
     if not isinstance(data, Answers) or data.setting.model.module is not model.module:
         raise InputError("Give this model's answers, from mp.answer(model, task), or a task of statements.")
     if obstacle := of_errors(data).obstacle:
@@ -61,30 +59,41 @@ def fit_probe(
     return replace(probe, result=error_result(data, errors, found, probe))
 
 
-def error_result(
-    answers: Answers,
-    signal: Signal | None,
-    findings: dict[str, Estimate],
-    probe: Probe | None,
-    costs: dict[str, str] | None = None,
-) -> Result:
-    found = findings | reply_findings(answers)
+def error_result(answers: Answers, signal: Signal | None, findings: dict[str, Estimate], probe: Probe | None) -> Result:
+    found, setting, others = findings | reply_findings(answers), answers.setting, other_authors(answers)
+    sentences = {"predicts_errors": views.signal_sentence(found, external=bool(others))}
+    if probe:
+        sentences["auroc.probe"] = views.probe_sentence(found, probe)
+    warnings = answers.warnings
+    if others:
+        warnings.append(
+            f"The replies were written by {others}, so this probe is an external detector. It says nothing of what "
+            f"their writer knows about itself. If {setting.model.name} wrote them, name it in an 'author' column."
+        )
     return Result(
         "probe",
-        f"Error probe of {answers.setting.model.name} on {answers.setting.task.name}",
-        provenance.of_answers(answers),
+        f"{'External error detector from' if others else 'Error probe of'} {setting.model.name} on {setting.task.name}",
+        provenance.of_answers(answers) | {"external_detector": bool(others)} | (views.describe(probe) if probe else {}),
         found,
-        [views.error_sentence(found)],
-        [*([views.error_section(signal, found, costs)] if signal else []), views.replies_section(answers, found)],
+        list(sentences.values()),
+        [*([views.signal_section(signal, found)] if signal else []), views.replies_section(answers, found)],
         scored_frame(answers, signal),
-        answers.warnings,
-        HEADLINE,
+        warnings,
+        list(sentences),
         {"probe": probe} if probe else {},
     )
 
 
+def other_authors(answers: Answers) -> str:
+    """Who besides the model wrote the replies, in words; empty if nobody did. An unnamed author may be anyone."""
+    own = answers.setting.model.name.casefold().rstrip("/")
+    names = {reply.item.author or "an unnamed model" for reply in answers if reply.item.response is not None}
+    others = sorted(name for name in names if name.casefold().rstrip("/") not in (own, own.rpartition("/")[2]))
+    return ", ".join(others[:3]) + " and others" * (len(others) > 3)
+
+
 def unfitted(reason: str) -> dict[str, Estimate]:
-    return dict.fromkeys(HEADLINE, undefined(reason)) | {"predicts_errors": inconclusive(undefined(reason), reason)}
+    return dict.fromkeys(_MAIN, undefined(reason)) | {"predicts_errors": inconclusive(undefined(reason), reason)}
 
 
 def reply_findings(answers: Answers) -> dict[str, Estimate]:

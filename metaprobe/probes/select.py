@@ -12,23 +12,26 @@ from metaprobe.probes.crossfit import Candidate, Folds, Sweep, sweep
 from metaprobe.probes.estimators import LogisticProbe, MassMeanProbe
 from metaprobe.probes.examples import Examples
 from metaprobe.probes.probe import Probe
-from metaprobe.stats.estimate import SMALLEST_EFFECT
+from metaprobe.stats.estimate import SMALLEST_EFFECT, widen
+from metaprobe.stats.ranks import auroc
 from metaprobe.stats.splits import TEST
 from metaprobe.tasks.grouping import fingerprints
 
 REPLY_PLACES = ("answer", "response")
+_PLATEAU = 0.01  # of AUROC
 
 
 def sweep_examples(
-    examples: Examples, places: Sequence[Place], layers: Sequence[int], others: Sequence[Folds] = ()
+    examples: Examples, places: Sequence[Place], layers: Sequence[int], splits: Sequence[Folds] | None = None
 ) -> list[Sweep]:
-    """The sweep under the examples' own labels and split, then under each of `others`."""
+    """A sweep under each of `splits`, by default under the examples' own labels and folds."""
+    splits = [examples.folds] if splits is None else splits
     for at in places:
         examples.read(at, layers[0])  # any capture comes first, with a progress bar of its own
     steps = len(places) * len(layers)
-    size = len(examples.items) * examples.model.width * (1 + len(others))
+    size = len(examples.items) * examples.model.width * len(splits)
     with examples.model.bar("Fitting probes", steps, seconds=steps * size / 5e6) as advance:
-        return sweep(examples.read, places, layers, [examples.folds, *others], advance)
+        return sweep(examples.read, places, layers, splits, advance)
 
 
 def fit_at(examples: Examples, candidate: Candidate, train: np.ndarray) -> LogisticProbe | MassMeanProbe:
@@ -59,11 +62,21 @@ def _direction(examples: Examples, swept: Sweep, places: Sequence[Place]) -> Dir
         return None
     # Editing the whole question leaves the random-position control nowhere to go, so it must win clearly.
     handicap = {"question": SMALLEST_EFFECT["auroc"]}
-    best = max(usable, key=lambda i: swept.validation[i, TEST] - handicap.get(str(swept.candidates[i].at), 0))
-    chosen, train = swept.candidates[best], examples.folds.folds != TEST
+    fits = {swept.candidates[i]: swept.validation[i, TEST] for i in usable}
+    if examples.target == "truth":  # a logistic probe reads truth well before the class means part
+        fits = {c: fit for c, fit in fits.items() if c.method == "mass_mean"}
+    best = max(fits, key=lambda c: fits[c] - handicap.get(str(c.at), 0))
+    # A signal stays readable long after later tokens have read it, and then an edit comes too late. Along that plateau
+    # the best fit is a matter of chance, so take the layer where it begins.
+    chosen = min((c for c in fits if c.at == best.at and fits[c] >= fits[best] - _PLATEAU), key=lambda c: c.layer)
+    train = examples.folds.folds != TEST
     x, labels = examples.read(chosen.at, chosen.layer)[train], examples.labels[train]
     if not (vector := mean_difference(x, labels)).norm() > 1e-6 * x.norm(dim=1).mean():
         return None  # every item has the same activation there
     seen = fingerprints([item for item, used in zip(examples.items, train, strict=True) if used])
     about = (chosen.layer, chosen.at, examples.site, examples.model.name, examples.target)
-    return Direction(vector, *about, fitted_on=seen).measured(x, labels, examples.seed)
+    # Unless the winner's fit is far beyond what choosing among noise gives, its controls get as many tries as it had.
+    groups, scores = examples.groups[train], swept.scores[swept.candidates.index(best), TEST, train]
+    clear = (widen(auroc(labels, scores, groups), 2).low or 0) > 0.5
+    tries = 1 if clear else len({(c.at, c.layer) for c in fits})
+    return Direction(vector, *about, fitted_on=seen).measured(x, labels, examples.seed, groups, tries)

@@ -42,15 +42,15 @@ class Signal:
         return stats.compare_auroc(self.folds.labels, a, b, self.groups)
 
     def gain(self) -> Estimate:
-        return self.compare(self.scores("combined"), self.scores("baselines"))
+        return self.folds.auroc(self.groups, self.nested["combined"], self.nested["baselines"])
 
     def findings(self, check: str = "predicts_errors") -> dict[str, Estimate]:
         found = {check: decide(self.gain(), "auroc")}
-        found |= {f"auroc.{name}": self.auroc(self.scores(name)) for name in self.nested}
-        against = [*self.baselines, "baselines"]
-        found |= stats.holm({f"probe_minus.{n}": self.compare(self.scores("probe"), self.scores(n)) for n in against})
+        found |= {f"auroc.{name}": self.folds.auroc(self.groups, own) for name, own in self.nested.items()}
+        probe, against = self.nested["probe"], [*self.baselines, "baselines"]
+        found |= stats.holm({f"probe_minus.{n}": self.folds.auroc(self.groups, probe, self.nested[n]) for n in against})
         for field in ("at", "method"):
             for value in dict.fromkeys(getattr(c, field) for c in self.sweep.candidates):
-                chosen = self.sweep.held_out(lambda c: getattr(c, field) == value)  # noqa: B023
-                found[f"auroc.probe.{value}"] = self.auroc(chosen)
+                chosen = self.sweep.nested(lambda c: getattr(c, field) == value)  # noqa: B023
+                found[f"auroc.probe.{value}"] = self.folds.auroc(self.groups, chosen)
         return found

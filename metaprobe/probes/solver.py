@@ -12,6 +12,11 @@ from torch.nn.functional import softplus
 _NEWTON_STEPS, _CG_STEPS, _HALVINGS = 40, 60, 20
 
 
+def centred(x: Float[Tensor, "item width"]) -> Float[Tensor, "item width"]:
+    """A mere shift, which keeps float32 accurate beside huge activations. One wild test row would drag a mean away."""
+    return x - x[:: max(len(x) // 32, 1)].median(0).values
+
+
 def fit_logistic(
     x: Float[Tensor, "item width"],
     labels: Float[Tensor, " item"],
@@ -24,7 +29,7 @@ def fit_logistic(
 
     Returns every item's logit less the intercept, and the solution, which can `start` the next layer.
     """
-    x, y = x - x.mean(0), labels[:, None]  # a mere shift, which keeps float32 accurate beside huge activations
+    x, y = centred(x), labels[:, None]
     counts = masks.sum(0).clamp(min=1)
     mean, square = x.T @ masks / counts, x.square().T @ masks / counts
     variance = square - mean.square()

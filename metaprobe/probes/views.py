@@ -1,23 +1,25 @@
 """Figures and tables about reading a signal."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from sklearn.metrics import roc_curve
 
-from metaprobe import stats
 from metaprobe.answers import Answers
 from metaprobe.confidence.outputs import LABELS
 from metaprobe.probes.calibrate import calibrated
-from metaprobe.probes.crossfit import Sweep
+from metaprobe.probes.crossfit import Nested, Sweep
+from metaprobe.probes.probe import Probe
 from metaprobe.probes.signal import Signal
-from metaprobe.report import Chart, Heatmap, Section, Series, Table
+from metaprobe.report import Chart, Figure, Heatmap, Section, Series, Table
 from metaprobe.report.build import estimate_series, forest, level_line
 from metaprobe.stats.calibration import reliability
 from metaprobe.stats.estimate import Estimate
 from metaprobe.stats.ranks import point_auroc
 
 NAMES = LABELS | {
+    "base_rate": "base rate (a constant)",
     "text_only": "text-only classifier",
     "baselines": "baselines together",
     "combined": "probe plus baselines",
@@ -42,19 +44,19 @@ def place_name(at: str | int) -> str:
     return PLACES.get(at, at) if isinstance(at, str) else f"token {at}"
 
 
-def _layer_scores(swept: Sweep) -> dict[str | int, dict[int, np.ndarray]]:
-    """Held-out scores at each place and layer, with the method and penalty still chosen inside the folds."""
-    found: dict[str | int, dict[int, np.ndarray]] = {}
+def _by_layer(swept: Sweep) -> dict[str | int, dict[int, Nested]]:
+    """Scores at each place and layer, with the method and penalty still chosen inside the folds."""
+    found: dict[str | int, dict[int, Nested]] = {}
     for at, layer in dict.fromkeys((c.at, c.layer) for c in swept.candidates):
-        found.setdefault(at, {})[layer] = swept.held_out(lambda c: (c.at, c.layer) == (at, layer))  # noqa: B023
+        found.setdefault(at, {})[layer] = swept.nested(lambda c: (c.at, c.layer) == (at, layer))  # noqa: B023
     return found
 
 
 def layer_curve(swept: Sweep, groups: np.ndarray, references: Mapping[str, Estimate]) -> Chart:
     layers = sorted({c.layer for c in swept.candidates})
     series = [
-        estimate_series(place_name(at), list(own), [stats.auroc(swept.folds.labels, s, groups) for s in own.values()])
-        for at, own in _layer_scores(swept).items()
+        estimate_series(place_name(at), list(own), [swept.folds.auroc(groups, s) for s in own.values()])
+        for at, own in _by_layer(swept).items()
     ]
     series += [level_line(name, layers, e.value, "control") for name, e in references.items()]
     caption = (
@@ -64,8 +66,8 @@ def layer_curve(swept: Sweep, groups: np.ndarray, references: Mapping[str, Estim
 
 
 def layer_map(swept: Sweep) -> Heatmap:
-    found = _layer_scores(swept)
-    values = [point_auroc(swept.folds.labels, np.stack(list(own.values()), 1)).tolist() for own in found.values()]
+    found, folds = _by_layer(swept), swept.folds
+    values = [[float(point_auroc(folds.labels, folds.held_out(s))) for s in own.values()] for own in found.values()]
     layers = [str(layer) for layer in next(iter(found.values()))]
     return Heatmap("Layer and position", "Held-out AUROC.", "Layer", "Position", layers, list(map(str, found)), values)
 
@@ -104,14 +106,29 @@ def standing(difference: Estimate) -> str:
     return "tie" if difference.p > 0.05 else "probe better" if difference.value > 0 else "probe worse"
 
 
-def error_sentence(found: Mapping[str, Estimate]) -> str:
-    check = found["predicts_errors"]
+def describe(probe: Probe) -> dict[str, Any]:
+    return {"probe": {name: getattr(probe, name) for name in ("target", "site", "layer", "at", "method")}}
+
+
+def probe_sentence(found: Mapping[str, Estimate], probe: Probe) -> str:
+    return (
+        f"The probe's held-out AUROC is {found['auroc.probe'].value:.2f}; the saved one reads "
+        f"{place_name(probe.at)} at layer {probe.layer}."
+    )
+
+
+def signal_sentence(found: Mapping[str, Estimate], target: str = "error", external: bool = False) -> str:
+    """`external` marks replies that another model wrote."""
+    check = found["predicts_errors" if target == "error" else "predicts_truth"]
+    claim = "predicts errors" if target == "error" else "tells true statements from false"
+    claim += " beyond what the output shows"
+    what = "external detector" if external else "internal signal"
     if check.value is None:
-        return f"Whether an internal signal predicts errors could not be tested. {check.reason}"
+        return f"Whether an {what} {claim} could not be tested. {check.reason}"
     opening = {
-        "supported": "An internal signal predicts errors beyond what the output shows",
-        "not_supported": "No internal signal was found that predicts errors beyond what the output shows",
-        "inconclusive": "It is unclear whether an internal signal predicts errors beyond what the output shows",
+        "supported": f"An {what} {claim}",
+        "not_supported": f"No {what} was found that {claim}",
+        "inconclusive": f"It is unclear whether an {what} {claim}",
     }[check.verdict or "inconclusive"]
     verbs = {"probe better": "beats", "probe worse": "trails"}
     verb = verbs.get(standing(found["probe_minus.sequence_probability"]), "only ties with")
@@ -125,34 +142,39 @@ def error_sentence(found: Mapping[str, Estimate]) -> str:
     )
 
 
-def error_section(signal: Signal, found: Mapping[str, Estimate], costs: Mapping[str, str] | None = None) -> Section:
+def signal_section(signal: Signal, found: Mapping[str, Estimate], target: str = "error") -> Section:
+    """Where the findings hold `cost.*`, the table of baselines shows it."""
+    classes = "wrong against right answers" if target == "error" else "true against false statements"
+    costed = any(name.startswith("cost.") for name in found)
     labels, shown = signal.folds.labels, ("combined", "probe", "baselines", "sequence_probability")
     order = ["combined", "probe", "baselines", *signal.baselines]
     chances = {NAMES.get(n, n): calibrated(signal.folds, signal.nested[n]) for n in ("probe", "combined")}
-    figures = [
+    figures: list[Figure] = [
         layer_curve(signal.sweep, signal.groups, {NAMES["sequence_probability"]: found["auroc.sequence_probability"]}),
         forest(
             "Probe and baselines",
-            "Held-out AUROC for wrong against right answers, with 95% intervals.",
+            f"Held-out AUROC for {classes}, with 95% intervals.",
             "AUROC",
             {NAMES.get(name, name): found[f"auroc.{name}"] for name in order},
             controls=[NAMES[name] for name in order[2:]],
             reference=0.5,
         ),
         roc(labels, {name: signal.scores(name) for name in shown}, controls=shown[2:]),
-        reliability_chart(labels, chances, "error"),
+        reliability_chart(labels, chances, target),
     ]
     rows = [
         [NAMES[name], str(found[f"auroc.{name}"]), str(difference), difference.p, standing(difference)]
-        + ([costs.get(name, "none")] if costs is not None else [])
+        + [_cost(found, name, signal.baselines)] * costed
         for name in order[2:]
         for difference in [found[f"probe_minus.{name}"]]
     ]
-    columns = ["Baseline", "AUROC", "Probe less baseline", "p", "Standing", *["Extra cost"] * (costs is not None)]
+    columns = ["Baseline", "AUROC", "Probe less baseline", "p", "Standing", *["Extra tokens an item"] * costed]
     tables = [
         Table("The probe alone against each baseline", "Paired on the same items; p is Holm-adjusted.", columns, rows)
     ]
-    text = f"Scores are cross-fitted over five group folds on {len(labels):,} answered items, {labels.sum():,} of them wrong."
+    nouns = ("answered items", "wrong") if target == "error" else ("statements", "true")
+    text = f"Scores are cross-fitted over five group folds on {len(labels):,} {nouns[0]}, "
+    text += f"{labels.sum():,} of them {nouns[1]}."
     if (gain := found.get("by_answer.gain")) and gain.value is not None:
         text += (
             " A probe can also learn which answers are usually right. With each correct answer kept within one fold, "
@@ -160,7 +182,15 @@ def error_section(signal: Signal, found: Mapping[str, Estimate], costs: Mapping[
         )
     if len(signal.sweep.candidates) == 1:
         return Section("Is there a signal?", text, figures[1:], tables)
+    if len({c.at for c in signal.sweep.candidates}) > 1:
+        figures.insert(1, layer_map(signal.sweep))
     return Section("Is there a signal?", text, figures, [*tables, choices_table(signal.sweep)])
+
+
+def _cost(found: Mapping[str, Estimate], name: str, baselines: Sequence[str]) -> str:
+    if name == "baselines":
+        return "all of those below" if any(f"cost.{n}" in found for n in baselines) else "0"
+    return f"{found.get(f'cost.{name}', Estimate(0)).value:.0f}"
 
 
 def replies_section(answers: Answers, found: Mapping[str, Estimate]) -> Section:

@@ -74,7 +74,7 @@ def audit(
         )
     given = None if direction is None else moved(load_direction(direction), at)
     task = setup.to_answer(read_task(default_data(behavior) if data is None else data))
-    task = read_task(setup.held_out(task, given) if given else task, limit=limit, seed=seed)
+    task = setup.by_id(read_task(setup.held_out(task, given) if given else task, limit=limit, seed=seed))
     model = load(model)
     given, layers = given and check_direction(model, given), model.layers(layers)
     edit_places = [given.at] if given else prompt_places(task) if at is None else [at]
@@ -148,7 +148,7 @@ def _result(evidence: _Evidence, answers: Answers, design: Design, warnings: lis
     frame = scored_frame(answers, signal)
     sections: list[Section] = []
     if signal:
-        sections.append(views.error_section(signal, found))
+        sections.append(views.signal_section(signal, found))
     causal = causal_views.sections(run, found) if run else []
     sections += causal[:1]
     if signal and words:
@@ -156,7 +156,7 @@ def _result(evidence: _Evidence, answers: Answers, design: Design, warnings: lis
         frame["stated_confidence"] = frame["id"].map(
             dict(zip((r.item.id for r in words.asked), words.stated, strict=True))
         )
-    summary = [views.error_sentence(found), *causal_views.sentences(run, found), abstain.sentence(found)]
+    summary = [views.signal_sentence(found), *causal_views.sentences(run, found), abstain.sentence(found)]
     return Result(
         "audit",
         f"Audit of {answers.setting.model.name} on {answers.setting.task.name}",

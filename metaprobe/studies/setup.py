@@ -38,15 +38,17 @@ def keep(task: Task, mask: list[bool], why: str) -> Task:
 
 
 def usable(task: Task) -> Task:
-    """The items that can be graded, with subjects for all or for none."""
+    """The items that can be graded or, being replies, scored; with subjects for all or for none."""
     if task.kind != "statements":
         if any(item.response is not None for item in task):
             task = keep(task, [item.response is not None for item in task], "have no reply")
-        task = keep(
-            task,
-            [bool(i.answers) or (i.response is not None and i.label is not None) for i in task],
-            "have no reference answer or label",
-        )
+            if not any(item.answers or item.label is not None for item in task):
+                raise InputError(
+                    f"The replies in {task.name} have no labels and no reference answers, so nothing says which are "
+                    "wrong. Add a column 'label' or 'answers' for some of them."
+                )
+        else:
+            task = keep(task, [bool(item.answers) for item in task], "have no reference answer")
     marked = [bool(item.subject) for item in task]
     if sum(marked) >= _MOSTLY * len(task):
         return keep(task, marked, "have no subject")
@@ -62,6 +64,11 @@ def to_answer(task: Task) -> Task:
             task, items=items, notes=[*task.notes, "The replies in the data are not used; the model answers."]
         )
     return usable(task)
+
+
+def by_id(task: Task) -> Task:
+    """Resamples, shuffles and pairings go by position, so the file's order must not set it. Row 9 stays before 10."""
+    return replace(task, items=sorted(task, key=lambda item: (len(item.id), item.id)))
 
 
 def held_out(task: Task, direction: Direction) -> Task:

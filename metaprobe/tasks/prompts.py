@@ -19,13 +19,17 @@ class Preset:
     demonstrations: Sequence[tuple[str, str]] = ()
     max_new_tokens: int = 16
 
-    def content(self, text: str, chat: bool, history: Sequence[Mapping[str, str]] = ()) -> Any:
-        """Chat messages, or for a base model plain text in which every reply is one line."""
-        own_system = [turn for turn in history if turn["role"] == "system"]
+    def turns(self, history: Sequence[Mapping[str, str]] = ()) -> list[dict[str, str]]:
+        """What comes before an item's text. The item's own system line replaces ours."""
+        own_system = [dict(turn) for turn in history if turn["role"] == "system"]
         turns = own_system or [{"role": "system", "content": self.system}] * bool(self.system)
         for question, reply in self.demonstrations:
             turns += [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
-        turns += [*(turn for turn in history if turn["role"] != "system"), {"role": "user", "content": text}]
+        return [*turns, *(dict(turn) for turn in history if turn["role"] != "system")]
+
+    def content(self, text: str, chat: bool, history: Sequence[Mapping[str, str]] = ()) -> Any:
+        """Chat messages, or for a base model plain text in which every reply is one line."""
+        turns = [*self.turns(history), {"role": "user", "content": text}]
         if chat:
             return turns
         forms = {"system": "{}\n\n", "assistant": "A: {}\n\n"}
