@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
 from typing import Any
 
 import xxhash
@@ -12,6 +11,7 @@ from metaprobe.engine.sites import Anatomy
 
 # Distinct prompt tokens in a batch, and the bytes that its keys, values and results may reach.
 BUDGETS = {"cpu": (4096, 2**30), "accelerator": (65536, 8 * 2**30)}
+_PREFIX_REUSE = 32  # a capture's batch may end where repeating the prefix adds under one token in this many
 
 
 @dataclass(frozen=True)
@@ -30,21 +30,25 @@ def plan(anatomy: Anatomy, job: Job, rows: Sequence[Row], shared: bool, most_row
     if not shared:
         most_tokens //= 2  # all in one pass
     keys = [_sort_key(row) if shared else (row.needed,) for row in rows]
-    through = 1.0 if any(row.reads for row in rows) else (max(job.layers) + 1) / depth
+    reading = any(row.reads for row in rows)
+    through = 1.0 if reading else (max(job.layers) + 1) / depth
 
     batches: list[Batch] = []
     members: list[int] = []
     tokens = size = work = 0.0
     for r in sorted(range(len(rows)), key=keys.__getitem__):
         row = rows[r]
-        common = len(commonprefix([keys[members[-1]], keys[r]])) if members and shared else 0  # type: ignore[type-var]
+        common = _in_common(keys[members[-1]], keys[r]) if members and shared else 0
         # Below its first edit an arm costs nothing new.
         above = 1 - min((e.layer for e in row.edits), default=0) / depth if common else 1.0
         own = max(row.needed - common, 0) * above
         results = 4 * (len(row.taps) * len(job.layers) * anatomy.width + len(row.reads) * config.vocab_size)
         need = (own + job.max_new_tokens) * token_bytes + results
+        # A capture gains nothing from a batch of several passes but their shared prefix, and holds all their keys.
+        enough = shared and not reading and work / through + own > max(most_tokens / 4, _PREFIX_REUSE * common)
         if members and (
             tokens + own > most_tokens
+            or enough
             or size + need > most_bytes
             or len(members) == most_rows
             or (not shared and keys[r] != keys[members[-1]])
@@ -58,6 +62,10 @@ def plan(anatomy: Anatomy, job: Job, rows: Sequence[Row], shared: bool, most_row
         size, work = size + need, work + own * through + _expected(job.max_new_tokens)
         members.append(r)
     return [*batches, Batch(members, work)] if members else batches
+
+
+def _in_common(a: Sequence[int], b: Sequence[int]) -> int:
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
 def _expected(cap: int) -> float:

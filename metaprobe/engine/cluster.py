@@ -26,6 +26,10 @@ def _group() -> Any:
     """Results travel as CPU bytes, so gloo serves whatever device computed them."""
     if dist.is_initialized():
         return dist.new_group(backend="gloo")
+    if missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
+        raise InputError(
+            f"WORLD_SIZE is {launched()[1]}, but {missing[0]} is not set. Unset it, or launch with torchrun."
+        )
     dist.init_process_group("gloo")
     atexit.register(dist.destroy_process_group)
     return dist.group.WORLD

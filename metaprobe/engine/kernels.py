@@ -1,5 +1,6 @@
 """The faster of torch's two float32 matrix products, on the CPUs where that is not its default."""
 
+import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
@@ -23,6 +24,13 @@ def prefers_onednn() -> bool:
 
 
 class _OneDnn(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        # oneDNN and torch each keep 1,024 prepared kernels of half a megabyte, and every number of tokens needs its
+        # own, so memory would grow with each batch. Preparing one again takes a millisecond. Both read this once.
+        for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(name, "32")
+
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.nn.functional.linear and not types and not kwargs and len(args) == 3:
             x, weight, _ = args

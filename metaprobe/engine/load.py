@@ -1,6 +1,8 @@
 """`mp.load`: a name, a folder or an object, to a `Model`."""
 
+import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -128,10 +130,23 @@ def _tokenizer(name: str, hub: dict[str, Any]) -> Any:
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, **hub)
     except (OSError, ValueError) as error:
+        if base := _adapter_base(name, hub["revision"]):
+            return _tokenizer(base, hub | {"revision": None})
         raise _unloadable(name, error) from error
     if not tokenizer("a", add_special_tokens=False)["input_ids"]:
         raise InputError(f"{name} holds no tokenizer.")
     return tokenizer
+
+
+def _adapter_base(name: str, revision: str | None) -> str | None:
+    """The model that a PEFT adapter was trained on. PEFT saves no tokenizer beside an adapter."""
+    from transformers.utils import find_adapter_config_file
+
+    with suppress(OSError, ValueError):
+        if path := find_adapter_config_file(name, revision=revision):
+            base = json.loads(Path(path).read_bytes()).get("base_model_name_or_path")
+            return base if base != name else None
+    return None
 
 
 def _unloadable(name: str, error: Exception) -> InputError:

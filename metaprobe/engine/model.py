@@ -151,9 +151,11 @@ class Model:
             Row(prompt.ids, bound, tuple((p,) for p in prompt.positions(at)))
             for prompt, bound in zip(encoded, bind(edits, encoded, self._anatomy), strict=True)
         ]
+        if out is not None and not rows:
+            raise InputError("There are no prompts to capture.")
         if not all(row.taps for row in rows):
             raise InputError("Give at least one position.")
-        folder = None if out is None else Path(out)
+        folder = None if out is None else Path(out).expanduser()
         found = self._activations(job, scheduler.run(job, rows, batch_size, folder))
         if folder:
             found.write_manifest(folder)

@@ -5,9 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from jaxtyping import Float
 from torch import Tensor
 
@@ -15,7 +17,7 @@ from metaprobe.errors import InputError
 from metaprobe.store.atomic import atomic_path
 from metaprobe.store.shards import read_shard
 
-MANIFEST = "activations.json"
+MANIFEST, FORMAT = "activations.json", 1
 
 
 @dataclass(frozen=True)
@@ -83,30 +85,41 @@ class Activations:
 
     def write_manifest(self, folder: Path) -> None:
         shards = [{"file": part.path.name, "rows": list(part.rows)} for part in self._parts if part.path]
-        about = {"format": 1, "site": self.site, "layers": self.layers, "width": self.width, "shards": shards}
+        about = {"format": FORMAT, "site": self.site, "layers": self.layers, "width": self.width, "shards": shards}
         try:
             with atomic_path(folder / MANIFEST) as temporary:
-                temporary.write_text(json.dumps(about))
+                temporary.write_text(json.dumps(about | {"checksum": _seal(about)}))
         except OSError as error:
             raise InputError(f"Cannot write to {folder}: {error}") from error
 
 
-def shard_names(folder: Path) -> list[str] | None:
-    """The shards of the finished capture in `folder`, if there is one."""
-    if not (folder / MANIFEST).exists():
-        return None
-    return [part.path.name for part in load_activations(folder, check=False)._parts if part.path]
+def _seal(about: Mapping[str, Any]) -> str:
+    """The manifest says which prompt each row belongs to, so damage to it would mislabel sound data."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(about, sort_keys=True).encode())
 
 
-def load_activations(folder: str | Path, *, check: bool = True) -> Activations:
-    """Open what `capture(out=folder)` wrote. No model is needed."""
-    folder = Path(folder)
+def _read_manifest(folder: Path) -> dict[str, Any] | None:
+    """None if it is missing or damaged."""
     try:
-        about = json.loads((folder / MANIFEST).read_text())
-        if about["format"] != 1:
+        about: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
+        if about["format"] > FORMAT:
             raise InputError(f"{folder} was written by a newer metaprobe (format {about['format']}).")
-        paths = [(shard["rows"], folder / Path(shard["file"]).name) for shard in about["shards"]]
-        parts = [Part(rows, read_shard(path, ["counts"]) if check else {}, path) for rows, path in paths]
-        return Activations(parts, about["layers"], about["site"], about["width"])
-    except (OSError, json.JSONDecodeError, KeyError, TypeError) as error:
-        raise InputError(f"{folder} holds no finished capture: {MANIFEST} is missing or damaged.") from error
+        return about if about.pop("checksum") == _seal(about) else None
+    except (OSError, json.JSONDecodeError, UnicodeError, KeyError, TypeError):
+        return None
+
+
+def holds_another(folder: Path, shards: Sequence[tuple[str, Sequence[int]]]) -> bool:
+    """Whether `folder` has a finished capture that is not made of these files, each with these prompts."""
+    about = _read_manifest(folder)
+    return about is not None and [(shard["file"], shard["rows"]) for shard in about["shards"]] != shards
+
+
+def load_activations(folder: str | Path) -> Activations:
+    """Open what `capture(out=folder)` wrote. No model is needed."""
+    folder = Path(folder).expanduser()
+    if (about := _read_manifest(folder)) is None:
+        raise InputError(f"{folder} holds no finished capture: {MANIFEST} is missing or damaged.")
+    paths = [(shard["rows"], folder / Path(shard["file"]).name) for shard in about["shards"]]
+    parts = [Part(rows, read_shard(path, ["counts"]), path) for rows, path in paths]
+    return Activations(parts, about["layers"], about["site"], about["width"])

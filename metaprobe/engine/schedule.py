@@ -13,7 +13,7 @@ from torch import Tensor
 from metaprobe.engine import batching, cluster, progress
 from metaprobe.engine.decode import run_batch
 from metaprobe.engine.job import Job, Row
-from metaprobe.engine.outputs import Part, shard_names
+from metaprobe.engine.outputs import Part, holds_another
 from metaprobe.engine.plain import Plain
 from metaprobe.engine.sites import Anatomy, foreign_hooks
 from metaprobe.engine.tree import Tree
@@ -21,6 +21,12 @@ from metaprobe.engine.verify import identity, why_not_shared
 from metaprobe.errors import InputError
 from metaprobe.store.cache import batch_folder
 from metaprobe.store.shards import ShardError, read_shard, write_shard
+
+
+def _out_of_memory(error: Exception) -> bool:
+    """The CPU and MPS allocators have no exception class for this."""
+    said = any(words in str(error) for words in ("out of memory", "can't allocate memory", "not enough memory"))
+    return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 class Scheduler:
@@ -31,7 +37,7 @@ class Scheduler:
         self._labels: list[str] = []
         self._identity: str | None = None
         self._checked: dict[tuple[int, ...], str | None] = {}
-        self._fits = 2**31  # the most rows known not to exhaust memory
+        self._fits = 2**31  # the most rows that this call has not seen exhaust memory
 
     @property
     def plain_because(self) -> str | None:
@@ -68,7 +74,7 @@ class Scheduler:
             raise InputError("batch_size must be at least 1.")
         if not rows:
             return []
-        shared = self.plain_because is None
+        shared, self._fits = self.plain_because is None, 2**31
         batches = batching.plan(self.anatomy, job, rows, shared, batch_size)
         reuse = self.reusable()
         folder = out or (batch_folder() if self.cache and self._labels and reuse else None)
@@ -76,12 +82,12 @@ class Scheduler:
         if folder or self.world > 1:
             known = self._identity or self.identify()
             self._identity = known if self._labels else None
-            names = [batching.digest((known, shared), job, [rows[r] for r in b.rows]) for b in batches]
+            names = [batching.digest((known, shared, reuse), job, [rows[r] for r in b.rows]) for b in batches]
             if self.world > 1:
                 cluster.agree(batching.digest(known.split()[0], job, rows) + repr([b.rows for b in batches]))
             if folder:
                 paths = [folder / f"{name}.safetensors" for name in names]
-        if out and shard_names(out) not in (None, [path.name for path in paths if path]):
+        if out and holds_another(out, [(path.name, b.rows) for path, b in zip(paths, batches, strict=True) if path]):
             raise InputError(f"{out} holds another capture. Choose another folder, or delete that one.")
 
         todo = [0.0 if path and path.exists() else b.tokens for b, path in zip(batches, paths, strict=True)]
@@ -121,9 +127,8 @@ class Scheduler:
         if len(rows) <= self._fits:
             try:
                 return run_batch((Tree if shared else Plain)(self.anatomy, job, rows))
-            except RuntimeError as error:
-                # Only CUDA has an exception class for this.
-                if not any(words in str(error) for words in ("out of memory", "can't allocate memory")):
+            except (RuntimeError, MemoryError) as error:
+                if not _out_of_memory(error):
                     raise
                 if len(rows) == 1:
                     raise InputError("One prompt alone does not fit in memory. Use a smaller dtype or model.") from None

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from metaprobe.errors import InputError
 from metaprobe.store.atomic import atomic_path
 from metaprobe.store.runs import writing_to
+from metaprobe.store.shards import save_tensors
 
 FORMAT = 1
 T = TypeVar("T")
@@ -26,7 +27,7 @@ def save_artifact(folder: str | Path, kind: str, fields: Mapping[str, Any]) -> P
     with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
         with atomic_path(folder / f"{kind}.safetensors") as path:
-            save_file(tensors, path)
+            save_tensors(path, tensors)
         with atomic_path(folder / f"{kind}.json") as path:
             path.write_text(json.dumps(about, indent=1, allow_nan=False) + "\n", encoding="utf-8")
     return folder

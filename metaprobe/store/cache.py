@@ -1,7 +1,11 @@
 """Where finished batches are kept between runs."""
 
 import os
+import re
 from pathlib import Path
+
+# A shard, or the temporary file that we or safetensors were writing when a run was killed.
+_OURS = re.compile(r"(\.tmp-)?[0-9a-f]{32}\.safetensors|\.tmp\w{6}")
 
 
 def cache_folder() -> Path:
@@ -16,4 +20,4 @@ def batch_folder() -> Path:
 
 def cached_files() -> list[Path]:
     """Our own files and no others, since the cache may have been pointed at a folder with other things in it."""
-    return [path for path in batch_folder().glob("*.safetensors*") if path.is_file()]
+    return [path for path in batch_folder().glob("*") if _OURS.fullmatch(path.name) and path.is_file()]

@@ -1,6 +1,7 @@
 """Tensors on disk, each with a checksum, so that damage is never read as data."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -28,12 +29,21 @@ def _seal(path: Path, tensor: Tensor) -> str:
     return f"{path.name} {tensor.dtype} {tuple(tensor.shape)} {checksum(tensor)}"
 
 
+def save_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    """With the permissions of any new file; safetensors alone would let only its owner read it."""
+    path.touch()
+    mode = path.stat().st_mode
+    save_file(dict(tensors), path, metadata)
+    with suppress(OSError):  # some network file systems have no modes
+        path.chmod(mode)
+
+
 def write_shard(path: Path, tensors: Mapping[str, Tensor]) -> None:
     metadata = {name: _seal(path, tensor) for name, tensor in tensors.items()} | {"format": FORMAT}
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_path(path) as temporary:
-            save_file(dict(tensors), temporary, metadata)
+            save_tensors(temporary, tensors, metadata)
     except (OSError, SafetensorError) as error:
         raise ShardError(f"Cannot write to {path.parent}: {error}") from error
 

@@ -127,3 +127,12 @@ def test_bad_requests_are_refused(options, message):
 def test_the_context_window_is_enforced():
     with pytest.raises(mp.InputError, match="context window is 1,024"):
         tiny.model("gpt2").generate(["a" * 1000], max_new_tokens=30)
+
+
+def test_a_capture_takes_small_batches_unless_they_would_repeat_a_long_prefix(computed):
+    model, tails = tiny.model(), [f"{i:03} and so forth" for i in range(200)]
+    model.capture(tails)
+    assert len(computed) == 3  # about 3,000 distinct tokens
+    computed.clear()
+    model.capture(["x" * 200 + tail for tail in tails])
+    assert computed == [200]

@@ -71,6 +71,22 @@ def test_a_peft_model_equals_its_merged_weights():
         mp.load(prompted, tiny.tokenizer())
 
 
+@pytest.mark.parametrize("own_tokenizer", [True, False])
+def test_an_adapter_folder_loads_on_its_base(tmp_path, own_tokenizer):
+    import peft
+
+    base, folder = tiny.build(), tmp_path / "adapter"
+    base.save_pretrained(tmp_path / "base")
+    tiny.tokenizer().save_pretrained(folder if own_tokenizer else tmp_path / "base")
+    base.name_or_path = str(tmp_path / "base")
+    config = peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM", init_lora_weights=False)
+    adapted = peft.get_peft_model(base, config)
+    adapted.save_pretrained(folder)
+    model = mp.load(folder, device="cpu")
+    assert_same(model, mp.load(adapted.merge_and_unload(), tiny.tokenizer()))
+    assert not torch.allclose(model.capture(PROMPTS), tiny.model().capture(PROMPTS), atol=0.01)
+
+
 @pytest.fixture
 def folder(tmp_path):
     tiny.build("gpt2").save_pretrained(tmp_path / "model")

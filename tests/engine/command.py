@@ -1,0 +1,32 @@
+"""`metaprobe` with small batches, logging the size of each that it computes to LOG.RANK.
+
+With DIE_AT=N, the process is killed halfway through writing its Nth shard.
+"""
+
+import os
+import signal
+from itertools import count
+from pathlib import Path
+
+from metaprobe.cli import main
+from metaprobe.engine import batching, schedule
+
+BUDGET = (200, 2**21)
+
+if __name__ == "__main__":
+    batching.BUDGETS["cpu"] = BUDGET
+    run_batch, replace, writes = schedule.run_batch, Path.replace, count(1)
+
+    def logged(runner):
+        with open(f"{os.environ['LOG']}.{os.environ.get('RANK', 0)}", "a") as log:
+            print(len(runner.rows), file=log)
+        return run_batch(runner)
+
+    def dying(path, target):
+        if next(writes) == int(os.environ.get("DIE_AT", 0)):
+            os.truncate(path, path.stat().st_size // 2)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return replace(path, target)
+
+    schedule.run_batch, Path.replace = logged, dying
+    main()
