@@ -1,0 +1,1 @@
+"""What a reply does: refusal, hedging and stopping."""

@@ -1,0 +1,1 @@
+"""Interventions on a direction, with their controls."""

@@ -1,0 +1,1 @@
+"""Signals of error that need no activations."""

@@ -1,0 +1,1 @@
+"""Acting on a signal, with no oracle."""

@@ -98,8 +98,8 @@ def section(found: Mapping[str, Estimate], other: str | None, external: bool) ->
         rows |= {f"probe, {words}": f"{prefix}auroc.probe", f"other model, {words}": f"{prefix}auroc.other_model"}
     shown = {label: found[name] for label, name in rows.items() if name in found}
     text = (
-        "A probe can score well by learning which questions are hard, which the text or another model's states may show "
-        "as well. The shuffled-label probe repeats every step on labels that mean nothing, and should sit at chance. "
+        "A probe can score well by learning which questions are hard, which the text or another model's states may "
+        "show too. The shuffled-label probe repeats every step on meaningless labels, and should sit at chance. "
     )
     if other:
         text += f"The other model, {other}, reads the same prompts and replies, and its probe predicts the same errors."

@@ -148,7 +148,7 @@ def signal_section(signal: Signal, found: Mapping[str, Estimate], target: str = 
     costed = any(name.startswith("cost.") for name in found)
     labels, shown = signal.folds.labels, ("combined", "probe", "baselines", "sequence_probability")
     order = ["combined", "probe", "baselines", *signal.baselines]
-    chances = {NAMES.get(n, n): calibrated(signal.folds, signal.nested[n]) for n in ("probe", "combined")}
+    chances = {NAMES.get(n, n): calibrated(signal.folds, signal.nested[n]) for n in shown[:2]}
     figures: list[Figure] = [
         layer_curve(signal.sweep, signal.groups, {NAMES["sequence_probability"]: found["auroc.sequence_probability"]}),
         forest(

@@ -1,0 +1,1 @@
+"""One research question each, composed from the floors below."""

@@ -1,0 +1,1 @@
+"""Items, their readers, prompts and graders."""

@@ -10,7 +10,7 @@ from sklearn.utils.estimator_checks import check_estimator
 from metaprobe.probes import LogisticProbe, MassMeanProbe, MLPProbe, TTPDProbe, fit_calibrator
 
 
-@pytest.mark.parametrize("probe", [LogisticProbe(), MassMeanProbe(), MassMeanProbe(True), MLPProbe((32,), 15)])
+@pytest.mark.parametrize("probe", [LogisticProbe(), MassMeanProbe(), MassMeanProbe(True), MLPProbe((32,), 40)])
 @pytest.mark.filterwarnings("ignore")
 def test_the_scikit_learn_contract(probe):
     results = check_estimator(probe, on_fail=None)
