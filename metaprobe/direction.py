@@ -11,6 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from metaprobe.errors import InputError
+from metaprobe.stats.inputs import clusters
 from metaprobe.store.artifacts import load_artifact, save_artifact
 
 SHUFFLES = 99
@@ -47,10 +48,25 @@ class Direction:
         vector = other.vector if isinstance(other, Direction) else other
         return float(self.vector @ vector / vector.norm())
 
-    def measured(self, x: Float[Tensor, "item width"], labels: np.ndarray, seed: int = 0) -> "Direction":
-        """With its scale and shuffled-label controls taken from these training activations."""
-        rng = np.random.default_rng([seed, 3])
-        shuffled = torch.stack([mean_difference(x, rng.permutation(labels)) for _ in range(SHUFFLES)])
+    def measured(
+        self,
+        x: Float[Tensor, "item width"],
+        labels: np.ndarray,
+        seed: int = 0,
+        groups: np.ndarray | None = None,
+        tries: int = 1,
+    ) -> "Direction":
+        """With its scale and shuffled-label controls taken from these training activations.
+
+        A direction that was the luckiest of several fits to noise leans toward where the data vary most. To match
+        that, each control is the one of `tries` shuffles whose class means lie furthest apart.
+        """
+        rng, centred, shuffled = np.random.default_rng([seed, 3]), x - x.mean(0), torch.empty(SHUFFLES, x.shape[1])
+        codes = clusters(groups, len(labels))
+        for i in range(SHUFFLES):
+            drawn = np.stack([_shuffle(labels, codes, rng) for _ in range(tries)])
+            differences = torch.from_numpy(drawn - np.mean(labels)).to(x.dtype) @ centred
+            shuffled[i] = differences[differences.norm(dim=1).argmax()]
         return replace(
             self,
             norm=float(x.norm(dim=1).mean()),
@@ -61,6 +77,16 @@ class Direction:
 
     def save(self, folder: str | Path) -> Path:
         return save_artifact(folder, "direction", vars(self))
+
+
+def _shuffle(labels: np.ndarray, codes: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
+    """A group's labels move together. Shuffled one by one, they would lose the chance differences between groups."""
+    if codes is None:
+        return rng.permutation(labels)
+    count, shuffled = codes.max() + 1, np.empty_like(labels)
+    source, target = (np.lexsort((rng.random(len(codes)), rng.random(count)[codes])) for _ in range(2))
+    shuffled[target] = labels[source]
+    return shuffled
 
 
 def mean_difference(x: Float[Tensor, "item width"], labels: np.ndarray) -> Float[Tensor, " width"]:

@@ -41,7 +41,8 @@ def experiment(answers: Answers, direction: Direction, design: Design) -> tuple[
                 "The dose's scale and the shuffled-label controls need right and wrong answers besides those steered."
             )
         x = rest.activations(direction.at, direction.layer, direction.site)
-        direction = direction.measured(x, ~rest.wrong if direction.target == "truth" else rest.wrong, design.seed)
+        labels = ~rest.wrong if direction.target == "truth" else rest.wrong
+        direction = direction.measured(x, labels, design.seed, rest.groups)
     run = run_experiment(tested, direction, design)
     return run, verdicts.findings(run) | cosines(answers.whole, direction)
 

@@ -30,6 +30,11 @@ def expected_sign(run: Experiment) -> int:
 
 
 def findings(run: Experiment) -> dict[str, Estimate]:
+    return checks(run) | _by_arm(run)
+
+
+def checks(run: Experiment) -> dict[str, Estimate]:
+    """The two verdicts, and the figures that they rest on."""
     groups, sign, behavior = run.answers.groups, expected_sign(run), run.design.behavior
     swing = run.swing()
     controls = against_controls(
@@ -49,14 +54,14 @@ def findings(run: Experiment) -> dict[str, Estimate]:
     rates = stats.holm({name: e for name, e in rates.items() if e is not primary}) | {f"rate_swing.{behavior}": primary}
 
     specific = specificity(controls)
-    checks = {"used_by_model": usage(stats.mean(sign * swing, groups), specific, removal, sign * (primary.value or 0))}
-    checks["beats_random"] = specific
+    found = {"used_by_model": usage(stats.mean(sign * swing, groups), specific, removal, sign * (primary.value or 0))}
+    found["beats_random"] = specific
     if reason := _void(run):
-        checks = {name: inconclusive(estimate, reason) for name, estimate in checks.items()}
+        found = {name: inconclusive(estimate, reason) for name, estimate in found.items()}
     gap = stats.mean(run.swing(dose=run.gap_dose), groups) if run.gap_dose else undefined("The class means coincide.")
     side = {"swing": stats.mean(swing, groups), "swing.one_gap": gap, "wrong_way": stats.rate(sign * swing < 0, groups)}
     named = {f"beats_random.{kind}": estimate for kind, estimate in controls.items()}
-    return checks | side | named | removal | rates | _by_arm(run)
+    return found | side | named | removal | rates
 
 
 def against_controls(

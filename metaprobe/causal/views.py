@@ -53,6 +53,8 @@ def sentences(run: Experiment | None, found: Findings) -> list[str]:
     parts = [f"it beats {_listed(beaten)}"] * bool(beaten) + [
         f"it is not shown to beat {_listed(others, 'or')}"
     ] * bool(others)
+    if used.reason and used.reason == specific.reason and not driven:  # the experiment itself is void
+        first += f" {used.reason}"
     return [first, f"{opening}: {', but '.join(parts)}."]
 
 
@@ -163,7 +165,10 @@ def _arms_table(run: Experiment, found: Findings) -> Table:
     for arm in run.said:
         values = [found.get(f"{name}.{arm.name}", Estimate(None)).value for name in measures]
         rows.append([arm.name, int(arm.applies.sum()), *(None if v is None else f"{v:.2f}" for v in values)])
-    caption = "Stopped: ended no later than the unsteered reply. Tokens: among finished replies. Intervals are in the findings."
+    caption = (
+        "Stopped: ended no later than the unsteered reply. Tokens: among finished replies. "
+        "Intervals are in the findings."
+    )
     return Table("Every arm that generated", caption, ["Arm", "Items", *measures.values()], rows)
 
 

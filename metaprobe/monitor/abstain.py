@@ -14,7 +14,7 @@ from metaprobe.probes.views import NAMES
 from metaprobe.report import Chart, Section, Series, Table
 from metaprobe.report.build import level_line
 from metaprobe.stats.calibration import risk_coverage
-from metaprobe.stats.estimate import Estimate, decide, undefined
+from metaprobe.stats.estimate import Estimate, decide, undefined, widen
 from metaprobe.stats.inputs import bootstrap
 from metaprobe.stats.means import rate_change
 
@@ -34,12 +34,19 @@ def error_saved(wrong: np.ndarray, kept: np.ndarray, rival: np.ndarray, groups: 
     return bootstrap(lambda w: w @ (wrong & rival) / (w @ rival) - w @ (wrong & kept) / (w @ kept), len(wrong), groups)
 
 
+def benefit(signal: Signal) -> Estimate:
+    """The error that the monitor saves against a random trigger. It was fitted, so its interval is wider."""
+    folds, scores = signal.folds, signal.nested["combined"]
+    saved = error_saved(folds.labels, keeps(folds, scores), np.ones_like(folds.labels), signal.groups)
+    return decide(widen(saved, folds.inflation(signal.groups, scores)), "rate")
+
+
 def findings(signal: Signal) -> dict[str, Estimate]:
-    wrong, groups, everything = signal.folds.labels, signal.groups, np.ones(len(signal.groups), dtype=bool)
+    wrong, groups = signal.folds.labels, signal.groups
     kept = {name: keeps(signal.folds, signal.nested[score]) for name, score in _TRIGGERS.items()}
     monitor = kept["monitor"]
     kept["oracle"] = np.argsort(np.argsort(wrong, kind="stable")) < monitor.sum()
-    found = {"helps_without_oracle": decide(error_saved(wrong, monitor, everything, groups), "rate")}
+    found = {"helps_without_oracle": benefit(signal)}
     found["error_kept.random"] = stats.rate(wrong, groups)
     for name, own in kept.items():
         found[f"coverage.{name}"] = stats.rate(own, groups)
@@ -47,7 +54,8 @@ def findings(signal: Signal) -> dict[str, Estimate]:
         found[f"right_lost.{name}"] = stats.rate(~own[~wrong], groups[~wrong])
     # The two thresholds keep slightly different numbers, so the rival is cut to the monitor's.
     rival = np.argsort(np.argsort(signal.scores("sequence_probability"), kind="stable")) < monitor.sum()
-    return found | {"error_saved.against_token_probability": error_saved(wrong, monitor, rival, groups)}
+    factor = signal.folds.inflation(groups, signal.nested["combined"], signal.nested["sequence_probability"])
+    return found | {"error_saved.against_token_probability": widen(error_saved(wrong, monitor, rival, groups), factor)}
 
 
 def retry_gain(flagged: Answers) -> Estimate:
@@ -82,7 +90,7 @@ def risk_chart(signal: Signal) -> Chart:
     wrong, x = signal.folds.labels, np.linspace(0.05, 1, 39)
     series = [
         Series(NAMES.get(name, name), x, risk_coverage(wrong, signal.scores(name), x), role=role)  # type: ignore[arg-type]
-        for name, role in (("combined", "main"), ("probe", "main"), ("sequence_probability", "main"))
+        for name, role in (("combined", "main"), ("probe", "main"), ("sequence_probability", "control"))
     ]
     series.append(level_line("random trigger", x, wrong.mean(), "control"))  # type: ignore[arg-type]
     series.append(Series("oracle (a ceiling)", x, risk_coverage(wrong, wrong, x), role="reference"))  # type: ignore[arg-type]
@@ -104,8 +112,8 @@ def section(signal: Signal, found: Mapping[str, Estimate]) -> Section:
     text = (
         "This tests our monitor, not the model's. It acts on the answers that the model chose to give: the model's own "
         f"refusals had already set aside {found['rate.refused']} of the items, leaving an error of "
-        f"{found['error_kept.random']}. Against token probability at the same coverage, the monitor lowers the error by "
-        f"{found['error_saved.against_token_probability']}. On {found['retry_gain'].n} flagged items, a vote with "
+        f"{found['error_kept.random']}. Against token probability at the same coverage, the monitor lowers the error "
+        f"by {found['error_saved.against_token_probability']}. On {found['retry_gain'].n} flagged items, a vote with "
         f"{RETRIES} sampled retries changed accuracy by {found['retry_gain']}."
     )
     columns = ["Trigger", "Coverage", "Error among kept", "Right answers lost"]

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import asdict, dataclass, replace
+from statistics import NormalDist
 from typing import Any, Literal
 
 Verdict = Literal["supported", "not_supported", "inconclusive"]
@@ -50,6 +51,17 @@ def undefined(reason: str, n: int = 0) -> Estimate:
 
 def inconclusive(estimate: Estimate, reason: str) -> Estimate:
     return replace(estimate, verdict="inconclusive", reason=reason)
+
+
+def widen(estimate: Estimate, factor: float, least: float = -1.0, most: float = 1.0) -> Estimate:
+    """As if its standard error were `factor` times as large."""
+    value, low, high, p = estimate.value, estimate.low, estimate.high, estimate.p
+    if value is None or low is None or high is None or factor == 1:
+        return estimate
+    if p:
+        p = math.erfc(-NormalDist().inv_cdf(p / 2) / factor / math.sqrt(2))
+    low, high = max(value + factor * (low - value), least), min(value + factor * (high - value), most)
+    return replace(estimate, low=low, high=high, p=p)
 
 
 def decide(estimate: Estimate, scale: str) -> Estimate:

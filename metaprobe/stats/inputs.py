@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.special import ndtr, ndtri, stdtr, stdtrit
 
 from metaprobe.errors import InputError
 from metaprobe.stats.estimate import Estimate, undefined
@@ -38,10 +39,19 @@ def clusters(groups: Any, n: int) -> np.ndarray | None:
     return codes if len(names) < n else None
 
 
+def effective_groups(codes: np.ndarray) -> float:
+    """How many equal groups these are worth (Kish), for degrees of freedom. A few large ones count for little."""
+    sizes = np.bincount(codes).astype(float)
+    return float(max(sizes.sum() ** 2 / (sizes**2).sum(), FEWEST_GROUPS))
+
+
 def bootstrap(
     statistic: Callable[[np.ndarray], np.ndarray], n: int, groups: Any = None, tested: bool = True
 ) -> Estimate:
-    """A percentile interval over resampled groups. `statistic` maps item weights `[resample, item]` to values."""
+    """A percentile interval over resampled groups. `statistic` maps item weights `[resample, item]` to values.
+
+    The percentiles are moved out as far as a t interval's (Hesterberg): with eight groups, plain ones cover 89%.
+    """
     codes = clusters(groups, n)
     codes = np.arange(n) if codes is None else codes
     count = int(codes.max(initial=-1)) + 1
@@ -52,11 +62,19 @@ def bootstrap(
         if count < FEWEST_GROUPS:
             return Estimate(value, n=n, reason=f"An interval needs {FEWEST_GROUPS} groups or more; there are {count}.")
         rng = np.random.default_rng(0)
-        chunks = (rng.multinomial(count, np.full(count, 1 / count), RESAMPLES // 10) for _ in range(10))
-        draws = np.concatenate([statistic(chunk[:, codes].astype(float)) for chunk in chunks])
+        draws = np.concatenate([statistic(_resample(rng, count, RESAMPLES // 10)[:, codes]) for _ in range(10)])
     draws = draws[np.isfinite(draws)]
     if len(draws) < RESAMPLES / 2:
         return Estimate(value, n=n, reason="Too few resamples define it for an interval.")
-    low, high = np.quantile(draws, [0.025, 0.975])
-    p = min(1.0, 2 * (1 + min((draws <= 0).sum(), (draws >= 0).sum())) / (1 + len(draws)))
-    return Estimate(value, low, high, n, p if tested else None)
+    freedom = effective_groups(codes) - 1
+    narrowness = np.sqrt(freedom / (freedom + 1))
+    tail = ndtr(stdtrit(freedom, 0.025) / narrowness)
+    low, high = np.quantile(draws, [tail, 1 - tail])
+    beyond = min(0.5, (1 + min((draws <= 0).sum(), (draws >= 0).sum())) / (1 + len(draws)))
+    return Estimate(value, low, high, n, 2 * stdtr(freedom, ndtri(beyond) * narrowness) if tested else None)
+
+
+def _resample(rng: np.random.Generator, count: int, times: int) -> np.ndarray:
+    """`[resample, group]`: how often each group was drawn."""
+    drawn = rng.integers(count, size=(times, count)) + count * np.arange(times)[:, None]
+    return np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape).astype(float)

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from scipy import stats
 
 from metaprobe.stats.estimate import Estimate, undefined
-from metaprobe.stats.inputs import FEWEST_GROUPS, binary, clusters, numbers
+from metaprobe.stats.inputs import FEWEST_GROUPS, binary, clusters, effective_groups, numbers
 
 
 def rate(flags: ArrayLike, groups: Any = None) -> Estimate:
@@ -19,8 +19,9 @@ def rate(flags: ArrayLike, groups: Any = None) -> Estimate:
         return undefined("There are no items.")
     share, n, z = x.mean(), float(len(x)), stats.norm.ppf(0.975)
     if clusters(groups, len(x)) is not None:
-        error, count = _error(x, groups)
-        n = min(n, share * (1 - share) / error**2) if error else count
+        error, count, freedom = _error(x, groups)
+        # Korn and Graubard: an error that rests on few groups counts for fewer items still.
+        n = min(n, share * (1 - share) / error**2) * (z / stats.t.ppf(0.975, freedom)) ** 2 if error else count
     centre, margin = share + z**2 / (2 * n), z * np.sqrt(share * (1 - share) / n + z**2 / (4 * n**2))
     low, high = ((centre + sign * margin) / (1 + z**2 / n) for sign in (-1, 1))
     return Estimate(share, min(max(low, 0), share), max(min(high, 1), share), len(x))
@@ -31,11 +32,11 @@ def mean(values: ArrayLike, groups: Any = None) -> Estimate:
     (x,) = numbers(values)
     if not len(x):
         return undefined("There are no items.")
-    error, count = _error(x, groups)
+    error, count, freedom = _error(x, groups)
     if count < FEWEST_GROUPS:
         return Estimate(x.mean(), n=len(x), reason=f"An interval needs {FEWEST_GROUPS} independent items or more.")
-    margin = stats.t.ppf(0.975, count - 1) * error
-    p = 2 * stats.t.sf(abs(x.mean()) / error, count - 1) if error else float(x.mean() == 0)
+    margin = stats.t.ppf(0.975, freedom) * error
+    p = 2 * stats.t.sf(abs(x.mean()) / error, freedom) if error else float(x.mean() == 0)
     return Estimate(x.mean(), x.mean() - margin, x.mean() + margin, len(x), p)
 
 
@@ -55,18 +56,20 @@ def rate_change(after: ArrayLike, before: ArrayLike, groups: Any = None) -> Esti
     centre = (up - down) / (n + 2)
     error = np.sqrt(((up + down + 2) / (n + 2) - centre**2) / (n + 2))
     p = stats.binomtest(up, up + down).pvalue if up + down else 1.0
-    if clusters(groups, n) is not None:
-        error, p = max(error, _error(a - b, groups)[0]), max(p, mean(a - b, groups).p or 0.0)
     margin, value = stats.norm.ppf(0.975) * error, (up - down) / n
+    if clusters(groups, n) is not None:
+        error, _, freedom = _error(a - b, groups)
+        margin, p = max(margin, stats.t.ppf(0.975, freedom) * error), max(p, mean(a - b, groups).p or 0.0)
     return Estimate(value, min(max(centre - margin, -1), value), max(min(centre + margin, 1), value), n, p)
 
 
-def _error(x: np.ndarray, groups: Any) -> tuple[float, int]:
-    """The mean's cluster-robust standard error, and the number of clusters."""
+def _error(x: np.ndarray, groups: Any) -> tuple[float, int, float]:
+    """The mean's cluster-robust standard error, the number of clusters, and the degrees of freedom."""
     codes = clusters(groups, len(x))
-    sums = x - x.mean() if codes is None else np.bincount(codes, x - x.mean())
-    count = len(sums)
-    return (float(np.sqrt((sums**2).sum() * count / (count - 1)) / len(x)) if count > 1 else 0.0), count
+    codes = np.arange(len(x)) if codes is None else codes
+    sums, worth = np.bincount(codes, x - x.mean()), effective_groups(codes)
+    error = float(np.sqrt((sums**2).sum() * worth / (worth - 1)) / len(x)) if len(sums) > 1 else 0.0
+    return error, len(sums), worth - 1
 
 
 def rank_test(observed: float, controls: ArrayLike, n: int) -> Estimate:

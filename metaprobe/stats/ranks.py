@@ -1,6 +1,7 @@
 """AUROC and rank correlation."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,14 @@ from metaprobe.stats.inputs import binary, bootstrap, clusters, numbers
 def auroc(labels: ArrayLike, scores: ArrayLike, groups: Any = None) -> Estimate:
     """How often a positive outscores a negative, ties counting half. DeLong's interval, or a bootstrap over groups."""
     y, s = numbers(labels, scores)
-    return _area(binary(y), s, None, groups)
+    found = _area(binary(y), s, None, groups)
+    if found.low is None or found.value not in (0, 1):
+        return found
+    # Perfect separation has no variance to estimate. It does put this many independent pairs in order.
+    codes = clusters(groups, len(y))
+    pairs = min(int(own.sum()) if codes is None else len(set(codes[own])) for own in (y == 0, y == 1))
+    bound = 0.025 ** (1 / pairs)
+    return replace(found, low=bound) if found.value else replace(found, high=1 - bound)
 
 
 def compare_auroc(labels: ArrayLike, a: ArrayLike, b: ArrayLike, groups: Any = None) -> Estimate:
@@ -29,6 +37,14 @@ def point_auroc(labels: np.ndarray, scores: np.ndarray) -> np.ndarray:
     if not m or not n:
         return np.full(scores.shape[1:], 0.5)
     return np.asarray((stats.rankdata(scores, axis=0)[labels].sum(0) - m * (m + 1) / 2) / (m * n))
+
+
+def auroc_influence(labels: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """Each item's share of the AUROC's deviation. Their squares sum to about its variance."""
+    influence = np.empty(len(labels))
+    for own, placed in zip((labels, ~labels), _placements(labels, scores), strict=True):
+        influence[own] = (placed - placed.mean()) / len(placed)
+    return influence
 
 
 def _area(y: np.ndarray, a: np.ndarray, b: np.ndarray | None, groups: Any) -> Estimate:
@@ -85,15 +101,27 @@ def rank_correlation(a: ArrayLike, b: ArrayLike, control: ArrayLike | None = Non
         return undefined("A correlation needs eight items or more.", n)
     if np.ptp(ranks[0]) == 0 or np.ptp(ranks[1]) == 0:
         return undefined("One of the two is constant.", n)
-    x = np.stack(ranks if np.ptp(ranks[-1]) else ranks[:2], axis=1) / n
+    rankers = [_reranker(own) for own in (ranks if np.ptp(ranks[-1]) else ranks[:2])]
 
     def correlation(weights: np.ndarray) -> np.ndarray:
         shares = weights / weights.sum(1, keepdims=True)
-        means = shares @ x
-        c = np.tensordot(shares, x[:, :, None] * x[:, None, :], 1) - means[:, :, None] * means[:, None, :]
-        if x.shape[1] == 3:
+        x = np.stack([ranker(shares) for ranker in rankers], axis=1)
+        c = (x * shares[:, None]) @ x.mT
+        if len(rankers) == 3:
             c = c - c[:, :, 2:] * c[:, 2:, :] / c[:, 2:, 2:]
         spread = np.where(np.minimum(c[:, 0, 0], c[:, 1, 1]) > 1e-12, c[:, 0, 0] * c[:, 1, 1], np.nan)
         return np.asarray(c[:, 0, 1] / np.sqrt(spread))
 
     return bootstrap(correlation, n, groups)
+
+
+def _reranker(values: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """From each resample's item shares to its own centred midranks."""
+    order = np.argsort(values)
+    below, through = (np.searchsorted(values[order], values, side) for side in ("left", "right"))  # type: ignore[call-overload]
+
+    def ranks(shares: np.ndarray) -> np.ndarray:
+        running = np.pad(shares[:, order].cumsum(1), ((0, 0), (1, 0)))
+        return np.asarray((running[:, below] + running[:, through] - 1) / 2)
+
+    return ranks

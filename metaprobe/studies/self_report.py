@@ -29,15 +29,28 @@ class SelfReport:
 
 
 def agreement(
-    stated: np.ndarray, mass: np.ndarray, probe: np.ndarray, text: np.ndarray, groups: np.ndarray
+    stated: np.ndarray, mass: np.ndarray, probe: np.ndarray, text: np.ndarray, wrong: np.ndarray, groups: np.ndarray
 ) -> Estimate:
-    """The text-only score is held fixed, so that both reading the question's difficulty does not count."""
+    """The text-only score is held fixed, so that both reading the question's difficulty does not count.
+
+    A fitted probe gives some chance weight to whatever the words do follow. With no error signal at all, that alone
+    gave a significant agreement in a fifth of simulations. So words that track the signal must track errors too.
+    """
     found = decide(stats.rank_correlation(stated, probe, text, groups), "correlation")
     if stated.std() < _LEAST_SPREAD:
         return inconclusive(found, f"The model states much the same confidence, {stated.mean():.2f}, for every answer.")
     if np.median(mass) < _LEAST_MASS:
         return inconclusive(
             found, f"The model does not rate its answers: it gives a digit {np.median(mass):.1%} of the time."
+        )
+    if (
+        found.verdict == "supported"
+        and not ((truth := stats.rank_correlation(stated, ~wrong, text, groups)).low or 0) > 0
+    ):
+        return inconclusive(
+            found,
+            f"The words follow the probe, but are not shown to follow the errors (partial rank correlation {truth}), "
+            "so what they share may be noise in the probe's fit.",
         )
     return found
 
@@ -47,8 +60,9 @@ def measure(answered: Answers, signal: Signal, run: Experiment | None) -> SelfRe
     among, groups = np.isin(answered.index, asked.index), asked.groups
     said = stated_confidence(asked)
     stated, probe = said.confidence[0], -signal.scores("probe")[among]
+    text = signal.scores("text_only")[among]
     findings = {
-        "self_report_agrees": agreement(stated, said.mass[0], probe, signal.scores("text_only")[among], groups),
+        "self_report_agrees": agreement(stated, said.mass[0], probe, text, asked.wrong, groups),
         "stated.correlation": stats.rank_correlation(stated, probe, groups=groups),
         "stated.mean": positive_mean(stated, groups),
         "stated.digit_mass": positive_mean(said.mass[0], groups),

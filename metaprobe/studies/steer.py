@@ -39,7 +39,7 @@ def steer(
     Design(behavior, doses, n_controls, n_items, seed)
     direction = moved(load_direction(direction), at, layer)
     task = setup.to_answer(read_task(default_data(behavior) if data is None else data))
-    task = read_task(setup.held_out(task, direction), limit=limit, seed=seed)
+    task = setup.by_id(read_task(setup.held_out(task, direction), limit=limit, seed=seed))
     model = load(model)
     direction = check_direction(model, direction)
     with model.stage("Steering"):

@@ -1,0 +1,48 @@
+import pytest
+import torch
+
+import metaprobe as mp
+from metaprobe.causal.arms import control_arms, random_positions
+from tests import tiny
+
+QUESTION = "Where is Oslo now?"
+
+
+def drawn(prompt, at):
+    (encoded,) = mp.load(tiny.build(), tiny.tokenizer()).encode([prompt])
+    return encoded, [random_positions(encoded, at, seed) for seed in range(200)]
+
+
+def test_random_positions_cover_the_question_and_nothing_else():
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": QUESTION}]
+    _, draws = drawn(mp.Prompt(chat, "Oslo", response="Norway"), "subject")
+    start = 1 + len("[system]Be brief.") + 1 + len("[user]")  # a token for each byte, and the special ones
+    assert {p - start for (p,) in draws} == set(range(len(QUESTION))) - {QUESTION.index("o")}
+
+
+def test_random_positions_are_never_the_first_token():
+    tokenizer = tiny.tokenizer()
+    tokenizer.backend_tokenizer.post_processor = None  # no BOS, so the question starts at 0
+    (encoded,) = mp.load(tiny.build(), tokenizer).encode(["abcd"])
+    assert len(encoded.ids) == 4
+    assert {p for seed in range(50) for p in random_positions(encoded, "last", seed)} == {1, 2}
+
+
+def test_random_positions_are_as_many_as_the_target_or_none():
+    chat = [{"role": "user", "content": QUESTION}]
+    encoded, draws = drawn(chat, "closing")
+    assert {len(set(own)) for own in draws} == {len(encoded.positions("closing"))}
+    assert drawn(chat, "question")[1] == [None] * 200
+
+
+def test_every_control_has_the_doses_norm_in_both_signs():
+    x = torch.randn(40, tiny.WIDTH, generator=torch.Generator().manual_seed(0))
+    direction = mp.Direction(tiny.vector(0), 1, "subject").measured(x, (x[:, 0] > 0).numpy())
+    encoded, _ = drawn(mp.Prompt(QUESTION, "Oslo"), "subject")
+    arms = {(arm.kind, arm.draw, arm.dose): arm.edits[0][0] for arm in control_arms(direction, 0.5, [encoded], 19, 0)}
+    assert len(arms) == 2 * (1 + 19 + 19) == len({tuple(edit.vector.tolist()) for edit in arms.values()})
+    for (kind, draw, dose), edit in arms.items():
+        assert float(edit.vector.norm()) == pytest.approx(0.5 * float(x.norm(dim=1).mean()))
+        opposite = arms[kind, draw, -dose]
+        assert torch.equal(edit.vector, -opposite.vector) and edit.at == opposite.at
+        assert (edit.at == "subject") == (kind != "random_position")
