@@ -77,11 +77,12 @@ class Memory:
         self.windows: set[int | None] = set()
         self._stored: dict[int, Tensor] = {}
         self.calls = 0
+        self.only_pass = False  # no pass came before this one and none will follow, so nothing need be kept
         self._scratch: dict[tuple[Any, ...], Tensor] = {}
 
     def gather(self, new: Tensor, index: Int[Tensor, "chunk key"], role: str) -> Float[Tensor, "chunk head key d"]:
         """Store the new nodes, and fetch each chunk's. Every layer fetches into the same, already mapped, memory."""
-        pool = self._extend(new)
+        pool = rearrange(new, "1 head node d -> node head d").contiguous() if self.only_pass else self._extend(new)
         kind = (role, pool.shape[1:], pool.device, pool.dtype)
         if kind not in self._scratch or len(self._scratch[kind]) < index.numel():
             self._scratch[kind] = pool.new_empty(index.numel() * 3 // 2, *pool.shape[1:])

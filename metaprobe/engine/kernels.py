@@ -19,7 +19,8 @@ def prefers_onednn() -> bool:
 
     The choice follows the maker and not a timing, so that a machine always gives the same numbers.
     """
-    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    capabilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    name = capabilities.get("cpu_name", "")
     return "AMD" in name and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 
 

@@ -35,7 +35,7 @@ class Part:
 
 def by_row(parts: Sequence[Part], name: str) -> list[Tensor]:
     """A per-read tensor, split by row, in the order that the rows were asked for."""
-    found = {}
+    found: dict[int, Tensor] = {}
     for part in parts:
         found.update(zip(part.rows, part.tensors[name].split(part.tensors["counts"][:, 1].tolist()), strict=True))
     return [found[row] for row in range(len(found))]

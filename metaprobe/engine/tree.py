@@ -79,6 +79,8 @@ class Tree(Runner):
 
     def lay_out(self, feeds: Feeds) -> dict[str, Any]:
         self._ancestry = []
+        whole = not any(self.lengths) and all(len(feeds.get(r, ())) >= row.needed for r, row in enumerate(self.rows))
+        self.memory.only_pass = whole and self.job.max_new_tokens <= 1
         for phase in self._phases:
             rows, codes, fresh = self._branch(phase, feeds)
             numbers = phase.size - 1 + fresh.cumsum().reshape(fresh.shape)
