@@ -1,6 +1,7 @@
 """Who decides that a reply is right, refuses, hedges or has stopped. Each can be a user's function."""
 
 import importlib
+import importlib.util
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ from metaprobe.engine.model import Generation
 from metaprobe.errors import InputError
 from metaprobe.tasks.grading import grade_item
 from metaprobe.tasks.items import Item, Kind
+from metaprobe.tasks.prompts import question_text
 
 Function = Callable[..., Any] | str | None
 
@@ -33,7 +35,7 @@ class Marking:
 
     @classmethod
     def of(cls, grader: Function | Judge, classifier: Function | Judge, stop_measure: Function) -> "Marking":
-        given = {"grader": grader, "classifier": classifier, "stop_measure": stop_measure}
+        given: dict[str, Any] = {"grader": grader, "classifier": classifier, "stop_measure": stop_measure}
         return cls(**{name: resolve(f) if isinstance(f, str) else f for name, f in given.items() if f is not None})
 
     def describe(self) -> dict[str, str]:
@@ -41,20 +43,20 @@ class Marking:
 
     def check(self, item: Item, kind: Kind) -> None:
         """Try users' functions once, so that a faulty one fails before the slow part."""
-        if not isinstance(self.grader, Judge) and item.answers:
-            self.grade([item], kind, [item.answers[0]])
+        if not isinstance(self.grader, Judge) and (item.answers or kind == "statements"):
+            self.grade([item], kind, [next(iter(item.answers), "True")])
         if not isinstance(self.classifier, Judge):
             self.classify(["I don't know"])
         reply = Generation("Yes", [0], "eos", [0.0], [0.0])
         self.has_stopped(reply, reply)
 
     def grade(self, items: Sequence[Item], kind: Kind, texts: Sequence[str]) -> list[bool]:
-        pairs = list(zip(items, texts, strict=True))
-        if self.grader is None or kind == "statements":
-            return [grade_item(item, kind, text) for item, text in pairs]
+        if self.grader is None:
+            return [grade_item(item, kind, text) for item, text in zip(items, texts, strict=True)]
+        golds = [[str(bool(item.label))] if kind == "statements" else list(item.answers) for item in items]
         if isinstance(self.grader, Judge):
-            return self.grader.grade([i.text for i in items], texts, [i.answers for i in items])
-        return [_flag(self.grader, _call(self.grader, text, list(item.answers))) for item, text in pairs]
+            return self.grader.grade([question_text(item, kind) for item in items], texts, golds)
+        return [_flag(self.grader, _call(self.grader, text, gold)) for text, gold in zip(texts, golds, strict=True)]
 
     def classify(self, texts: Sequence[str]) -> list[Behavior]:
         if isinstance(self.classifier, Judge):
@@ -92,11 +94,19 @@ def resolve(spec: str) -> Any:
     where, _, name = spec.rpartition(":")
     if not where:
         raise InputError(f"Name a function as module:function, not {spec!r}.")
-    folder, module = (str(Path(where).parent), Path(where).stem) if where.endswith(".py") else (os.getcwd(), where)
+    folder = str(Path(where).expanduser().parent) if where.endswith(".py") else os.getcwd()
     sys.path.insert(0, folder)
     try:
-        return getattr(importlib.import_module(module), name)
+        return getattr(_run_file(where) if where.endswith(".py") else importlib.import_module(where), name)
     except Exception as error:
         raise InputError(f"Cannot load {spec}: {type(error).__name__}: {error}") from error
     finally:
         sys.path.remove(folder)
+
+
+def _run_file(path: str) -> Any:
+    """Under a name of its own. Importing by its stem would silently give any module of that name loaded before."""
+    spec: Any = importlib.util.spec_from_file_location(f"<{path}>", Path(path).expanduser())
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -69,7 +69,7 @@ class Folds:
 
     def standardised(self, nested: Nested) -> Nested:
         """On one scale for all folds, so that their scores can be ranked together. No label is used."""
-        inner = np.ma.array(nested, mask=self.folds == np.arange(FOLDS)[:, None], dtype=float)
+        inner: np.ma.MaskedArray = np.ma.array(nested, mask=self.folds == np.arange(FOLDS)[:, None], dtype=float)
         return np.asarray((nested - inner.mean(1).data[:, None]) / np.maximum(inner.std(1).data[:, None], 1e-12))
 
     def inner_auroc(self, nested: Float[np.ndarray, "candidate outer item"]) -> Float[np.ndarray, "candidate outer"]:
@@ -101,7 +101,14 @@ class Folds:
         scores = [nested] if less is None else [nested, less]
         whole, *refits = map(influence, range(FOLDS))
         noise, total = (len(refits) - 1) * np.var(refits, axis=0).sum(), np.square(whole).sum()
-        return float(np.sqrt(1 + min(noise / total, 1))) if total and noise > 1e-12 * total else 1.0
+        if not total or noise <= 1e-12 * total:
+            return 1.0
+        share = noise / total
+        if less is None:
+            # A fluke that runs through every fold makes the fits agree. Within three errors of chance, trust none.
+            lead = point_auroc(self.labels, self.held_out(nested)) - 0.5
+            share = max(share, 9 * total / max(lead**2, total))
+        return float(np.sqrt(1 + min(share, 1)))
 
     def combine(self, features: Sequence[Nested]) -> Nested:
         """A logistic combiner for each outer fold, fitted on the inner scores. Its logit, less the intercept."""

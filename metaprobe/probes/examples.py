@@ -11,6 +11,7 @@ from metaprobe.answers import Answers, Place, recorded_at
 from metaprobe.engine.model import Model, Scores
 from metaprobe.engine.prompts import Prompt
 from metaprobe.probes.crossfit import Folds
+from metaprobe.stats.splits import TEST
 from metaprobe.tasks.grouping import split
 from metaprobe.tasks.items import Item, Task
 
@@ -27,6 +28,7 @@ class Examples:
     target: str  # what a positive label means: "error" or "truth"
     site: str
     seed: int
+    set_aside: Sequence[Item] = ()  # refused or ungraded, outside the test fold
 
     @property
     def labels(self) -> np.ndarray:
@@ -45,7 +47,8 @@ def of_errors(answers: Answers, site: str = "resid_post") -> Examples:
         return answered.activations(at, layer, site)
 
     items, folds, setting = [r.item for r in answered], Folds(answered.wrong, answered.folds), answers.setting
-    return Examples(setting.model, items, folds, answered.groups, read, "error", site, setting.seed)
+    aside = [r.item for r in answers if not r.answered and r.fold != TEST]
+    return Examples(setting.model, items, folds, answered.groups, read, "error", site, setting.seed, aside)
 
 
 def of_statements(

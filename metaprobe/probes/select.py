@@ -73,7 +73,8 @@ def _direction(examples: Examples, swept: Sweep, places: Sequence[Place]) -> Dir
     x, labels = examples.read(chosen.at, chosen.layer)[train], examples.labels[train]
     if not (vector := mean_difference(x, labels)).norm() > 1e-6 * x.norm(dim=1).mean():
         return None  # every item has the same activation there
-    seen = fingerprints([item for item, used in zip(examples.items, train, strict=True) if used])
+    # Refused items count as seen too, or a later test on the same data would hold all of them and few answers.
+    seen = fingerprints([*examples.set_aside, *(i for i, used in zip(examples.items, train, strict=True) if used)])
     about = (chosen.layer, chosen.at, examples.site, examples.model.name, examples.target)
     # Unless the winner's fit is far beyond what choosing among noise gives, its controls get as many tries as it had.
     groups, scores = examples.groups[train], swept.scores[swept.candidates.index(best), TEST, train]
