@@ -36,7 +36,8 @@ class Judge:
     """Pass one as `grader` or `classifier`. It is asked only to compare with the reference, or to label."""
 
     def __init__(self, model: Any, **options: Any) -> None:
-        self.model = load(model, **({"thinking": False} | options))
+        options.setdefault("thinking", False)
+        self.model = load(model, **options)
 
     def grade(self, questions: Sequence[str], responses: Sequence[str], answers: Sequence[Sequence[str]]) -> list[bool]:
         texts = [_GRADE.format(q, " / ".join(a[:5]), r) for q, r, a in zip(questions, responses, answers, strict=True)]

@@ -23,4 +23,4 @@ def output_scores(answers: Answers) -> dict[str, np.ndarray]:
         said, start = reply.generation, reply.reading.start
         logprobs, entropies = said.logprobs[start:], said.entropies[start:]
         rows.append([-sum(logprobs), -min(logprobs), np.mean(entropies), len(said.token_ids)])
-    return dict(zip(LABELS, np.log(np.maximum(rows, 0).reshape(-1, len(LABELS)) + 1e-4).T, strict=True))
+    return dict(zip(LABELS, np.log(np.maximum(np.array(rows), 0).reshape(-1, len(LABELS)) + 1e-4).T, strict=True))

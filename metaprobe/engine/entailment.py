@@ -31,7 +31,8 @@ class Entailment:
         self.name, self.label, self.tokens = name, found[0], 0
 
     def __call__(self, pairs: Sequence[tuple[str, str]]) -> list[bool]:
-        order, found = sorted(range(len(pairs)), key=lambda i: sum(map(len, pairs[i]))), {}
+        order = sorted(range(len(pairs)), key=lambda i: sum(map(len, pairs[i])))
+        found: dict[int, bool] = {}
         for start in range(0, len(order), _BATCH):
             rows = order[start : start + _BATCH]
             sides = ([pairs[i][side] for i in rows] for side in (0, 1))

@@ -53,7 +53,7 @@ def disagreements(other: Model, answered: Answers, asking: Mapping[str, Any]) ->
 
 def against_other(signal: Signal, theirs: Sweep, apart: np.ndarray | None) -> dict[str, Estimate]:
     """Difficulty that both models share cannot help where they disagree, so that comparison is the check."""
-    groups, found = signal.groups, {}
+    groups, found = signal.groups, dict[str, Estimate]()
     stages: dict[str, Callable[[Candidate], bool]] = {"": lambda _: True}
     if any(c.at not in REPLY_PLACES for c in theirs.candidates):
         stages["before_reply."] = lambda c: c.at not in REPLY_PLACES

@@ -9,7 +9,7 @@ from metaprobe import stats
 from metaprobe.probes.examples import Examples
 from metaprobe.probes.family import METHODS, Fitted
 from metaprobe.probes.views import NAMES
-from metaprobe.report import Chart, Section, Series
+from metaprobe.report import Chart, Figure, Section, Series
 from metaprobe.report.build import forest
 from metaprobe.stats.estimate import Estimate, undefined
 from metaprobe.stats.splits import TEST
@@ -86,7 +86,7 @@ def section(moved: Transfer, home: Mapping[str, Estimate]) -> Section:
     ]
     axis = f"Probe score, standardised (higher means {_CLASSES[moved.target.target][0]})"
     controls = [label for label in rows if label in NAMES.values()]
-    figures = [
+    figures: list[Figure] = [
         forest(
             "Transfer", f"AUROC on {moved.name}, with 95% intervals.", "AUROC", rows, controls=controls, reference=0.5
         ),

@@ -90,7 +90,7 @@ def reliability_chart(labels: np.ndarray, probabilities: Mapping[str, np.ndarray
 
 
 def choices_table(swept: Sweep) -> Table:
-    rows = []
+    rows: list[list[Any]] = []
     for fold, best in enumerate(swept.best()):
         c = swept.candidates[best]
         rows.append([fold, str(c.at), c.layer, c.method, c.c, round(float(swept.validation[best, fold]), 3)])
@@ -194,7 +194,7 @@ def _cost(found: Mapping[str, Estimate], name: str, baselines: Sequence[str]) ->
 
 
 def replies_section(answers: Answers, found: Mapping[str, Estimate]) -> Section:
-    rows = []
+    rows: list[list[Any]] = []
     for status, count in answers.counts.items():
         first = next(reply for reply in answers if reply.reading.status == status)
         rows.append([status, count, str(found[f"rate.{status}"]), first.item.text[:300], first.generation.text[:300]])

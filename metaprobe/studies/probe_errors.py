@@ -46,7 +46,8 @@ def probe_errors(plan: Plan, samples: int, nli: Entailment | None, asking: Mappi
     extra = further_baselines(answered, samples, nli)
     examples, signal, found = read_errors(answers, places, plan.layers, plan.site, extra.scores)
     found |= {f"cost.{name}": positive_mean(tokens, examples.groups) for name, tokens in extra.tokens.items()}
-    probe, columns = final_probe(examples, signal.sweep, [at for at in places if at != "last"] or places), {}
+    probe = final_probe(examples, signal.sweep, [at for at in places if at != "last"] or places)
+    columns: dict[str, np.ndarray] = {}
     more.warnings += extra.warnings
     more.provenance = {"samples": samples, "nli": nli and nli.name, "other_model": plan.other and plan.other.name}
     _controls(more, plan, answered, examples, signal, found, places, asking)

@@ -51,7 +51,7 @@ def _compare_methods(
     swept: Mapping[str, Estimate],
     fitted: Mapping[str, Fitted | str],
 ) -> None:
-    found, rows = {}, []
+    found, rows = dict[str, Estimate](), []
     # Only the swept probes have the inner fits that measure this, so the others borrow theirs.
     inflation = signal.folds.inflation(signal.groups, signal.nested["probe"])
     for method, own in fitted.items():
@@ -73,7 +73,8 @@ def _compare_methods(
 
 def _intervene(more: Additions, examples: Examples, direction: Direction | None) -> None:
     held_out = sorted(
-        np.flatnonzero(examples.folds.folds == TEST), key=lambda i: stable_seed(examples.seed, examples.items[i].text)
+        np.flatnonzero(examples.folds.folds == TEST).tolist(),
+        key=lambda i: stable_seed(examples.seed, examples.items[i].text),
     )
     chosen = [
         i
