@@ -42,7 +42,7 @@ def coverage(name, groups, runs, told=True):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", ["mean", "rate", "rate_change", "auroc", "compare_auroc", "rank_correlation"])
 def test_intervals_cover_at_about_their_level(name, layout):
-    runs = 100 if name == "rank_correlation" else 200  # it is by far the slowest
+    runs = 200
     assert binom.ppf(0.002, runs, 0.95) / runs <= coverage(name, LAYOUTS[layout], runs) < 1
 
 
