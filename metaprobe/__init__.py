@@ -32,6 +32,10 @@ _HOMES = {
     "audit": "studies.audit",
     "steer": "studies.steer",
     "probe": "studies.probe",
+    "features": "studies.features",
+    "read_entities": "tasks.entities",
+    "load_sae": "sae.dictionary",
+    "orthogonalize": "engine.weights",
     "Result": "report",
     "load_result": "report",
 }

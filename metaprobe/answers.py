@@ -224,13 +224,14 @@ def answer(
     stop_measure: Function = None,
     record: Sequence[Place] | None = None,
     site: str = "resid_post",
+    layers: Sequence[int] | None = None,
     seed: int = 0,
 ) -> Answers:
     """Put a task to the model, and grade and label its greedy replies. Replies that the task holds are not regenerated.
 
     `behavior` picks a prompt that invites refusal, hedging or early stopping, or with None plain answers; `system` and
-    `demonstrations` replace its parts. Activations of `site` at the places in `record` are kept from the same pass;
-    others are captured when needed. `seed` sets the split.
+    `demonstrations` replace its parts. Activations of `site` at the places in `record` are kept from the same pass,
+    at `layers` or all; other places are captured when needed. `seed` sets the split.
     """
     task = read_task(task)
     given = sum(item.response is not None for item in task)
@@ -246,11 +247,12 @@ def answer(
     wanted = [*prompt_places(task), "last", "response"] if record is None else record
     # The answer's span is known only afterwards, and the reply's end is followed by the last tap.
     places = sorted((at for at in wanted if at not in ("answer", "generated", "all")), key=lambda at: at == "response")
+    where: Any = {"site": site, "layers": layers}
     with model.stage("Reading replies" if given else "Answering"):
         if given:
-            generations, recorded = _given(setting, prompts, places, site)
+            generations, recorded = _given(setting, prompts, places, where)
         else:
-            generations, recorded = model.record(prompts, places, site=site, max_new_tokens=cap, stop_ids=stop_ids)
+            generations, recorded = model.record(prompts, places, max_new_tokens=cap, stop_ids=stop_ids, **where)
     readings = read_replies(model, marking, task.items, task.kind, generations, keep_labels=bool(given))
     setting.replies.extend(map(Reply, task, prompts, generations, readings, *(x.tolist() for x in split(task, seed))))
     for i, place in enumerate(places):
@@ -285,7 +287,7 @@ def recorded_at(recorded: Activations, place: int, places: int, layer: int) -> F
 
 
 def _given(
-    setting: Setting, prompts: list[Prompt], places: list[Place], site: str
+    setting: Setting, prompts: list[Prompt], places: list[Place], where: Any
 ) -> tuple[list[Generation], Activations]:
     model, texts = setting.model, [item.response or "" for item in setting.task]
     ids = [
@@ -293,7 +295,7 @@ def _given(
         for t in texts
     ]
     scores, recorded = model.record(
-        [replace(p, response=i) for p, i in zip(prompts, ids, strict=True)], places, site=site
+        [replace(p, response=i) for p, i in zip(prompts, ids, strict=True)], places, **where
     )
     return [
         Generation(t, i, "eos", s.logprobs, s.entropies) for t, i, s in zip(texts, ids, scores, strict=True)

@@ -35,6 +35,8 @@ class Direction:
     gap: float | None = None  # the distance between the class means along it
     shuffled: Float[Tensor, "control width"] | None = field(default=None, repr=False)  # fitted to shuffled labels
     fitted_on: Sequence[str] = field(default=(), repr=False)  # hashes of the items that may not test it
+    latent: int | None = None  # its number, if it is an SAE's decoder row
+    peers: Float[Tensor, "control width"] | None = field(default=None, repr=False)  # latents of like frequency
 
     def __post_init__(self) -> None:
         vector = torch.as_tensor(self.vector).detach().to("cpu", torch.float32)
@@ -43,6 +45,11 @@ class Direction:
         length = vector.norm()
         # Dividing a unit vector again would move its last bits on every save and load.
         object.__setattr__(self, "vector", vector.clone() if abs(length - 1) < 1e-6 else vector / length)
+
+    @property
+    def toward_error(self) -> int:
+        """-1 if more of it means fewer errors, else 1."""
+        return -1 if self.target in ("truth", "known", "correct") else 1
 
     def cosine(self, other: "Direction | Tensor") -> float:
         vector = other.vector if isinstance(other, Direction) else other

@@ -59,6 +59,8 @@ def control_arms(direction: Direction, dose: float, prompts: Sequence[Encoded], 
     """Each control at both signs of the dose."""
     assert direction.shuffled is not None, "the direction has been measured"
     random = torch.from_numpy(np.random.default_rng([seed, 2]).standard_normal((k, len(direction.vector)))).float()
+    if direction.peers is not None:
+        random[: len(direction.peers)] = direction.peers[:k]
     vectors = {"random_direction": random / random.norm(dim=1, keepdim=True), "shuffled_label": direction.shuffled[:k]}
     places = [random_positions(prompt, direction.at, seed) for prompt in prompts]
     arms = []

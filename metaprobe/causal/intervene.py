@@ -41,7 +41,7 @@ def experiment(answers: Answers, direction: Direction, design: Design) -> tuple[
                 "The dose's scale and the shuffled-label controls need right and wrong answers besides those steered."
             )
         x = rest.activations(direction.at, direction.layer, direction.site)
-        labels = ~rest.wrong if direction.target == "truth" else rest.wrong
+        labels = ~rest.wrong if direction.toward_error < 0 else rest.wrong
         direction = direction.measured(x, labels, design.seed, rest.groups)
     run = run_experiment(tested, direction, design)
     return run, verdicts.findings(run) | cosines(answers.whole, direction)
@@ -51,9 +51,8 @@ def describe(run: Experiment | None, design: Design) -> dict[str, Any]:
     about: dict[str, Any] = {"behavior": design.behavior, "doses": design.signed, "controls": design.n_controls}
     if run is None:
         return about
-    direction = {
-        name: getattr(run.direction, name) for name in ("model", "target", "site", "layer", "at", "norm", "gap")
-    }
+    shown = ("model", "target", "site", "layer", "at", "norm", "gap", "latent")
+    direction = {name: getattr(run.direction, name) for name in shown}
     return about | {"direction": direction, "primary_dose": run.dose, "openings": list(run.openings)}
 
 

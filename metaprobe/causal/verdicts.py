@@ -26,11 +26,11 @@ def expected_sign(run: Experiment) -> int:
     """More error signal predicts more refusal and hedging. Stopping has no predicted sign, and takes the observed."""
     if run.design.behavior == "stopping":
         return -1 if run.swing().mean() < 0 else 1
-    return -1 if run.direction.target == "truth" else 1
+    return run.direction.toward_error
 
 
 def findings(run: Experiment) -> dict[str, Estimate]:
-    return checks(run) | _by_arm(run)
+    return checks(run) | by_arm(run)
 
 
 def checks(run: Experiment) -> dict[str, Estimate]:
@@ -45,7 +45,7 @@ def checks(run: Experiment) -> dict[str, Estimate]:
         groups,
         two_sided=behavior == "stopping",
     )
-    toward_error = -sign if run.direction.target == "truth" else sign
+    toward_error = sign * run.direction.toward_error
     ablated, patched = (toward_error * run.shift(run.arm(kind)) for kind in ("ablate", "patch"))
     removal = removal_effects(ablated, patched, run.pairs, groups)
     up, down = (run.said[run.arm("steer", dose)].flags for dose in (run.dose, -run.dose))
@@ -150,7 +150,7 @@ def _void(run: Experiment) -> str | None:
     return None
 
 
-def _by_arm(run: Experiment) -> dict[str, Estimate]:
+def by_arm(run: Experiment) -> dict[str, Estimate]:
     """Descriptions of every arm that generated, and of each dose's damage."""
     found = {f"kl.steer@{dose:+.3g}": kl for dose, kl in run.divergences.items()}
     for arm, said in run.said.items():

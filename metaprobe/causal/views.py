@@ -10,7 +10,7 @@ from metaprobe.causal.arms import CONTROLS
 from metaprobe.causal.damage import MOST_KL
 from metaprobe.causal.experiment import Experiment
 from metaprobe.probes.views import place_name
-from metaprobe.report import Chart, Section, Series, Table
+from metaprobe.report import Chart, Figure, Section, Series, Table
 from metaprobe.report.build import estimate_series, forest
 from metaprobe.stats.estimate import Estimate
 
@@ -73,6 +73,9 @@ def sections(run: Experiment, found: Findings) -> list[Section]:
         f"{read}. The primary dose, {run.dose:g}, was fixed before any effect was seen, by the damage limit "
         f"(KL {MOST_KL} on neutral text)."
     )
+    if direction.peers is not None:
+        latents = min(len(direction.peers), run.design.n_controls)
+        text += f" It is SAE latent {direction.latent}, and {latents} random directions are latents of like frequency."
     if run.gap_dose:
         text += (
             f" One gap between the class means is dose {run.gap_dose:.2f}, where the swing is {found['swing.one_gap']}."
@@ -85,7 +88,7 @@ def sections(run: Experiment, found: Findings) -> list[Section]:
     sizes = {"steering swing": found["swing"], "swing at one class-mean gap": found["swing.one_gap"]}
     sizes |= {"ablation: gap closed": found["ablation"], "patching: moved toward the donor": found["patching"]}
     margins = {f"swing less {name}": found[f"beats_random.{kind}"] for kind, name in _CONTROL_NAMES.items()}
-    figures = [
+    figures: list[Figure] = [
         _dose_curve(run, found),
         _rate_curve(run, found),
         forest("Steering, ablation and patching", "95% intervals.", f"Log-odds of {behavior}", sizes, reference=0.0),
@@ -117,7 +120,7 @@ def _dose_curve(run: Experiment, found: Findings) -> Chart:
     series = []
     for kind in CONTROLS[:0:-1]:
         shifts = [[run.shift(run.arm(kind, d, i)).mean() for i in range(run.design.n_controls)] for d in ends]
-        low, high = (np.insert(edge(shifts, axis=1), 1, 0.0) for edge in (np.min, np.max))
+        low, high = (np.insert(edge(shifts, axis=1), 1, 0.0).tolist() for edge in (np.min, np.max))
         series.append(Series(_CONTROL_NAMES[kind], [ends[0], 0, ends[1]], (), low, high, "band", "control"))
     placed = [found[f"shift.{run.arm('random_position', d).name}"] for d in ends]
     series.append(estimate_series("random positions", ends, placed, kind="points", role="control"))
@@ -196,7 +199,7 @@ def item_rows(run: Experiment) -> pd.DataFrame:
     """A row for each arm and item that it applied to."""
     rows = []
     for arm, odds in run.odds.items():
-        for i in np.flatnonzero(arm.applies):
+        for i in np.flatnonzero(arm.applies).tolist():
             item = run.answers.replies[i].item
             row = {"id": item.id, "arm": arm.name, "text": item.text, "dose": arm.dose, "log_odds": odds[i]}
             if said := run.said.get(arm):

@@ -7,12 +7,13 @@ import typer
 from metaprobe import __version__
 from metaprobe.cli.cache import cache
 from metaprobe.cli.data import data
+from metaprobe.cli.features import features
 from metaprobe.cli.report import report
 from metaprobe.cli.runs import audit, probe, steer
 from metaprobe.errors import InputError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (audit, probe, steer, data, report, cache):
+for command in (audit, probe, steer, features, data, report, cache):
     app.command()(command)
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from metaprobe.cli import options as o
-from metaprobe.defaults import DEFAULT_MODEL
+from metaprobe.defaults import ARTIFACTS, DEFAULT_MODEL
 from metaprobe.errors import InputError
 from metaprobe.store.runs import check_run_folder, new_run_folder
 
@@ -64,7 +64,7 @@ class Session:
         self.flags: Mapping[str, Any] = context.params
         self.arguments = context.obj or []
         self.out = self.flags["out"] or new_run_folder(str(context.info_name))
-        check_run_folder(self.out, ("probe", "direction"))
+        check_run_folder(self.out, ARTIFACTS)
         if self.flags["thinking"] not in (None, "on", "off"):
             raise InputError(f"--thinking is on or off, not {self.flags['thinking']!r}.")
 

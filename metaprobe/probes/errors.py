@@ -53,8 +53,7 @@ def read_errors(
 def read_direction(answers: Answers, direction: Direction) -> Signal:
     """The same, where the probe is the projection on a direction that was fitted elsewhere."""
     examples = of_errors(answers, direction.site)
-    toward_error = -1 if direction.target == "truth" else 1
-    scores = toward_error * (examples.read(direction.at, direction.layer) @ direction.vector).double().numpy()
+    scores = direction.toward_error * (examples.read(direction.at, direction.layer) @ direction.vector).double().numpy()
     nested = examples.folds.fixed(scores)[None]
     only = Candidate(direction.at, direction.layer, "direction")
     swept = Sweep(examples.folds, [only], nested, examples.folds.inner_auroc(nested))

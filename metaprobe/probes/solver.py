@@ -4,12 +4,16 @@ Each column has its own training rows, scaling, penalty and stopping point, and 
 matrix is shared, so a whole layer's folds and penalties cost a few dozen matrix products.
 """
 
+from functools import partial
+
+import numpy as np
 import torch
 from jaxtyping import Float
+from scipy.special import expit
 from torch import Tensor
-from torch.nn.functional import softplus
 
 _NEWTON_STEPS, _CG_STEPS, _HALVINGS = 40, 60, 20
+_RANK = 64
 
 
 def centred(x: Float[Tensor, "item width"]) -> Float[Tensor, "item width"]:
@@ -29,52 +33,86 @@ def fit_logistic(
 
     Returns every item's logit less the intercept, and the solution, which can `start` the next layer.
     """
-    x, y = centred(x), labels[:, None]
-    counts = masks.sum(0).clamp(min=1)
-    mean, square = x.T @ masks / counts, x.square().T @ masks / counts
-    variance = square - mean.square()
-    scale = torch.where(variance > 1e-5 * square, variance.rsqrt(), 0)  # a constant feature gets no weight
-    penalty = torch.cat([(1 / c).expand(x.shape[1], -1), torch.full_like(c, 1e-6)[None]])
+    # In numpy, whose products of this shape are as fast as torch's on Intel processors and twice as fast on AMD's.
+    given = (centred(x), labels[:, None], masks, c)
+    with np.errstate(divide="ignore", invalid="ignore"):  # in columns that have stopped, and are masked
+        logits, solution = _solve(*(t.numpy() for t in given), None if start is None else start.numpy(), tolerance)
+    return torch.from_numpy(logits), torch.from_numpy(solution)
 
-    def forward(w: Tensor) -> Tensor:
+
+def _solve(
+    x: np.ndarray, y: np.ndarray, masks: np.ndarray, c: np.ndarray, start: np.ndarray | None, tolerance: float
+) -> tuple[np.ndarray, np.ndarray]:
+    counts = np.maximum(masks.sum(0), 1)
+    mean, square = x.T @ masks / counts, np.square(x).T @ masks / counts
+    variance = square - np.square(mean)
+    scale = np.where(variance > 1e-5 * square, variance**-0.5, 0)  # a constant feature gets no weight
+    penalty = np.vstack([np.tile(1 / c, (x.shape[1], 1)), np.full_like(c, 1e-6)])
+    leading = _leading(x * scale.min(1))
+
+    def forward(w: np.ndarray) -> np.ndarray:
         raw = w[:-1] * scale
-        return x @ raw + (w[-1] - (raw * mean).sum(0))
+        return np.asarray(x @ raw + (w[-1] - _dot(raw, mean)))
 
-    def backward(r: Tensor) -> Tensor:
-        total = r.sum(0, keepdim=True)
-        return torch.cat([(x.T @ r - mean * total) * scale, total])
+    def backward(r: np.ndarray) -> np.ndarray:
+        total = r.sum(0)
+        return np.vstack([(x.T @ r - mean * total) * scale, total])
 
-    def loss(w: Tensor, z: Tensor) -> Tensor:
-        return (masks * (softplus(z) - y * z)).sum(0) + (penalty * w.square()).sum(0) / 2
+    def loss(w: np.ndarray, z: np.ndarray) -> np.ndarray:
+        each = np.maximum(z, 0) + np.log1p(np.exp(-np.abs(z))) - y * z
+        return np.asarray((masks * each).sum(0, dtype=float) + (penalty * np.square(w)).sum(0, dtype=float) / 2)
 
-    w, z = torch.zeros_like(penalty), torch.zeros_like(masks)
-    enough = tolerance * backward(masks * (0.5 - y)).norm(dim=0)
+    w, z = np.zeros_like(penalty), np.zeros_like(masks)
+    enough = tolerance * np.linalg.norm(backward(masks * (0.5 - y)), axis=0)
     if start is not None:
-        w = torch.where(loss(start, forward(start)) < loss(w, z), start, w)
+        w = np.where(loss(start, forward(start)) < loss(w, z), start, w)
         z = forward(w)
     for _ in range(_NEWTON_STEPS):
-        p = z.sigmoid()
+        p = expit(z)
         gradient = backward(masks * (p - y)) + penalty * w
-        size = gradient.norm(dim=0)
+        size = np.linalg.norm(gradient, axis=0)
         if not (active := size > enough).any():
             break
         curvature = masks * p * (1 - p)
         # Conjugate gradients, only as far as this step deserves.
-        step, residual = torch.zeros_like(w), -gradient * active
-        search, energy = residual.clone(), residual.square().sum(0)
-        goal = torch.maximum(0.1 * size, enough / 2).square()
+        precondition = partial(_precondition, *leading, curvature.sum(0), c)
+        step, residual = np.zeros_like(w), -gradient * active
+        search = precondition(residual)
+        energy, goal = _dot(residual, search), np.square(np.maximum(0.1 * size, enough / 2))
         for _ in range(_CG_STEPS):
-            if not (going := energy > goal).any():
+            if not (going := _dot(residual, residual) > goal).any():
                 break
             bent = backward(curvature * forward(search)) + penalty * search
-            length = torch.where(going, energy / (search * bent).sum(0), 0)
+            length = np.where(going, energy / _dot(search, bent), 0)
             step, residual = step + length * search, residual - length * bent
-            energy, before = residual.square().sum(0), energy
-            search = torch.where(going, residual + energy / before * search, 0)
-        move, length, current = forward(step), torch.ones_like(c), loss(w, z)
+            eased = precondition(residual)
+            energy, before = _dot(residual, eased), energy
+            search = eased * going + np.where(going, energy / before, 0) * search
+        move, length, current = forward(step), np.ones_like(c), loss(w, z)
         for _ in range(_HALVINGS):
             if not (worse := loss(w + length * step, z + length * move) > current * (1 + 1e-6)).any():
                 break
-            length = torch.where(worse, length / 2, length)
+            length = np.where(worse, length / 2, length)
         w, z = w + length * step, z + length * move
     return z - w[-1], w
+
+
+def _dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.asarray(np.einsum("ij,ij->j", a, b))
+
+
+def _leading(x: Float[np.ndarray, "item width"]) -> tuple[np.ndarray, np.ndarray]:
+    """Roughly, the directions of most variance and that variance, least first: what slows the solver."""
+    basis = np.linalg.qr(x.T @ (x @ x[:: max(len(x) // _RANK, 1)][:_RANK].T))[0]
+    projected = x @ basis
+    spectrum, rotation = np.linalg.eigh(projected.T @ projected / len(x))
+    return basis @ rotation, np.maximum(spectrum, 0)
+
+
+def _precondition(
+    basis: np.ndarray, spectrum: np.ndarray, curvature: np.ndarray, c: np.ndarray, residual: np.ndarray
+) -> np.ndarray:
+    """An approximate inverse of each column's Hessian. It sets how fast the solution is reached, and not where."""
+    along = curvature * spectrum[:, None] + 1 / c
+    weights = residual[:-1] / along[0] + basis @ ((basis.T @ residual[:-1]) * (1 / along - 1 / along[0]))
+    return np.vstack([weights, residual[-1] / np.maximum(curvature, 1e-6)])

@@ -2,6 +2,18 @@
 
 from metaprobe.report.figure import Chart, Figure, Forest, Heatmap, Series
 from metaprobe.report.result import Result, Saveable, load_result
-from metaprobe.report.section import Section, Table
+from metaprobe.report.section import Highlights, Section, Table
 
-__all__ = ["Chart", "Figure", "Forest", "Heatmap", "Result", "Saveable", "Section", "Series", "Table", "load_result"]
+__all__ = [
+    "Chart",
+    "Figure",
+    "Forest",
+    "Heatmap",
+    "Highlights",
+    "Result",
+    "Saveable",
+    "Section",
+    "Series",
+    "Table",
+    "load_result",
+]

@@ -8,7 +8,7 @@ from dataclasses import fields, is_dataclass
 from typing import TYPE_CHECKING, Any, get_args
 
 from metaprobe.report.figure import Chart, Figure, Forest, Heatmap, Series
-from metaprobe.report.section import Section, Table
+from metaprobe.report.section import Highlights, Section, Table
 from metaprobe.stats.estimate import Estimate, Verdict
 
 if TYPE_CHECKING:
@@ -81,7 +81,11 @@ def _estimate(stored: dict[str, Any]) -> Estimate:
 def _section(stored: dict[str, Any]) -> Section:
     figures = [_figure(entry) for entry in stored.get("figures", [])]
     tables = [_build(Table, entry) for entry in stored.get("tables", [])]
-    return _build(Section, stored, figures=figures, tables=tables)
+    highlights = [
+        _build(Highlights, entry, lines=[[(str(token), float(x)) for token, x in line] for line in entry["lines"]])
+        for entry in stored.get("highlights", [])
+    ]
+    return _build(Section, stored, figures=figures, tables=tables, highlights=highlights)
 
 
 def _figure(stored: dict[str, Any]) -> Figure:

@@ -21,10 +21,29 @@ class Table:
 
 
 @dataclass(frozen=True)
+class Highlights:
+    """Lines of tokens, each token shaded by its value. `link` is an https address for the title."""
+
+    title: str
+    caption: str
+    lines: Sequence[Sequence[tuple[str, float]]]
+    link: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.link is not None and not self.link.startswith("https://"):
+            raise ValueError(f"A link must be an https address, not {self.link!r:.40}.")
+
+    @property
+    def peak(self) -> float:
+        return max((float(value) for line in self.lines for _, value in line), default=0.0)
+
+
+@dataclass(frozen=True)
 class Section:
-    """Blank lines in `text` separate paragraphs. Figures come before tables."""
+    """Blank lines in `text` separate paragraphs. Figures come first, then tables, then highlights."""
 
     title: str
     text: str = ""
     figures: Sequence[Figure] = ()
     tables: Sequence[Table] = ()
+    highlights: Sequence[Highlights] = ()

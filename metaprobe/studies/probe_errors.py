@@ -26,7 +26,8 @@ from metaprobe.probes.transfer import transfer
 from metaprobe.report import Result, Section
 from metaprobe.stats.estimate import Estimate, undefined
 from metaprobe.stats.means import positive_mean
-from metaprobe.studies.probe_parts import Additions, Plan
+from metaprobe.studies.parts import Additions
+from metaprobe.studies.probe_parts import Plan, add_robustness, add_transfer
 
 
 def probe_errors(plan: Plan, samples: int, nli: Entailment | None, asking: Mapping[str, Any]) -> Result:
@@ -40,7 +41,7 @@ def probe_errors(plan: Plan, samples: int, nli: Entailment | None, asking: Mappi
     answers, more = answer(plan.model, plan.task, **recording, **asking), Additions()
     if reason := of_errors(answers).obstacle:
         more.findings = {"auroc.transfer": undefined(reason)} if plan.test else {}
-        return more.to(error_result(answers, None, unfitted(reason), None), plan)
+        return more.to(error_result(answers, None, unfitted(reason), None))
 
     answered = answers.answered
     extra = further_baselines(answered, samples, nli)
@@ -56,10 +57,10 @@ def probe_errors(plan: Plan, samples: int, nli: Entailment | None, asking: Mappi
         more.add(findings, [section])
     if plan.test:
         _transfer(more, answer(plan.model, plan.test, **recording, **asking), examples, signal, found)
-    more.add_robustness(plan, examples, signal, places[-1], _claimed_logits(answered, extra.scores))
+    add_robustness(more, plan, examples, signal, places[-1], _claimed_logits(answered, extra.scores))
     more.sections.append(Section("What would abstaining buy?", "", [risk_chart(signal)]))
     result = error_result(answers, signal, found, probe)
-    return more.to(replace(result, items=_with_scores(result.items, answers, probe, columns)), plan)
+    return more.to(replace(result, items=_with_scores(result.items, answers, probe, columns)))
 
 
 def _controls(
@@ -94,7 +95,7 @@ def _transfer(more: Additions, test: Answers, examples: Examples, signal: Signal
         method or "probe": fit_folds(examples, signal.sweep, method) for method in (None, "logistic", "mass_mean")
     }
     moved = transfer(examples, of_errors(test, examples.site), name, fitted, output_scores(test.answered))
-    more.add_transfer(moved, home, test.to_frame())
+    add_transfer(more, moved, home, test.to_frame())
 
 
 def _claimed_logits(answered: Answers, scores: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

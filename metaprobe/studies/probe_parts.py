@@ -1,8 +1,7 @@
 """What the truth and error halves of `metaprobe probe` share."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -12,8 +11,8 @@ from metaprobe.engine.model import Model
 from metaprobe.probes import reliability, topics, transfer
 from metaprobe.probes.examples import Examples
 from metaprobe.probes.signal import Signal
-from metaprobe.report import Result, Section
 from metaprobe.stats.estimate import Estimate
+from metaprobe.studies.parts import Additions
 from metaprobe.tasks.items import Task
 
 
@@ -29,43 +28,17 @@ class Plan:
     other: Model | None
 
 
-@dataclass
-class Additions:
-    """What a study adds to a probe's own result."""
+def add_transfer(more: Additions, moved: transfer.Transfer, home: Mapping[str, Estimate], frame: pd.DataFrame) -> None:
+    """`frame` has a row for each test item, scored or not."""
+    more.add(moved.findings, [transfer.section(moved, home)])
+    more.provenance["test_data"] = moved.name
+    more.sentences["auroc.transfer"] = transfer.sentence(moved)
+    scores = dict(zip((item.id for item in moved.target.items), moved.scores, strict=True))
+    more.rows.append(frame.assign(**{"arm": "transfer", "score.probe": frame["id"].map(scores)}))
 
-    findings: dict[str, Estimate] = field(default_factory=dict)
-    sentences: dict[str, str] = field(default_factory=dict)  # by the finding that each states
-    sections: list[Section] = field(default_factory=list)
-    rows: list[pd.DataFrame] = field(default_factory=list)
-    provenance: dict[str, Any] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
 
-    def add(self, findings: Mapping[str, Estimate], sections: Sequence[Section]) -> None:
-        self.findings |= findings
-        self.sections += sections
-
-    def add_transfer(self, moved: transfer.Transfer, home: Mapping[str, Estimate], frame: pd.DataFrame) -> None:
-        """`frame` has a row for each test item, scored or not."""
-        self.add(moved.findings, [transfer.section(moved, home)])
-        self.sentences["auroc.transfer"] = transfer.sentence(moved)
-        scores = dict(zip((item.id for item in moved.target.items), moved.scores, strict=True))
-        self.rows.append(frame.assign(**{"arm": "transfer", "score.probe": frame["id"].map(scores)}))
-
-    def add_robustness(
-        self, plan: Plan, examples: Examples, signal: Signal, at: Place, logits: Mapping[str, np.ndarray]
-    ) -> None:
-        self.add(*topics.across_topics(examples, at, plan.layers))
-        self.add(*reliability.compare(examples, signal.sweep, logits))
-
-    def to(self, result: Result, plan: Plan) -> Result:
-        sentences = dict(zip(result.headline, result.summary, strict=True)) | self.sentences
-        return replace(
-            result,
-            provenance=result.provenance | self.provenance | {"test_data": plan.test and plan.test.name},
-            findings=result.findings | self.findings,
-            summary=list(sentences.values()),
-            headline=list(sentences),
-            sections=[*result.sections[:1], *self.sections, *result.sections[1:]],
-            items=pd.concat([result.items, *self.rows], ignore_index=True),
-            warnings=[*result.warnings, *self.warnings],
-        )
+def add_robustness(
+    more: Additions, plan: Plan, examples: Examples, signal: Signal, at: Place, logits: Mapping[str, np.ndarray]
+) -> None:
+    more.add(*topics.across_topics(examples, at, plan.layers))
+    more.add(*reliability.compare(examples, signal.sweep, logits))

@@ -16,7 +16,8 @@ from metaprobe.probes.transfer import transfer
 from metaprobe.report import Result, Section, Table
 from metaprobe.stats.estimate import Estimate, undefined, widen
 from metaprobe.stats.splits import TEST, stable_seed
-from metaprobe.studies.probe_parts import Additions, Plan
+from metaprobe.studies.parts import Additions
+from metaprobe.studies.probe_parts import Plan, add_robustness, add_transfer
 
 
 def probe_truth(plan: Plan) -> Result:
@@ -37,11 +38,11 @@ def probe_truth(plan: Plan) -> Result:
         moved = transfer(
             examples, target, plan.test.name, {"probe": fit_folds(examples, signal.sweep)} | fitted, baseline
         )
-        more.add_transfer(moved, found, truth.statement_frame(plan.test))
+        add_transfer(more, moved, found, truth.statement_frame(plan.test))
         more.warnings += [f"{plan.test.name}: {note}" for note in plan.test.notes]
-    more.add_robustness(plan, examples, signal, places[-1], {"p_true": signal.scores("p_true")})
+    add_robustness(more, plan, examples, signal, places[-1], {"p_true": signal.scores("p_true")})
     _intervene(more, examples, probe.direction)
-    return more.to(truth.result(plan.task, examples, signal, found, probe), plan)
+    return more.to(truth.result(plan.task, examples, signal, found, probe))
 
 
 def _compare_methods(

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from metaprobe.defaults import ARTIFACTS
 from metaprobe.direction import Direction
 from metaprobe.engine.model import Model
 from metaprobe.errors import InputError
@@ -11,7 +12,6 @@ from metaprobe.store.runs import check_run_folder
 from metaprobe.tasks.grouping import unseen
 from metaprobe.tasks.items import Task
 
-ARTIFACTS = ("probe", "direction")
 _MOSTLY = 0.8
 
 

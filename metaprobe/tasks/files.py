@@ -30,13 +30,7 @@ def read_file(path: Path, mapped: Columns, encoding: str, source: str | None = N
     name, suffix = split_name(source)
     if suffix and suffix not in SUFFIXES:
         raise InputError(f"{source}: cannot read {suffix} files. Save it as CSV, TSV, JSON, JSONL, Parquet or xlsx.")
-    try:
-        check_bytes(source, path.stat().st_size)
-        with gzip.open(path) if source.lower().endswith(".gz") else path.open("rb") as stream:
-            data = stream.read(limits.MAX_BYTES + 1)
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"Cannot read {source}: {getattr(error, 'strerror', None) or error}.") from None
-    check_bytes(source, len(data))
+    data = _read_bytes(path, source)
     if suffix == ".parquet":
         return _read_parquet(source, name, data)
     if suffix == ".xlsx":
@@ -45,6 +39,21 @@ def read_file(path: Path, mapped: Columns, encoding: str, source: str | None = N
     if "json" in suffix or (suffix in ("", ".txt") and re.match(r"\s*(\[\s*)?\{", text)):
         return tabulate(source, name, _json_records(source, text, mapped))
     return read_delimited(source, name, text, mapped, tabs=suffix in (".tsv", ".tab"))
+
+
+def read_text(path: Path, encoding: str) -> str:
+    return _decode(str(path), _read_bytes(path, str(path)), encoding)
+
+
+def _read_bytes(path: Path, source: str) -> bytes:
+    try:
+        check_bytes(source, path.stat().st_size)
+        with gzip.open(path) if source.lower().endswith(".gz") else path.open("rb") as stream:
+            data: bytes = stream.read(limits.MAX_BYTES + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"Cannot read {source}: {getattr(error, 'strerror', None) or error}.") from None
+    check_bytes(source, len(data))
+    return data
 
 
 def _decode(source: str, data: bytes, encoding: str) -> str:

@@ -43,7 +43,7 @@ def read_task(
     if limit is not None and limit < 1:
         raise InputError(f"--limit must be 1 or more, not {limit}.")
     mapped = parse_columns(columns)
-    sources = _sources(source)
+    sources = sources_of(source)
     tasks = [_read(each, mapped, group, encoding, several=len(sources) > 1) for each in sources]
     task = tasks[0] if len(tasks) == 1 else _merge(tasks, sources)
     if limit is None or limit >= len(task):
@@ -54,10 +54,10 @@ def read_task(
     return replace(task, items=tuple(task[index] for index in sorted(order[:limit])), notes=(*task.notes, note))
 
 
-def _sources(source: Any) -> list[Any]:
+def sources_of(source: Any) -> list[Any]:
     """The separate sources that an argument names."""
     if isinstance(source, list | tuple) and source and not isinstance(source[0], Mapping | Item):
-        return [each for part in source for each in _sources(part)]
+        return [each for part in source for each in sources_of(part)]
     if not isinstance(source, str | os.PathLike):
         return [source]
     name = os.path.expanduser(source)
@@ -65,7 +65,7 @@ def _sources(source: Any) -> list[Any]:
         if name in bundled.NAMES:
             return [bundled.load(name)]
         if "," in name.strip(", ") and not os.path.exists(name):
-            return _sources([part.strip() for part in name.split(",") if part.strip()])
+            return sources_of([part.strip() for part in name.split(",") if part.strip()])
     if os.path.isfile(run := os.path.join(name, "items.parquet")):
         return [Path(run)]
     if os.path.exists(name) and not os.path.isdir(name):
@@ -91,7 +91,7 @@ def _read(source: Any, mapped: Columns, group: str | None, encoding: str, severa
         if mapped:
             task = replace(task, notes=(*task.notes, f"--columns does not apply to {task.name}."))
     else:
-        table = _table(source, mapped, encoding)
+        table = read_table(source, mapped, encoding)
         if group and table.has(group):
             mapped, group = mapped | {"group": (group,)}, None
         elif group and table.rows and key(group) not in FIELDS:
@@ -102,7 +102,7 @@ def _read(source: Any, mapped: Columns, group: str | None, encoding: str, severa
     return _regroup(task, key(group)) if group else task
 
 
-def _table(source: Any, mapped: Columns, encoding: str) -> Table:
+def read_table(source: Any, mapped: Columns, encoding: str) -> Table:
     if isinstance(source, Path):
         return read_file(source, mapped, encoding)
     if isinstance(source, str):

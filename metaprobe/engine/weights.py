@@ -1,0 +1,76 @@
+"""Removing a direction from a copy of the weights."""
+
+import copy
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from metaprobe.engine.edits import Ablate
+from metaprobe.engine.load import load
+from metaprobe.engine.model import Model
+from metaprobe.engine.sites import Anatomy, hooks, inference
+from metaprobe.errors import InputError
+
+
+def removal(vector: Tensor) -> list[Ablate]:
+    """The hooks that `orthogonalize` equals: nothing that writes to the residual stream writes along `vector`."""
+    return [Ablate(vector, 0, site="resid_pre"), Ablate(vector, site="attn_out"), Ablate(vector, site="mlp_out")]
+
+
+def orthogonalize(model: Model, direction: Any) -> Model:
+    """A copy of the model whose embeddings, attention and MLPs cannot write along a `Direction` or vector.
+
+    The copy is checked against ablation by hooks. A model where no such edit exists is refused.
+    """
+    vector = torch.as_tensor(getattr(direction, "vector", direction)).detach().float().cpu()
+    probe = ["A short line of text."]
+    expected = model.logits(probe, removal(vector))
+    module, unit = copy.deepcopy(model.module), vector / vector.norm()
+    head = module.get_output_embeddings()
+    head.weight = nn.Parameter(head.weight.detach().clone())  # a tied unembedding must go on reading the direction
+    module.config.tie_word_embeddings = False
+    for writer in _writers(Anatomy(module), model.name):
+        for name, weight in writer.named_parameters():
+            rows = weight.data.T if isinstance(writer, nn.Linear) and name == "weight" else weight.data
+            along = unit.to(rows.device)
+            rows.copy_(rows.float() - (rows.float() @ along)[..., None] * along)
+    edited = load(module, model.tokenizer, thinking=model.thinking)
+    edited.name = f"{model.name}, orthogonalised"
+    tolerance = max(1e-3, 16 * torch.finfo(module.dtype).eps)
+    if (edited.logits(probe) - expected).norm() > tolerance * expected.norm():
+        raise _refusal(model.name)
+    return edited
+
+
+def _writers(anatomy: Anatomy, name: str) -> list[nn.Module]:
+    """The embeddings, and in each branch the matrix whose output is the branch's."""
+    outputs: dict[nn.Module, Tensor] = {}
+    branches = [anatomy.branch(site, n) for site in ("attn_out", "mlp_out") for n in range(len(anatomy.blocks))]
+    matrices = {b: [m for m in b.modules() if type(m).__name__ in ("Linear", "Conv1D")] for b in branches}
+
+    def keep(part: nn.Module, x: Tensor) -> Tensor:
+        outputs[part] = x.clone()
+        return x
+
+    with hooks() as hook, inference(anatomy.module):
+        for part in {*branches, *(m for own in matrices.values() for m in own)}:
+            hook.after(part, partial(keep, part))
+        anatomy.module(input_ids=torch.arange(3, 7, device=anatomy.device)[None], use_cache=False)
+    found: list[nn.Module] = [
+        m for m in anatomy.module.modules() if isinstance(m, nn.Embedding) and m.embedding_dim == anatomy.width
+    ]
+    for branch, own in matrices.items():
+        last = [m for m in outputs if m in own and torch.equal(outputs[m].flatten(), outputs[branch].flatten())]
+        if not last:
+            raise _refusal(name)
+        found.append(last[-1])
+    return found
+
+
+def _refusal(name: str) -> InputError:
+    return InputError(
+        f"The weights of {name} cannot be orthogonalised: something other than a plain matrix, such as a norm or an "
+        "adapter, writes to its residual stream. Use mp.Ablate at attn_out and mlp_out, which has the intended effect."
+    )

@@ -1,0 +1,1 @@
+"""Reading a signal from the latents of a sparse autoencoder."""

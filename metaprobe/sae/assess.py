@@ -1,0 +1,61 @@
+"""The best latents on held-out items, beside a permutation null, a dense probe and the usual confounds."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from metaprobe import stats
+from metaprobe.probes.estimators import LogisticProbe
+from metaprobe.sae import search
+from metaprobe.sae.scan import CANDIDATES, TOP, Latent, Ranking
+from metaprobe.sae.subjects import Subject
+from metaprobe.stats.estimate import Estimate, inconclusive, undefined
+
+HEADLINES = {"known": "separation.known", "unknown": "separation.unknown", "uncertainty": "auroc.uncertainty"}
+
+
+def not_found(name: str, reason: str) -> dict[str, Estimate]:
+    return {HEADLINES[name]: inconclusive(undefined(reason), reason)}
+
+
+def is_positive(latent: Latent) -> bool:
+    return latent.target in ("known", "error")
+
+
+def assess(name: str, ranking: Ranking, subject: Subject) -> dict[str, Estimate]:
+    if not ranking.latents:
+        return not_found(name, "No latent that may be used leans the same way in every type.")
+    contrast, best, test = subject.contrast, ranking.latents[0], subject.contrast.test
+    labels, groups = contrast.labels[test], contrast.groups[test]
+    null = stats.rank_test(best.score, np.maximum(ranking.null, 0), int(contrast.train.sum()))
+    dense = _dense(subject, best.layer)
+    found = {f"null.{name}": null, f"auroc.{name}.dense": stats.auroc(labels, dense[test], groups)}
+    for rank, latent in enumerate(ranking.latents[:TOP], 1):
+        found[f"auroc.{name}.top{rank}"] = stats.auroc(labels == is_positive(latent), latent.values[test], groups)
+        for confound, own in subject.confounds.items():
+            found[f"correlation.{name}.top{rank}.{confound}"] = stats.rank_correlation(
+                latent.values[test], own[test], groups=groups
+            )
+    if name == "uncertainty":
+        return {HEADLINES[name]: search.verdict(found[f"auroc.{name}.top1"], null, "auroc", chance=0.5)} | found
+
+    def separation(fires: np.ndarray) -> Mapping[str, Estimate]:
+        return search.held_out_separation(contrast, fires, is_positive(best))
+
+    fires = np.stack([latent.values > search.FIRES for latent in ranking.latents[:CANDIDATES]], axis=1)
+    by_type, key = dict(separation(fires[:, 0])), HEADLINES[name]
+    found = {key: search.verdict(by_type.pop(""), null, "rate")} | found
+    found |= {f"{key}.type.{kind}": estimate for kind, estimate in by_type.items()}
+    found |= {f"{key}.top{rank}": separation(own)[""] for rank, own in enumerate(fires.T[:TOP], 1)}
+    found[f"{key}.together"] = separation(fires[:, search.together(contrast, fires, is_positive(best))].any(1))[""]
+    return found | {f"{key}.dense": separation((dense > 0) == is_positive(best))[""]}
+
+
+def _dense(subject: Subject, layer: int) -> np.ndarray:
+    """A logistic probe on the same activations and items, with its threshold where the two classes weigh alike."""
+    contrast, x = subject.contrast, subject.read(layer).numpy()
+    train = contrast.train & np.isin(contrast.types, contrast.used_types)
+    share = contrast.labels[train].mean()
+    return np.asarray(
+        LogisticProbe().fit(x[train], contrast.labels[train]).decision_function(x) - np.log(share / (1 - share))
+    )

@@ -1,0 +1,108 @@
+"""A sae-lens SAE, with what its metadata says about where and how to apply it."""
+
+import re
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from scipy import sparse
+from torch import Tensor
+
+from metaprobe.engine.model import Model
+from metaprobe.errors import InputError
+
+_HOOK = re.compile(r"blocks\.(\d+)\.hook_(resid_pre|resid_post|attn_out|mlp_out)")
+_ROWS = 512  # encoded at once: a dense batch of a million latents must fit in memory
+
+
+class SAE:
+    """Takes and returns the model's raw activations. Make one with `mp.load_sae`; `.module` is sae-lens's own."""
+
+    def __init__(self, module: Any, name: str, model: Model) -> None:
+        self.module, self.name, about = module, name, module.cfg.metadata
+        if not (hook := _HOOK.fullmatch(str(about.hook_name))) or about.hook_head_index is not None:
+            raise InputError(
+                f"The SAE {name} reads {about.hook_name!r}. Only a block's resid_pre, resid_post, attn_out or mlp_out "
+                "can be used."
+            )
+        if hasattr(module.cfg, "d_out"):
+            raise InputError(f"{name} is a transcoder, which does not rebuild its own input. Give an SAE.")
+        if module.cfg.d_in != model.width:
+            raise InputError(f"The SAE {name} has width {module.cfg.d_in}, but {model.name} has width {model.width}.")
+        self.site, self.size = hook[2], int(module.cfg.d_sae)
+        self.layer = model.layers(int(hook[1]), self.site)[0]
+        # TransformerLens centres what blocks write only where a LayerNorm would remove the mean anyway.
+        asked = (about.model_from_pretrained_kwargs or {}).get("center_writing_weights")
+        self.centred = bool(asked) and any(isinstance(m, torch.nn.LayerNorm) for m in model.module.modules())
+        tokenizer = model.tokenizer
+        missing = about.prepend_bos and tokenizer.bos_token and tokenizer("a").input_ids[0] != tokenizer.bos_token_id
+        self.lead: str = tokenizer.bos_token if missing else ""  # what plain text must start with
+        self.made_for: str | None = about.model_name
+
+    def __repr__(self) -> str:
+        return f"SAE({self.name!r}, site={self.site!r}, layer={self.layer}, latents={self.size})"
+
+    @torch.no_grad()
+    def encode(self, x: Float[Tensor, "item width"]) -> Float[Tensor, "item latent"]:
+        found: Tensor = self.module.encode((x - self._offset(x)).to(self.module.device))
+        return found.to_dense().float().cpu()
+
+    def encode_sparse(self, x: Float[Tensor, "item width"]) -> sparse.csr_array:
+        return sparse.vstack([sparse.csr_array(self.encode(rows).numpy()) for rows in x.split(_ROWS)], format="csr")
+
+    def reconstruct(self, x: Float[Tensor, "item width"]) -> Float[Tensor, "item width"]:
+        return torch.cat([self._decode(self.encode(rows)) + self._offset(rows) for rows in x.split(_ROWS)])
+
+    def shift(self, x: Float[Tensor, "item width"], latent: int, value: float) -> Float[Tensor, "item width"]:
+        """What to add to `x` to set one latent to `value`, keeping the others and the reconstruction error."""
+        before = self._decode(self.encode(x))
+        latents = self.encode(x)  # a normalising SAE decodes once for each encoding
+        latents[:, latent] = value
+        return self._decode(latents) - before
+
+    def directions(self, latents: Sequence[int]) -> Float[Tensor, "latent width"]:
+        """Their decoder rows, at unit length."""
+        return torch.nn.functional.normalize(self.module.W_dec[list(latents)].detach().float().cpu(), dim=1)
+
+    def link(self, latent: int) -> str | None:
+        page = self.module.cfg.metadata.neuronpedia_id
+        return f"https://www.neuronpedia.org/{page}/{latent}" if page else None
+
+    def save(self, folder: str | Path) -> Path:
+        """In sae-lens's format."""
+        return Path(self.module.save_model(folder)[0]).parent
+
+    @torch.no_grad()
+    def _decode(self, latents: Tensor) -> Tensor:
+        found: Tensor = self.module.decode(latents.to(self.module.device, self.module.dtype))
+        return found.float().cpu()
+
+    def _offset(self, x: Tensor) -> Tensor | float:
+        return x.mean(-1, keepdim=True) if self.centred else 0.0
+
+
+def load_sae(source: Any, model: Model) -> SAE:
+    """From a sae-lens folder, a published `release:id`, or a sae-lens object; checked against `model`."""
+    if not isinstance(source, str | Path):
+        return SAE(source.module, source.name, model) if isinstance(source, SAE) else SAE(source, "in memory", model)
+    import sae_lens
+
+    folder, name = Path(source).expanduser(), str(source)
+    release, _, sae_id = name.partition(":")
+    if not folder.is_dir() and not sae_id:
+        raise InputError(f"There is no SAE folder {name}. Name a published one as release:id.")
+    options = {"device": model.describe()["device"], "dtype": "float32"}
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"\s*This SAE has non-empty")  # about centring, which `SAE` does
+            if folder.is_dir():
+                module = sae_lens.SAE.load_from_disk(folder / "sae" if (folder / "sae").is_dir() else folder, **options)
+            else:
+                module = sae_lens.SAE.from_pretrained(release, sae_id, **options)
+    except Exception as error:  # sae-lens's loaders raise many kinds
+        cause = str(error).strip().partition("\n")[0][:300]
+        raise InputError(f"Cannot load the SAE {name}: {cause}") from error
+    return SAE(module.eval(), name, model)

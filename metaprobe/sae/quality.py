@@ -1,0 +1,71 @@
+"""How well an SAE describes the activations that it is about to be used on."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from metaprobe import stats
+from metaprobe.engine.edits import Patch
+from metaprobe.engine.model import Model
+from metaprobe.engine.prompts import Prompt
+from metaprobe.sae.dictionary import SAE
+from metaprobe.stats.estimate import Estimate
+from metaprobe.stats.inputs import bootstrap
+from metaprobe.stats.means import positive_mean
+
+LEAST_VARIANCE, MOST_LOSS, MOST_DEAD = 0.6, 0.5, 0.5
+_SPLICED = 24  # passages
+
+
+def read_passages(model: Model, texts: Sequence[str], site: str, layer: int) -> list[Float[Tensor, "token width"]]:
+    """Every token but the first, whose norm can be a hundred times the others'."""
+    with model.stage("Reading ordinary text"):
+        return [own[1:, 0] for own in model.capture(texts, layer, "prompt", site)]
+
+
+def fidelity(sae: SAE, x: Float[Tensor, "token width"], groups: np.ndarray) -> dict[str, Estimate]:
+    inputs = x - x.mean(1, keepdim=True) if sae.centred else x
+    error, spread = (v.double().square().sum(1).numpy() for v in (x - sae.reconstruct(x), inputs - inputs.mean(0)))
+    return {
+        "variance_explained": bootstrap(lambda w: 1 - w @ error / (w @ spread), len(x), groups, tested=False),
+        "l0": positive_mean(np.diff(sae.encode_sparse(x).indptr), groups),
+    }
+
+
+def spliced_loss(model: Model, sae: SAE, texts: Sequence[str], states: Sequence[Tensor]) -> dict[str, Estimate]:
+    """The loss in nats a token, and its rise when the reconstruction replaces the activation."""
+    texts, states = texts[:_SPLICED], states[:_SPLICED]
+    prompts = [Prompt(text) for text in texts]
+    edits = [[Patch([sae.reconstruct(x)], sae.layer, range(1, len(x) + 1), site=sae.site)] for x in states]
+    with model.stage("Splicing the SAE in"):
+        scored = model.score(prompts, [(), edits], last=[len(x) for x in states])
+    clean, spliced = (-np.concatenate([s.logprobs for s in arm]) for arm in scored)
+    groups = np.repeat(np.arange(len(states)), [len(x) for x in states])
+    return {"loss": positive_mean(clean, groups), "loss_added": replace(stats.mean(spliced - clean, groups), p=None)}
+
+
+def assess(
+    model: Model, sae: SAE, texts: Sequence[str], states: Sequence[Tensor], task: Tensor, groups: np.ndarray
+) -> dict[str, Estimate]:
+    """On passages and task items that it was not trained on."""
+    passage = np.repeat(np.arange(len(states)), [len(x) for x in states])
+    found = {f"{name}.text": e for name, e in fidelity(sae, torch.cat(list(states)), passage).items()}
+    found |= {f"{name}.task": e for name, e in fidelity(sae, task, groups).items()}
+    return found | spliced_loss(model, sae, texts, states)
+
+
+def complaints(found: Mapping[str, Estimate]) -> list[str]:
+    said = [
+        f"it explains {value:.0%} of the variance on {where}"
+        for name, where in (("text", "ordinary text"), ("task", "the task"))
+        if (value := found[f"variance_explained.{name}"].value) is not None and value < LEAST_VARIANCE
+    ]
+    if (added := found["loss_added"].value or 0) > MOST_LOSS:
+        said.append(f"splicing it in adds {added:.2f} nats to the loss")
+    if (dead := found["dead"].value or 0) > MOST_DEAD:
+        said.append(f"{dead:.0%} of its latents never fired")
+    return said

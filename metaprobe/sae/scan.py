@@ -1,0 +1,126 @@
+"""One SAE's best latents, with all that is later said of them, so that the SAE can be let go."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+from torch import Tensor
+
+from metaprobe.direction import SHUFFLES
+from metaprobe.engine.model import Model
+from metaprobe.sae import search
+from metaprobe.sae.dictionary import SAE
+from metaprobe.sae.subjects import Subject
+
+TOP, CANDIDATES, EXAMPLES = 3, 30, 5
+_CONTEXT = 12  # tokens shown on each side of the strongest
+Line = list[tuple[str, float]]
+
+
+@dataclass(frozen=True, eq=False)
+class Latent:
+    target: str  # what it fires on: "known", "unknown", "error" or "correct"
+    sae: int  # which of those searched
+    layer: int
+    index: int
+    score: float  # on the training items
+    values: np.ndarray  # on every item of its subject
+    frequency: float  # on ordinary text
+    peers: Sequence[int]
+    vectors: Tensor  # its unit decoder row, then its peers'
+    link: str | None
+    examples: Sequence[Line]
+
+
+@dataclass(frozen=True, eq=False)
+class Ranking:
+    latents: list[Latent]  # the best first
+    null: np.ndarray  # the best score under each shuffle of the labels
+
+
+@dataclass(frozen=True, eq=False)
+class Ordinary:
+    """An SAE's latents on ordinary text, one row for each token but a passage's first."""
+
+    texts: Sequence[str]
+    counts: Sequence[int]
+    latents: sparse.csr_array
+
+    @property
+    def frequency(self) -> np.ndarray:
+        return np.asarray((self.latents > search.FIRES).mean(0))
+
+
+def scan(model: Model, sae: SAE, number: int, subject: Subject, ordinary: Ordinary) -> dict[str, Ranking]:
+    """For entities, "known" and "unknown". For answers, "uncertainty", whose latent may fire on either class."""
+    contrast, entities = subject.contrast, subject.at == "subject"
+    latents, common = sae.encode_sparse(subject.read(sae.layer)), ordinary.frequency
+    scores = contrast.scores(latents, search.separation if entities else search.welch_t)
+    if entities:
+        scores[:, :, common >= search.MOST_FREQUENT] = -np.inf
+    rate = np.asarray((latents[np.flatnonzero(contrast.train)] > search.FIRES).mean(0))
+    targets, found = ("known", "unknown") if entities else ("error", "correct"), {}
+    for name, signs in ({"known": [0], "unknown": [1]} if entities else {"uncertainty": [0, 1]}).items():
+        own, null = scores[signs, 0], scores[signs, 1:].max((0, 2))
+        # A latent that separates as well is the same signal, and no control for it.
+        idle = scores[:, 0].max(0) <= np.quantile(null, 0.95, method="higher")
+        best = [np.unravel_index(i, own.shape) for i in np.argsort(-own, axis=None, kind="stable")[:CANDIDATES]]
+        ranked = []
+        for rank, (sign, index) in enumerate((s, int(i)) for s, i in best if own[s, i] > 0):
+            values, leading = latents[:, [index]].toarray()[:, 0], rank < TOP
+            peers = search.like_frequency(rate, index, idle, SHUFFLES, contrast.seed) if leading else []
+            shown = _examples(model, sae, index, subject, values, ordinary) if leading else []
+            about = (
+                targets[signs[sign]],
+                number,
+                sae.layer,
+                index,
+                float(own[sign, index]),
+                values,
+                float(common[index]),
+            )
+            ranked.append(Latent(*about, peers, sae.directions([index, *peers]), sae.link(index), shown))
+        found[name] = Ranking(ranked, null)
+    return found
+
+
+def merge(scans: Sequence[Mapping[str, Ranking]], name: str) -> Ranking:
+    """Over all the SAEs. The null is then the best of all their latents, as the choice is."""
+    latents = sorted((latent for own in scans for latent in own[name].latents), key=lambda latent: -latent.score)
+    return Ranking(latents, np.max([own[name].null for own in scans], axis=0))
+
+
+def _examples(
+    model: Model, sae: SAE, index: int, subject: Subject, values: np.ndarray, ordinary: Ordinary
+) -> list[Line]:
+    """Where it is strongest among the task's items, then in ordinary text."""
+    prompts = [subject.prompts[i] for i in np.argsort(-values, kind="stable")[:EXAMPLES] if values[i] > search.FIRES]
+    with model.stage("Reading examples"):
+        states = model.capture(prompts, sae.layer, "all", sae.site) if prompts else []
+    lines = []
+    for prompt, own in zip(model.encode(prompts), states, strict=True):
+        start = max(prompt.spans["question"].start, 1) if subject.at == "last" else 1
+        fired = [0.0] * (start == 1) + sae.encode(own[start:, 0])[:, index].tolist()
+        lines.append(_line(model, prompt.ids[-len(fired) :], fired)[-5 * _CONTEXT :])
+    passages = np.split(ordinary.latents[:, [index]].toarray()[:, 0], np.cumsum(ordinary.counts)[:-1])
+    for i in np.argsort([-own.max() for own in passages], kind="stable")[:EXAMPLES].tolist():
+        if passages[i].max() > search.FIRES:
+            line, peak = (
+                _line(model, model.encode([ordinary.texts[i]])[0].ids, [0.0, *passages[i]]),
+                1 + passages[i].argmax(),
+            )
+            lines.append(line[max(peak - _CONTEXT, 0) : peak + _CONTEXT + 1])
+    return lines
+
+
+def _line(model: Model, ids: Sequence[int], values: Sequence[float]) -> Line:
+    """Tokens that are only part of a character are shown together."""
+    line: Line = []
+    start = 0
+    for end in range(1, len(ids) + 1):
+        before, text = (model.tokenizer.decode(ids[max(start - 1, 0) : stop]) for stop in (start, end))
+        if not text.endswith("\ufffd") or end - start > 3 or end == len(ids):
+            line.append((text.removeprefix(before).replace("\n", " "), round(float(max(values[start:end])), 4)))
+            start = end
+    return line

@@ -1,0 +1,90 @@
+"""The causal half of `metaprobe features`."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from metaprobe.answers import Answers, answer
+from metaprobe.causal import latents, measure, views
+from metaprobe.causal.experiment import Design, eligible
+from metaprobe.causal.intervene import describe, experiment
+from metaprobe.causal.patch_map import patch_map
+from metaprobe.direction import Direction
+from metaprobe.engine.model import Model
+from metaprobe.sae.assess import is_positive
+from metaprobe.sae.subjects import Subject
+from metaprobe.stats.splits import stable_seed
+from metaprobe.studies.features_search import Found
+from metaprobe.studies.parts import Additions
+from metaprobe.tasks.grouping import unseen
+from metaprobe.tasks.items import Task
+
+_FOR_SCALE = 160  # training items, answered to set the dose's scale and to fit the shuffled-label controls
+
+
+def test(
+    more: Additions,
+    found: Found,
+    directions: Mapping[str, Direction],
+    model: Model,
+    task: Task,
+    design: Design,
+    mapping: bool,
+    asking: Mapping[str, Any],
+) -> None:
+    """With entities, the known and unknown latents; with questions, the uncertainty latent."""
+    names = [
+        name for name in (("uncertainty",) if found.labels is None else ("known", "unknown")) if name in directions
+    ]
+    if not names and not mapping:
+        return
+    subject = found.subjects["answers" if found.labels is None else "entities"]
+    labelled = zip(subject.items, subject.contrast.labels.tolist(), subject.contrast.types, strict=True)
+    classes = {item.id: label for item, label, kind in labelled if kind}
+    answers = _answers(found, subject, classes, model, task, design, asking)
+    for name in names:
+        direction, best = directions[name], found.rankings[name].latents[0]
+        fresh = answers.where(unseen([reply.item for reply in answers], direction.fitted_on))
+        run, own = experiment(fresh, direction, design)
+        more.sentences[f"{name}.used_by_model"], more.sentences[f"{name}.beats_random"] = views.sentences(run, own)
+        if run:
+            level = float(best.values[subject.contrast.train].max())
+            marked = np.array([classes.get(reply.item.id) == is_positive(best) for reply in run.answers])
+            edits = latents.edit_latent(run, found.sae(best.sae, model), best.peers, level, marked)
+            own |= edits.findings
+            sections = [*views.sections(run, own), latents.section(run, own, level)]
+            more.sections += [
+                replace(s, title=f"The {name} latent: {s.title[0].lower()}{s.title[1:]}") for s in sections
+            ]
+            more.rows += [rows.assign(arm=f"{name}." + rows.arm) for rows in (views.item_rows(run), edits.rows)]
+        more.findings |= {f"{name}.{key}": estimate for key, estimate in own.items()}
+        more.provenance[f"steering.{name}"] = describe(run, design)
+    if mapping:
+        usable, none = eligible(answers, replace(design, n_items=len(answers))), answers.where([False] * len(answers))
+        more.add(
+            *patch_map(
+                usable, classes, [] if design.behavior == "stopping" else measure.openings_for(none, design.behavior)
+            )
+        )
+
+
+def _answers(
+    found: Found,
+    subject: Subject,
+    classes: Mapping[str, bool],
+    model: Model,
+    task: Task,
+    design: Design,
+    asking: Mapping[str, Any],
+) -> Answers:
+    """The steered model's replies to held-out items, half of each class, and to some training items."""
+    if found.labels is None and model is found.answers.setting.model:
+        return found.answers
+    trained, order = {item.id for item in subject.training}, sorted(task, key=lambda i: stable_seed(design.seed, i.id))
+    items = [item for item in order if item.id in trained][:_FOR_SCALE]
+    for label in (True, False):
+        items += [i for i in order if i.id not in trained and classes.get(i.id) == label][: -(-design.n_items // 2)]
+    where: Any = {"record": [subject.at], "site": found.sources.site, "layers": found.sources.layers}
+    return answer(model, replace(task, items=items), **where, **asking)
