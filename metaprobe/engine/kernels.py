@@ -15,7 +15,7 @@ _SMALLEST = 2**16  # weights in a layer; below this, preparing a kernel costs mo
 
 @cache
 def prefers_onednn() -> bool:
-    """Torch multiplies with Intel's MKL, which on AMD processors reaches about two thirds of oneDNN's rate.
+    """Torch multiplies with Intel's MKL, which on AMD processors reaches 70 to 85% of oneDNN's rate.
 
     The choice follows the maker and not a timing, so that a machine always gives the same numbers.
     """
