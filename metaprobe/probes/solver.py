@@ -34,9 +34,9 @@ def fit_logistic(
     Returns every item's logit less the intercept, and the solution, which can `start` the next layer.
     """
     # In numpy, whose products of this shape are as fast as torch's on Intel processors and twice as fast on AMD's.
-    given = (centred(x), labels[:, None], masks, c)
+    given = (centred(x).numpy(), labels[:, None].numpy(), masks.numpy(), c.numpy())
     with np.errstate(divide="ignore", invalid="ignore"):  # in columns that have stopped, and are masked
-        logits, solution = _solve(*(t.numpy() for t in given), None if start is None else start.numpy(), tolerance)
+        logits, solution = _solve(*given, None if start is None else start.numpy(), tolerance)
     return torch.from_numpy(logits), torch.from_numpy(solution)
 
 
