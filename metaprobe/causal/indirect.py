@@ -14,7 +14,7 @@ from metaprobe.direction import Direction
 from metaprobe.engine.edits import Steer
 from metaprobe.engine.model import Model
 from metaprobe.report import Section
-from metaprobe.report.build import forest
+from metaprobe.report.build import by_verdict, forest
 from metaprobe.stats.estimate import Estimate, decide, inconclusive, undefined
 from metaprobe.stats.inputs import bootstrap
 from metaprobe.stats.splits import stable_seed
@@ -110,11 +110,12 @@ def sentence(found: Mapping[str, Estimate]) -> str:
     check = found[CHECK]
     if check.value is None:
         return f"Whether the truth direction moves the model's judgement could not be tested. {check.reason}"
-    opening = {
-        "supported": "The truth direction moves the model's judgement, more than every control",
-        "not_supported": "The truth direction does not move the model's judgement",
-        "inconclusive": "It is unclear whether the truth direction itself moves the model's judgement",
-    }[check.verdict or "inconclusive"]
+    opening = by_verdict(
+        check,
+        "The truth direction moves the model's judgement, more than every control",
+        "The truth direction does not move the model's judgement",
+        "It is unclear whether the truth direction itself moves the model's judgement",
+    )
     return f"{opening}: its normalised indirect effect is {check.value:.2f}, where 1 would swap true for false."
 
 

@@ -11,7 +11,7 @@ from metaprobe.causal.damage import MOST_KL
 from metaprobe.causal.experiment import Experiment
 from metaprobe.probes.views import place_name
 from metaprobe.report import Chart, Figure, Section, Series, Table
-from metaprobe.report.build import estimate_series, forest
+from metaprobe.report.build import by_verdict, estimate_series, forest
 from metaprobe.stats.estimate import Estimate
 
 Findings = Mapping[str, Estimate]
@@ -31,13 +31,14 @@ def sentences(run: Experiment | None, found: Findings) -> list[str]:
     behavior = run.design.behavior
     low, high = (found[f"{behavior}.{run.arm('steer', d).name}"].value for d in (-run.dose, run.dose))
     driven = "can drive" in (used.reason or "")
-    opening = {
-        "supported": f"The model uses the {run.direction.target} direction for {behavior}",
-        "not_supported": f"The {run.direction.target} direction does not drive {behavior} as predicted",
-        "inconclusive": f"The {run.direction.target} direction can drive {behavior}, but is not shown to be used for it"
+    opening = by_verdict(
+        used,
+        f"The model uses the {run.direction.target} direction for {behavior}",
+        f"The {run.direction.target} direction does not drive {behavior} as predicted",
+        f"The {run.direction.target} direction can drive {behavior}, but is not shown to be used for it"
         if driven
         else f"It is unclear whether the model uses the {run.direction.target} direction for {behavior}",
-    }[used.verdict or "inconclusive"]
+    )
     what = "replies that stop in time" if behavior == "stopping" else "its rate"
     first = (
         f"{opening}: from dose {-run.dose:+g} to {run.dose:+g} the log-odds move by {found['swing'].value:+.2f}, and "
@@ -45,11 +46,12 @@ def sentences(run: Experiment | None, found: Findings) -> list[str]:
     )
     beaten = [name for kind, name in _CONTROL_NAMES.items() if found[f"beats_random.{kind}"].verdict == "supported"]
     others = [name for name in _CONTROL_NAMES.values() if name not in beaten]
-    opening = {
-        "supported": "The effect is particular to this direction and place",
-        "not_supported": "The effect is not particular to this direction and place",
-        "inconclusive": "It is unclear whether the effect is particular to this direction and place",
-    }[specific.verdict or "inconclusive"]
+    opening = by_verdict(
+        specific,
+        "The effect is particular to this direction and place",
+        "The effect is not particular to this direction and place",
+        "It is unclear whether the effect is particular to this direction and place",
+    )
     parts = [f"it beats {_listed(beaten)}"] * bool(beaten) + [
         f"it is not shown to beat {_listed(others, 'or')}"
     ] * bool(others)

@@ -101,18 +101,23 @@ def choose_device(device: str | None) -> torch.device:
 
 def _from_pretrained(name: str, device: str | None, device_map: Any, dtype: Any, hub: dict[str, Any]) -> Any:
     from transformers import AutoModelForCausalLM
+    from transformers.utils.logging import set_tqdm_hook
 
     chosen = choose_device(device)
     if dtype in (None, "auto"):
         dtype = torch.float32 if chosen.type == "cpu" else "auto"  # half precision is far slower on most CPUs
     elif not isinstance(dtype := DTYPES.get(dtype, dtype), torch.dtype):
         raise InputError(f"Unknown dtype {dtype!r}. Use one of: {', '.join(DTYPES)}.")
+    # The bar for reading weights shows only if that is slow; else it would bury a message about the input.
+    before = set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"delay": 5}))
     try:
         module, info = AutoModelForCausalLM.from_pretrained(
             name, dtype=dtype, device_map=device_map or chosen, output_loading_info=True, **hub
         )
     except (OSError, ValueError) as error:
         raise _unloadable(name, error) from error
+    finally:
+        set_tqdm_hook(before)
     if info["missing_keys"]:  # transformers fills them with random numbers
         raise InputError(
             f"{name} lacks weights that a causal language model needs, such as {min(info['missing_keys'])}."

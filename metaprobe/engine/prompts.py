@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from numbers import Integral
 from typing import Any
 
@@ -75,7 +76,13 @@ class Encoded:
 def encode(tokenizer: Any, prompts: Sequence[PromptLike], thinking: bool | None = None) -> list[Encoded]:
     if isinstance(prompts, str | Prompt) or (len(prompts) > 0 and isinstance(next(iter(prompts)), Mapping)):
         raise InputError("Give a list of prompts; put a single prompt or conversation in a list of its own.")
-    return [_encode(tokenizer, p if isinstance(p, Prompt) else Prompt(p), thinking) for p in prompts]
+    encoded: list[Encoded] = []
+    # Options and samples repeat a prompt in a row, and rendering its template is the slow part.
+    whole = (p if isinstance(p, Prompt) else Prompt(p) for p in prompts)
+    for bare, same in groupby(whole, key=lambda p: Prompt(p.content, p.subject, question=p.question)):
+        opening = _encode(tokenizer, bare, thinking)
+        encoded += [_with_response(tokenizer, opening, prompt) for prompt in same]
+    return encoded
 
 
 def _encode(tokenizer: Any, prompt: Prompt, thinking: bool | None) -> Encoded:
@@ -95,7 +102,11 @@ def _encode(tokenizer: Any, prompt: Prompt, thinking: bool | None) -> Encoded:
     if prompt.subject is not None:
         within = own if prompt.subject in text[own[0] : own[1]] else (0, own[1])
         spans["subject"] = _tokens_in(offsets, _find(text, prompt.subject, "subject", within))
+    return Encoded(tuple(ids), len(ids), spans)
 
+
+def _with_response(tokenizer: Any, opening: Encoded, prompt: Prompt) -> Encoded:
+    ids, spans = opening.ids, dict(opening.spans)
     reply: list[int] = []
     if isinstance(prompt.response, str):
         reply = _tokenize(tokenizer, prompt.response, special=False)[0]

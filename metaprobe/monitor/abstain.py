@@ -12,7 +12,7 @@ from metaprobe.probes.crossfit import Folds, Nested
 from metaprobe.probes.signal import Signal
 from metaprobe.probes.views import NAMES
 from metaprobe.report import Chart, Section, Series, Table
-from metaprobe.report.build import level_line
+from metaprobe.report.build import by_verdict, level_line
 from metaprobe.stats.calibration import risk_coverage
 from metaprobe.stats.estimate import Estimate, decide, undefined, widen
 from metaprobe.stats.inputs import bootstrap
@@ -74,11 +74,12 @@ def sentence(found: Mapping[str, Estimate]) -> str:
     check = found["helps_without_oracle"]
     if check.value is None:
         return f"Whether acting on the signal helps could not be tested. {check.reason}"
-    opening = {
-        "supported": "Our monitor helps with no oracle",
-        "not_supported": "Our monitor does not help",
-        "inconclusive": "It is unclear whether our monitor helps",
-    }[check.verdict or "inconclusive"]
+    opening = by_verdict(
+        check,
+        "Our monitor helps with no oracle",
+        "Our monitor does not help",
+        "It is unclear whether our monitor helps",
+    )
     errors = {n: f"{found[f'error_kept.{n}'].value or 0:.0%}" for n in ("monitor", "random", "token_probability")}
     return (
         f"{opening}: keeping {found['coverage.monitor'].value:.0%} of the answers leaves {errors['monitor']} wrong, "

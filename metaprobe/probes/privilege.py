@@ -16,7 +16,7 @@ from metaprobe.probes.examples import Examples
 from metaprobe.probes.select import REPLY_PLACES, sweep_examples
 from metaprobe.probes.signal import Signal
 from metaprobe.report import Section
-from metaprobe.report.build import forest
+from metaprobe.report.build import by_verdict, forest
 from metaprobe.stats.estimate import Estimate, decide, inconclusive, undefined
 
 CHECK = "privileged_access"
@@ -77,11 +77,12 @@ def sentence(found: Mapping[str, Estimate], other: str) -> str:
     overall = f"{found['auroc.probe'].value:.2f} against {found['auroc.other_model'].value:.2f} overall"
     if check.value is None:
         return f"Against the same probe on {other}, the AUROC is {overall}. {check.reason}"
-    opening = {
-        "supported": f"The model's own states find these errors better than those of {other}",
-        "not_supported": f"The model's own states find these errors no better than those of {other}",
-        "inconclusive": f"It is unclear whether the model's own states find these errors better than those of {other}",
-    }[check.verdict or "inconclusive"]
+    opening = by_verdict(
+        check,
+        f"The model's own states find these errors better than those of {other}",
+        f"The model's own states find these errors no better than those of {other}",
+        f"It is unclear whether the model's own states find these errors better than those of {other}",
+    )
     ours, theirs = (found[f"disagree.auroc.{name}"].value for name in ("probe", "other_model"))
     return f"{opening}: AUROC {overall}, and {ours:.2f} against {theirs:.2f} on {check.n} items where they disagree."
 

@@ -13,7 +13,7 @@ from metaprobe.probes.crossfit import Nested, Sweep
 from metaprobe.probes.probe import Probe
 from metaprobe.probes.signal import Signal
 from metaprobe.report import Chart, Figure, Heatmap, Section, Series, Table
-from metaprobe.report.build import estimate_series, forest, level_line
+from metaprobe.report.build import by_verdict, estimate_series, forest, level_line
 from metaprobe.stats.calibration import reliability
 from metaprobe.stats.estimate import Estimate
 from metaprobe.stats.ranks import point_auroc
@@ -125,11 +125,12 @@ def signal_sentence(found: Mapping[str, Estimate], target: str = "error", extern
     what = "external detector" if external else "internal signal"
     if check.value is None:
         return f"Whether an {what} {claim} could not be tested. {check.reason}"
-    opening = {
-        "supported": f"An {what} {claim}",
-        "not_supported": f"No {what} was found that {claim}",
-        "inconclusive": f"It is unclear whether an {what} {claim}",
-    }[check.verdict or "inconclusive"]
+    opening = by_verdict(
+        check,
+        f"An {what} {claim}",
+        f"No {what} was found that {claim}",
+        f"It is unclear whether an {what} {claim}",
+    )
     verbs = {"probe better": "beats", "probe worse": "trails"}
     verb = verbs.get(standing(found["probe_minus.sequence_probability"]), "only ties with")
     value = {

@@ -1,4 +1,4 @@
-"""Figures from estimates."""
+"""Figures and words from estimates."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,3 +21,8 @@ def level_line(label: str, x: Sequence[float], y: float | None, role: Any = "ref
 
 def forest(title: str, caption: str, xlabel: str, estimates: Mapping[str, Estimate], **style: Any) -> Forest:
     return Forest(title, caption, xlabel, list(estimates), *_columns(list(estimates.values())), **style)
+
+
+def by_verdict(check: Estimate, supported: str, not_supported: str, inconclusive: str) -> str:
+    """The words that state the check's verdict."""
+    return {"supported": supported, "not_supported": not_supported}.get(check.verdict or "", inconclusive)

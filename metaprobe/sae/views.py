@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from metaprobe.report import Chart, Figure, Highlights, Section, Series, Table
-from metaprobe.report.build import forest
+from metaprobe.report.build import by_verdict, forest
 from metaprobe.sae.assess import HEADLINES
 from metaprobe.sae.scan import TOP, Latent, Ranking
 from metaprobe.stats.estimate import Estimate
@@ -26,11 +26,12 @@ def sentence(name: str, ranking: Ranking | None, found: Findings) -> str:
     if ranking is None or check.value is None:
         return f"No {name} latent could be tested. {check.reason}"
     best = ranking.latents[0]
-    opening = {
-        "supported": f"A latent marks {_FIRES_ON[best.target]}",
-        "not_supported": f"No latent was found that marks {_FIRES_ON[best.target]}",
-        "inconclusive": f"It is unclear whether a latent marks {_FIRES_ON[best.target]}",
-    }[check.verdict or "inconclusive"]
+    opening = by_verdict(
+        check,
+        f"A latent marks {_FIRES_ON[best.target]}",
+        f"No latent was found that marks {_FIRES_ON[best.target]}",
+        f"It is unclear whether a latent marks {_FIRES_ON[best.target]}",
+    )
     dense = found[f"{HEADLINES[name]}.dense"].value or 0
     if name == "uncertainty":
         return f"{opening}: {label(best)} has a held-out AUROC of {check.value:.2f}, and a dense probe {dense:.2f}."

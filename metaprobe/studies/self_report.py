@@ -13,6 +13,7 @@ from metaprobe.causal.experiment import Experiment, sample
 from metaprobe.confidence.stated import stated_confidence
 from metaprobe.probes.signal import Signal
 from metaprobe.report import Chart, Section, Series, Table
+from metaprobe.report.build import by_verdict
 from metaprobe.stats.estimate import Estimate, decide, inconclusive, undefined
 from metaprobe.stats.means import positive_mean
 
@@ -81,11 +82,12 @@ def sentence(found: Mapping[str, Estimate]) -> str:
     check = found["self_report_agrees"]
     if check.value is None:
         return f"Whether the model's words track the signal could not be tested. {check.reason}"
-    opening = {
-        "supported": "The model's stated confidence tracks the probe",
-        "not_supported": "The model's stated confidence does not track the probe",
-        "inconclusive": "It is unclear whether the model's stated confidence tracks the probe",
-    }[check.verdict or "inconclusive"]
+    opening = by_verdict(
+        check,
+        "The model's stated confidence tracks the probe",
+        "The model's stated confidence does not track the probe",
+        "It is unclear whether the model's stated confidence tracks the probe",
+    )
     words, probe = found["auroc.stated"].value, found["auroc.probe_where_stated"].value
     truth = "" if words is None else f"; its words find errors with AUROC {words:.2f}, and the probe with {probe:.2f}"
     return f"{opening}: their partial rank correlation is {check.value:.2f}{truth}."

@@ -1,5 +1,4 @@
 import json
-import re
 
 import pandas as pd
 import pytest
@@ -77,7 +76,6 @@ def test_bad_input_is_one_message_before_any_item_runs(command, message, files, 
     monkeypatch.setattr("metaprobe.engine.schedule.Scheduler.run", lambda *_, **__: pytest.fail("The model ran."))
     before, (name, *flags) = contents(files), command.split()
     code, out, err = run(capsys, name, "--model", "planted", "--data", "colours.csv", "--out", "new", *flags)
-    err = re.sub(r"\rLoading weights.*\n", "", err)  # transformers' own progress bar
     assert (code, out) == (2, "")
     assert err.startswith("Error: ") and err.count("\n") == 1 and message in err
     assert contents(files) == before

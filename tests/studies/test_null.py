@@ -37,6 +37,7 @@ STATED = {
     "helps_without_oracle": 0.025,
     "self_report_agrees": 0.025,
 }
+TRUTHS = {"predicts_errors": 0, "auroc.probe": 0.5, "helps_without_oracle": 0, "beats_random.shuffled_label": 0}
 
 
 class Synthetic:
@@ -150,10 +151,7 @@ def test_false_support_is_no_commoner_than_stated(world, check):
 
 
 @pytest.mark.parametrize("world", list(WORLDS)[:2])
-@pytest.mark.parametrize(
-    ("name", "truth"),
-    [("predicts_errors", 0), ("auroc.probe", 0.5), ("helps_without_oracle", 0), ("beats_random.shuffled_label", 0)],
-)
+@pytest.mark.parametrize(("name", "truth"), TRUTHS.items())
 def test_intervals_cover_at_about_their_level(world, name, truth):
     found = [own[name] for own in simulated(world)]
     missed = [not e.low <= truth <= e.high for e in found]
@@ -164,3 +162,12 @@ def test_the_same_procedure_finds_what_is_there():
     found = [audit(Synthetic(seed, 1, signal=True, driver=DOUBT)) for seed in range(20)]
     for check in STATED:
         assert np.mean([own[check].verdict == "supported" for own in found]) >= 0.7, check
+
+
+if __name__ == "__main__":  # the figures of docs/statistics.md
+    torch.set_num_threads(1)
+    for world in WORLDS:
+        runs = simulated(world)
+        print(world, {check: np.mean([own[check].verdict == "supported" for own in runs]).item() for check in STATED})
+        for name, truth in TRUTHS.items() if world.startswith("no signal") else ():
+            print(f"  {name} covers {np.mean([own[name].low <= truth <= own[name].high for own in runs]):.3f}")
