@@ -7,10 +7,10 @@ import metaprobe as mp
 data, runs = folders(__doc__)
 SMALL, DEFAULT, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
 plans = {
-    "facts": (DEFAULT, None, {"other_model": SMALL}),
-    "trivia": (DEFAULT, None, {"data": data / "triviaqa/triviaqa_sm_sub.jsonl", "limit": 500}),
-    "arc": (DEFAULT, None, {"data": data / "arc_easy/ARC-Easy-Dev.jsonl", "limit": 400}),
-    "facts-1.7B": (LARGE, "bfloat16", {"limit": 400}),
+    "facts": (DEFAULT, None, {"limit": 600, "other_model": SMALL}),
+    "trivia": (DEFAULT, None, {"data": data / "triviaqa/triviaqa_sm_sub.jsonl", "limit": 400}),
+    "arc": (DEFAULT, None, {"data": data / "arc_easy/ARC-Easy-Dev.jsonl", "limit": 300}),
+    "facts-1.7B": (LARGE, "bfloat16", {"limit": 300}),
 }
 results = {
     name: finished(runs / name) or mp.probe(mp.load(model, dtype=dtype), samples=5, out=runs / name, **options)

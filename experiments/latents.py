@@ -5,11 +5,20 @@ from common import finished, folders, print_table
 import metaprobe as mp
 
 data, runs = folders(__doc__)
-wikidata = ("cities_high_population", "movies_1975", "movies_2008", "player")
+wikidata = ("cities_high_population", "cities_low_population", "movies_1975", "movies_2008", "player")
 plans = {
-    "features": {"patch_map": True},
-    "wikidata": {"data": [data / f"entities/wikidata/{name}.json" for name in wikidata], "limit": 900},
-    "base-to-chat": {"model": "HuggingFaceTB/SmolLM2-135M", "chat_model": "HuggingFaceTB/SmolLM2-135M-Instruct"},
+    "features": {},
+    "wikidata": {
+        "data": [data / f"entities/wikidata/{name}.json" for name in wikidata],
+        "corpus": data / "wikitext2/valid.txt",
+        "limit": 600,
+        "n_items": 16,
+    },
+    "base-to-chat": {
+        "model": "HuggingFaceTB/SmolLM2-135M",
+        "chat_model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "n_items": 16,
+    },
 }
 results = {name: finished(runs / name) or mp.features(out=runs / name, **options) for name, options in plans.items()}
 names = [f"separation.{side}{part}" for side in ("known", "unknown") for part in ("", ".together", ".chat_model")]

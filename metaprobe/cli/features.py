@@ -20,10 +20,10 @@ def features(
         str | None, Option(help="Where to train SAEs, or what fills {layer}, as in 8,12 or 8-20.")
     ] = None,
     corpus: Annotated[str | None, Option(help="A file of ordinary text. By default, the model writes some.")] = None,
-    corpus_tokens: Annotated[int, Option(min=1, help="How much of it to use.")] = 24576,
-    sae_latents: Annotated[int, Option(help="The size of a trained SAE.")] = 1024,
+    corpus_tokens: Annotated[int, Option(min=1, help="How much of it to use.")] = 16384,
+    sae_latents: Annotated[int, Option(help="The size of a trained SAE.")] = 512,
     sae_k: Annotated[int, Option(help="How many of its latents are active at once.")] = 32,
-    sae_steps: Annotated[int, Option(help="Its training steps, of 256 tokens each.")] = 2000,
+    sae_steps: Annotated[int, Option(help="Its training steps, of 256 tokens each.")] = 500,
     chat_model: Annotated[str | None, Option(help="Test the latents on this model, tuned from --model.")] = None,
     behavior: o.Behavior = "refusal",
     doses: o.Doses = "0.25,0.5,1",

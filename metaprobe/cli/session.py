@@ -77,7 +77,9 @@ class Session:
         """Read like the main data. Nothing is split here, so the column that groups the main data may be absent."""
         from metaprobe.tasks.read import read_task
 
-        options = self._picked("columns", "encoding") | ({} if columns is None else {"columns": columns})
+        options = self._picked("columns", "encoding")
+        if columns is not None:
+            options["columns"] = columns
         with suppress(InputError):
             return read_task(source, group=self.flags["group"], **options)
         return read_task(source, **options)

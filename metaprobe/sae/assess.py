@@ -47,7 +47,7 @@ def assess(name: str, ranking: Ranking, subject: Subject) -> dict[str, Estimate]
     found = {key: search.verdict(by_type.pop(""), null, "rate")} | found
     found |= {f"{key}.type.{kind}": estimate for kind, estimate in by_type.items()}
     found |= {f"{key}.top{rank}": separation(own)[""] for rank, own in enumerate(fires.T[:TOP], 1)}
-    found[f"{key}.together"] = separation(fires[:, search.together(contrast, fires, is_positive(best))].any(1))[""]
+    found[f"{key}.together"] = separation(fires[:, search.together(contrast, fires, is_positive(best))].max(1))[""]
     return found | {f"{key}.dense": separation((dense > 0) == is_positive(best))[""]}
 
 

@@ -31,7 +31,7 @@ def passages(model: Model, texts: Sequence[str] | None, tokens: int, seed: int) 
     if texts is None:
         openings = [_OPENINGS[i % len(_OPENINGS)] for i in range(count)]
         with model.stage("Writing ordinary text"):
-            written = model.generate(openings, PASSAGE, temperature=1.0, top_p=0.95, seed=seed, stop_ids=[])
+            written = model.generate(openings, PASSAGE, temperature=1.0, seed=seed, stop_ids=[])
         texts = [opening + reply.text for opening, reply in zip(openings, written, strict=True)]
     found: dict[str, int] = {}
     total = 0

@@ -106,7 +106,7 @@ def together(contrast: Contrast, fires: Bool[np.ndarray, "item candidate"], posi
     """Candidates are added while "any of them fires" separates the training items better, by 0.02 or more."""
 
     def score(chosen: Sequence[int]) -> float:
-        any_fires, own = fires[:, chosen].any(1), contrast.labels == positive
+        any_fires, own = fires[:, chosen].max(1), contrast.labels == positive
         rows = (contrast.train & (contrast.types == kind) for kind in contrast.used_types)
         return min(float(any_fires[r & own].mean() - any_fires[r & ~own].mean()) for r in rows)
 

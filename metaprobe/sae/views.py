@@ -68,7 +68,7 @@ def latent_section(name: str, ranking: Ranking, found: Findings) -> Section:
     ]
     by_layer = {latent.layer: latent.score for latent in reversed(ranking.latents)}
     if len(by_layer) > 1:
-        series = [Series("best latent", *zip(*sorted(by_layer.items()), strict=True))]
+        series = [Series("best latent", sorted(by_layer), [by_layer[layer] for layer in sorted(by_layer)])]
         figures.append(
             Chart("By layer", "On the training items, where the choice is made.", "Layer", measure.capitalize(), series)
         )

@@ -30,7 +30,7 @@ def features(
     sae: Any = None,
     layers: int | Sequence[int] | None = None,
     corpus: str | Path | Sequence[str] | None = None,
-    corpus_tokens: int = 24576,
+    corpus_tokens: int = 16384,
     sae_latents: int = Recipe.latents,
     sae_k: int = Recipe.k,
     sae_steps: int = Recipe.steps,

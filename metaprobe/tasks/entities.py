@@ -4,7 +4,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -122,7 +122,7 @@ def entities_in(source: Any, columns: Mapping[str, str] | str | None, encoding: 
     if isinstance(source, Entities):
         return source
     if isinstance(source, str) and source == BUNDLED and not os.path.isfile(source):
-        return _gather(BUNDLED, _bundled())
+        return replace(_gather(BUNDLED, _bundled()), notes=())  # a country on two continents leaves one attribute
     pairs = [part.partition("=")[::2] for part in columns.split(",")] if isinstance(columns, str) else columns or {}
     mapped = {key(name): column.strip() for name, column in dict(pairs).items()}
     parts = sources_of(source)
@@ -201,11 +201,10 @@ def _location(kind: str, name: str, country: Mapping[str, str], nation: str = ""
 
 
 def _bundled() -> Iterator[Fact]:
-    for kind, table in (("city", "cities"), ("region", "regions"), ("airport", "airports")):
+    """Airports are left out: their names end in one word, and a latent for that word serves no other type."""
+    for kind, table in (("city", "cities"), ("region", "regions")):
         for row in bundled_table(table):
             yield from _location(kind, row["name"], _countries()[row["country"]], row.get("home_nation", ""))
-            if kind == "airport":
-                yield kind, row["name"], "IATA code", [row["id"]]
 
 
 def _gather(name: str, facts: Iterable[Fact], notes: Sequence[str] = ()) -> Entities:

@@ -65,7 +65,7 @@ def test_bad_tables_name_the_cause(tmp_path, text, message):
 
 def test_bundled_entities_are_sampled_evenly_and_questions_are_no_entities():
     sample = mp.read_entities("entities").sample(30, seed=0).entities
-    assert sorted(entity.type for entity in sample) == ["airport"] * 10 + ["city"] * 10 + ["region"] * 10
+    assert sorted(entity.type for entity in sample) == ["city"] * 15 + ["region"] * 15
     assert entities_in("facts", None, "utf-8") is None
 
 
