@@ -38,6 +38,7 @@ class Subject:
 def quiz(model: Model, entities: Entities, site: str, layers: Sequence[int], seed: int, grader: Any) -> Answers:
     """With plain answers: were refusals invited, "unknown" would partly mean "refused", which is what gets tested."""
     prompt: Any = {"behavior": None, "demonstrations": DEMONSTRATIONS, "grader": grader or grade_attribute}
+    prompt["max_new_tokens"] = None if model.skip_thinking else 16
     return answer(model, entities.task(), record=["subject", "last"], site=site, layers=layers, seed=seed, **prompt)
 
 

@@ -6,6 +6,7 @@ from string import ascii_uppercase
 from typing import Any
 
 from metaprobe.errors import InputError
+from metaprobe.tasks import bundled
 from metaprobe.tasks.arithmetic import expression, worked
 from metaprobe.tasks.items import Item, Kind, Task
 from metaprobe.tasks.read import read_task
@@ -133,6 +134,8 @@ def choose_preset(task: Task, behavior: str | None, system: str | None, demonstr
         presets = _SUMS if task[0].topic == "arithmetic" else _PROBLEMS if sums else presets
     # Replies that already exist were not written after our instructions.
     preset = Preset() if task[0].response is not None else presets[behavior]
+    if presets is _QUESTIONS and task.name not in bundled.NAMES:  # open questions get a sentence that restates them
+        preset = replace(preset, max_new_tokens=40)
     if system is not None:
         preset = replace(preset, system=system)
     if demonstrations is not None:
