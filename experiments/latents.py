@@ -12,7 +12,7 @@ plans = {
         "data": [data / f"entities/wikidata/{name}.json" for name in wikidata],
         "corpus": data / "wikitext2/valid.txt",
         "limit": 600,
-        "n_items": 16,
+        "n_items": 0,
     },
     "base-to-chat": {
         "model": "HuggingFaceTB/SmolLM2-135M",

@@ -28,7 +28,7 @@ def features(
     behavior: o.Behavior = "refusal",
     doses: o.Doses = "0.25,0.5,1",
     n_controls: o.Controls = 19,
-    n_items: Annotated[int, Option(help="How many held-out items to steer; 0 only searches.")] = 32,
+    n_items: Annotated[int, Option(help="How many held-out items to steer; 0 only searches.")] = 24,
     patch_map: Annotated[bool, Option("--patch-map", help="Patch known entities into unknown ones.")] = False,
     stop_measure: o.StopMeasure = None,
 ) -> None:

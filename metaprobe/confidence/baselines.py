@@ -9,10 +9,10 @@ import numpy as np
 from metaprobe.answers import Answers
 from metaprobe.confidence import judged
 from metaprobe.confidence.samples import cluster, disagreement, resample, semantic_entropy
+from metaprobe.engine.choices import too_long
 from metaprobe.engine.entailment import Entailment
 from metaprobe.engine.model import Model
 from metaprobe.engine.prompts import Prompt
-from metaprobe.errors import InputError
 
 
 @dataclass
@@ -55,15 +55,16 @@ def letter_surprise(answered: Answers) -> np.ndarray:
 
 def own_tokens(model: Model, prompts: Sequence[Prompt]) -> np.ndarray:
     """Each prompt's length, less the opening that all share and that is computed once."""
-    ids = [prompt.ids for prompt in model.encode(prompts, max_new_tokens=8)]
+    ids = [prompt.ids for prompt in model.encode(prompts)]
     return np.array(list(map(len, ids))) - len(commonprefix(ids))  # type: ignore[type-var]  # noqa: RUF071
 
 
 def _ask(found: Baselines, name: str, answered: Answers, prompts: list[Prompt], spent: np.ndarray | int = 0) -> None:
     model = answered.setting.model
-    try:
-        found.tokens[name] = own_tokens(model, prompts) + spent
-    except InputError as error:  # the replies fit the context window, but not with a question about them
-        found.warnings.append(f"The baseline {name} was left out. {error}")
+    if reason := too_long(model, prompts):
+        found.warnings.append(f"The baseline {name} was left out. {reason}")
     else:
-        found.scores[name] = judged.odds_of_false(model, prompts)
+        found.scores[name], found.tokens[name] = (
+            judged.odds_of_false(model, prompts),
+            own_tokens(model, prompts) + spent,
+        )

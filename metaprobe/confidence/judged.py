@@ -34,6 +34,11 @@ def _proposal(question: str, ideas: Sequence[str] | None, answer: str) -> str:
     return f"{question}\n{shown}Proposed answer: {answer.strip()}"
 
 
+def contexts(answers: Answers) -> list[list[dict[str, str]]]:
+    """The earlier turns that each question needs, for asking about it under a system line of our own."""
+    return [[t for t in turns if t["role"] != "system"] for turns in own_histories([r.item for r in answers])]
+
+
 def answer_prompts(answers: Answers, samples: Sequence[Sequence[str]] | None = None) -> list[Prompt]:
     """A conversation of its own. With `samples`, it first shows some of the model's other answers (Kadavath et al.)."""
     model, kind = answers.setting.model, answers.setting.task.kind
@@ -42,10 +47,10 @@ def answer_prompts(answers: Answers, samples: Sequence[Sequence[str]] | None = N
         [(_proposal(q, None if samples is None else ideas, a), verdict) for q, ideas, a, verdict in _CHECKS],
     )
     prompts = []
-    for i, (reply, history) in enumerate(zip(answers, own_histories([r.item for r in answers]), strict=True)):
+    for i, (reply, history) in enumerate(zip(answers, contexts(answers), strict=True)):
         ideas = None if samples is None else samples[i][:SHOWN_SAMPLES]
         text = _proposal(question_text(reply.item, kind), ideas, reply.reading.final or "")
-        prompts.append(Prompt(preset.content(text, model.chat, [t for t in history if t["role"] != "system"])))
+        prompts.append(Prompt(preset.content(text, model.chat, history)))
     return prompts
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from metaprobe.answers import Answers
+from metaprobe.confidence.judged import contexts
 from metaprobe.engine.choices import choice_probabilities
 from metaprobe.engine.edits import Edits
 from metaprobe.engine.prompts import Prompt
@@ -33,8 +34,8 @@ def rating_prompts(answers: Answers) -> list[Prompt]:
     model, kind = answers.setting.model, answers.setting.task.kind
     texts = [f"{question_text(r.item, kind)}\nYour answer: {(r.reading.final or '').strip()}" for r in answers]
     return [
-        Prompt(_RATING.content(text, model.chat, r.item.history), r.item.subject, question=r.item.text)
-        for text, r in zip(texts, answers, strict=True)
+        Prompt(_RATING.content(text, model.chat, history), r.item.subject, question=r.item.text)
+        for text, r, history in zip(texts, answers, contexts(answers), strict=True)
     ]
 
 

@@ -10,6 +10,7 @@ from jaxtyping import Float
 from metaprobe.engine.edits import Edit, Edits
 from metaprobe.engine.model import Model
 from metaprobe.engine.prompts import Prompt, PromptLike
+from metaprobe.errors import InputError
 
 
 def option_ids(model: Model, options: Sequence[str]) -> list[list[int]]:
@@ -35,3 +36,12 @@ def choice_probabilities(
     last = [len(ids) for ids in endings] * len(prompts)
     scored = model.score(asked, spread(arms, len(prompts), len(options)), last=last)
     return np.exp([[sum(s.logprobs) for s in arm] for arm in scored]).reshape(len(arms), len(prompts), len(options))
+
+
+def too_long(model: Model, prompts: Sequence[PromptLike]) -> str | None:
+    """Why a short option cannot follow these prompts, if so. A further question may not fit where its item did."""
+    try:
+        model.encode(prompts, max_new_tokens=8 + len(model.skip_thinking))
+    except InputError as error:
+        return str(error)
+    return None

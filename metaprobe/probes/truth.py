@@ -9,6 +9,7 @@ from metaprobe import provenance
 from metaprobe.answers import Place
 from metaprobe.confidence import judged
 from metaprobe.confidence.baselines import own_tokens
+from metaprobe.engine.choices import too_long
 from metaprobe.engine.model import Model
 from metaprobe.errors import InputError
 from metaprobe.probes import views
@@ -19,7 +20,7 @@ from metaprobe.probes.select import sweep_examples
 from metaprobe.probes.signal import Signal
 from metaprobe.probes.text import text_scores
 from metaprobe.report import Result
-from metaprobe.stats.estimate import Estimate
+from metaprobe.stats.estimate import Estimate, undefined
 from metaprobe.stats.means import positive_mean
 from metaprobe.tasks.items import Task
 
@@ -32,19 +33,22 @@ def read_truth(
     """Cross-fit probes beside the statement's probability, its words, and the model's own judgement of it."""
     if obstacle := statements_obstacle(task, seed):
         raise InputError(obstacle)
-    cost = positive_mean(own_tokens(model, judged.statement_prompts(task.items)))
     examples, scores = of_statements(model, task, places, site, seed)
-    true, false = np.log(np.maximum(judged.judge_statements(model, task.items)[0], 1e-300)).T
     fixed = {
         "sequence_probability": [sum(s.logprobs) for s in scores],
         "min_token_probability": [min(s.logprobs, default=0.0) for s in scores],
         "length": [-len(s.logprobs) for s in scores],
-        "p_true": true - false,
     }
+    if reason := too_long(model, asked := judged.statement_prompts(task.items)):
+        found = {"auroc.p_true": undefined(f"The model cannot be asked to judge the statements. {reason}")}
+    else:
+        found = {"cost.p_true": positive_mean(own_tokens(model, asked))}
+        true, false = np.log(np.maximum(judged.judge_statements(model, task.items)[0], 1e-300)).T
+        fixed["p_true"] = true - false
     baselines = {name: examples.folds.fixed(np.array(own, dtype=float)) for name, own in fixed.items()}
     baselines["text_only"] = text_scores(examples.folds, [item.text for item in task])
     signal = Signal.of(sweep_examples(examples, places, layers)[0], examples.groups, baselines)
-    return examples, signal, signal.findings(CHECK) | {"cost.p_true": cost}
+    return examples, signal, signal.findings(CHECK) | found
 
 
 def result(task: Task, examples: Examples, signal: Signal, found: Mapping[str, Estimate], probe: Probe) -> Result:
@@ -58,7 +62,7 @@ def result(task: Task, examples: Examples, signal: Signal, found: Mapping[str, E
         [views.signal_sentence(found, "truth"), views.probe_sentence(found, probe)],
         [views.signal_section(signal, found, "truth")],
         statement_frame(task).assign(fold=signal.folds.folds, **scores),
-        task.notes,
+        [*task.notes, *([found["auroc.p_true"].reason or ""] if "p_true" not in signal.nested else [])],
         (CHECK, "auroc.probe"),
         {"probe": probe},
     )

@@ -14,8 +14,10 @@ from metaprobe.causal import verdicts
 from metaprobe.causal import views as causal_views
 from metaprobe.causal.experiment import DOSES, Design, Experiment, check_direction, sample
 from metaprobe.causal.intervene import describe, experiment, is_measured, moved, origin
+from metaprobe.confidence.stated import rating_prompts
 from metaprobe.defaults import DEFAULT_MODEL, default_data
 from metaprobe.direction import Direction, load_direction
+from metaprobe.engine.choices import too_long
 from metaprobe.engine.load import load
 from metaprobe.engine.model import Model
 from metaprobe.errors import InputError
@@ -136,10 +138,13 @@ def _intervene(evidence: _Evidence, answers: Answers, design: Design, tested: An
 def _act(evidence: _Evidence, signal: Signal, answered: Answers) -> None:
     flagged = answered.where(~abstain.keeps(signal.folds, signal.nested["combined"]))
     retried = sample(flagged, abstain.RETRIED_ITEMS, answered.setting.seed)
-    evidence.words = self_report.measure(answered, signal, evidence.run)
-    evidence.findings |= (
-        abstain.findings(signal) | {"retry_gain": abstain.retry_gain(retried)} | evidence.words.findings
-    )
+    evidence.findings |= abstain.findings(signal) | {"retry_gain": abstain.retry_gain(retried)}
+    if reason := too_long(answered.setting.model, rating_prompts(answered)):
+        reason = f"The model cannot be asked to rate its answers. {reason}"
+        evidence.findings["self_report_agrees"] = inconclusive(undefined(reason), reason)
+    else:
+        evidence.words = self_report.measure(answered, signal, evidence.run)
+        evidence.findings |= evidence.words.findings
 
 
 def _result(evidence: _Evidence, answers: Answers, design: Design, warnings: list[str]) -> Result:
@@ -151,8 +156,9 @@ def _result(evidence: _Evidence, answers: Answers, design: Design, warnings: lis
         sections.append(views.signal_section(signal, found))
     causal = causal_views.sections(run, found) if run else []
     sections += causal[:1]
-    if signal and words:
-        sections += [abstain.section(signal, found), self_report.section(words)]
+    sections += [abstain.section(signal, found)] if signal else []
+    if words:
+        sections.append(self_report.section(words))
         frame["stated_confidence"] = frame["id"].map(
             dict(zip((r.item.id for r in words.asked), words.stated, strict=True))
         )

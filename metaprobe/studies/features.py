@@ -38,7 +38,7 @@ def features(
     behavior: str = "refusal",
     doses: Sequence[float] = DOSES,
     n_controls: int = 19,
-    n_items: int = 32,
+    n_items: int = 24,
     patch_map: bool = False,
     limit: int | None = None,
     seed: int = 0,

@@ -159,7 +159,8 @@ def report_quality(more: Additions, found: Found) -> None:
         more.findings |= {f"sae.{f'{number}.' * several}{name}": estimate for name, estimate in own.items()}
         if said := quality.complaints(own):
             more.warnings.append(f"The SAE ({source.name}) fits poorly: {'; '.join(said)}.")
-        if source.made_for and source.made_for.rpartition("/")[2].casefold() not in model.name.casefold():
+        ours, theirs = (name.rpartition("/")[2].casefold() for name in (model.name, source.made_for or ""))
+        if theirs not in ours and ours not in theirs:  # a release may use an alias, such as gpt2-small
             more.warnings.append(
                 f"The SAE ({source.name}) names its model {source.made_for}, and this is {model.name}."
             )

@@ -40,8 +40,9 @@ def probe_truth(plan: Plan) -> Result:
         )
         add_transfer(more, moved, found, truth.statement_frame(plan.test))
         more.warnings += [f"{plan.test.name}: {note}" for note in plan.test.notes]
-    add_robustness(more, plan, examples, signal, places[-1], {"p_true": signal.scores("p_true")})
-    _intervene(more, examples, probe.direction)
+    asked = {"p_true": signal.scores("p_true")} if "p_true" in signal.nested else {}
+    add_robustness(more, plan, examples, signal, places[-1], asked)
+    _intervene(more, examples, probe.direction, None if asked else found["auroc.p_true"].reason)
     return more.to(truth.result(plan.task, examples, signal, found, probe))
 
 
@@ -72,7 +73,7 @@ def _compare_methods(
     more.add(found, [Section("Which probe reads it?", text, (), [table])])
 
 
-def _intervene(more: Additions, examples: Examples, direction: Direction | None) -> None:
+def _intervene(more: Additions, examples: Examples, direction: Direction | None, obstacle: str | None) -> None:
     held_out = sorted(
         np.flatnonzero(examples.folds.folds == TEST).tolist(),
         key=lambda i: stable_seed(examples.seed, examples.items[i].text),
@@ -82,8 +83,8 @@ def _intervene(more: Additions, examples: Examples, direction: Direction | None)
         for label in (True, False)
         for i in [j for j in held_out if examples.labels[j] == label][: indirect.ITEMS // 2]
     ]
-    if direction is None:
-        found = indirect.not_run("True and false statements have the same activations.")
+    if direction is None or obstacle:
+        found = indirect.not_run(obstacle or "True and false statements have the same activations.")
     else:
         items = [examples.items[i] for i in chosen]
         judged = indirect.measure(examples.model, direction, items, examples.seed)

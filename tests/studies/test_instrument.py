@@ -1,5 +1,6 @@
 """The audit, through the real engine, on models whose truth is known by construction."""
 
+import copy
 import json
 import random
 from dataclasses import replace
@@ -243,3 +244,13 @@ def test_the_audit_runs_on_random_models_and_finds_nothing(kind):
     assert all(result[name].value is not None for name in CHECKS)
     assert "supported" not in verdicts(result, CHECKS[:2])
     assert result["shift.steer@+0.1"].value != 0 and result["stopping.steer@+0"].value == 1
+
+
+def test_a_rating_that_does_not_fit_the_window_leaves_the_other_checks():
+    subject = planted.plant("used", n=120, seed=5)
+    module = copy.deepcopy(subject.module)
+    module.config.max_position_embeddings = 60
+    model = mp.load(module, subject.tokenizer, cache=False)
+    result = mp.audit(model, subject.task, demonstrations=[], doses=[0.1], n_items=8)
+    assert "context window" in result["self_report_agrees"].reason
+    assert result["helps_without_oracle"].verdict == "supported"

@@ -129,3 +129,11 @@ def test_bad_options_are_refused(options, message):
     model, affirmed, _ = plant()
     with pytest.raises(mp.InputError, match=message):
         mp.probe(model, affirmed, **options)
+
+
+def test_statements_that_fit_only_without_the_judging_prompt_are_still_probed():
+    model = mp.load(tiny.build("gpt2", n_positions=64), tiny.tokenizer(), cache=False)
+    result = mp.probe(model, [mp.Item(str(i), f"Item {i} is {'no' * (i % 2)}", label=bool(i % 2)) for i in range(60)])
+    assert result["auroc.probe"].value > 0.9
+    assert "context window" in result["moves_judgement"].reason
+    assert any("context window" in warning for warning in result.warnings)
