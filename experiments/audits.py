@@ -7,9 +7,9 @@ import metaprobe as mp
 data, runs = folders(__doc__)
 plans = {
     "default": {},
-    "hedging": {"behavior": "hedging", "limit": 600, "n_items": 32},
-    "stopping": {"behavior": "stopping", "n_items": 32},
-    "nq": {"data": data / "nq_open/NQ-open.dev.jsonl", "limit": 1000, "n_items": 32, "max_new_tokens": 16},
+    "hedging": {"behavior": "hedging", "limit": 600},
+    "stopping": {"behavior": "stopping"},
+    "nq": {"data": data / "nq_open/NQ-open.dev.jsonl", "limit": 1000, "max_new_tokens": 16},
 }
 results = {name: finished(runs / name) or mp.audit(out=runs / name, **options) for name, options in plans.items()}
 names = ["rate.right", "auroc.probe", "auroc.sequence_probability", "auroc.combined", *results["default"].headline]

@@ -21,7 +21,7 @@ def audit(
     layers: o.Layers = None,
     doses: o.Doses = "0.25,0.5,1",
     n_controls: o.Controls = 19,
-    n_items: o.Items = 48,
+    n_items: Annotated[int | None, Option(help="Held-out items to steer: 32, or an eighth of a small --limit.")] = None,
     stop_measure: o.StopMeasure = None,
 ) -> None:
     """Run the five checks. By default on the bundled facts, or for stopping on the bundled arithmetic."""
@@ -43,7 +43,7 @@ def steer(
     layer: Annotated[int | None, Option(help="Edit at this layer, not the direction's own.")] = None,
     doses: o.Doses = "0.25,0.5,1",
     n_controls: o.Controls = 19,
-    n_items: o.Items = 48,
+    n_items: o.Items = 32,
     stop_measure: o.StopMeasure = None,
 ) -> None:
     """Steer, ablate and patch a saved direction, against controls."""
@@ -57,13 +57,13 @@ def steer(
 
 
 def _causal(
-    behavior: str, direction: str | None, at: str | None, doses: str, n_controls: int, n_items: int
+    behavior: str, direction: str | None, at: str | None, doses: str, n_controls: int, n_items: int | None
 ) -> dict[str, Any]:
     design = {"behavior": behavior, "doses": o.numbers(doses, "--doses"), "n_controls": n_controls, "n_items": n_items}
     from metaprobe.causal.experiment import Design
     from metaprobe.direction import load_direction
 
-    Design(**design)  # type: ignore[arg-type]
+    Design(**{name: value for name, value in design.items() if value is not None})  # type: ignore[arg-type]
     return design | {"direction": direction and load_direction(direction), "at": o.place(at)}
 
 

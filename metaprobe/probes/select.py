@@ -18,7 +18,7 @@ from metaprobe.stats.splits import TEST
 from metaprobe.tasks.grouping import fingerprints
 
 REPLY_PLACES = ("answer", "response")
-_PLATEAU = 0.01  # of AUROC
+_PLATEAU = (0.01, SMALLEST_EFFECT["auroc"])
 
 
 def sweep_examples(
@@ -67,8 +67,11 @@ def _direction(examples: Examples, swept: Sweep, places: Sequence[Place]) -> Dir
         fits = {c: fit for c, fit in fits.items() if c.method == "mass_mean"}
     best = max(fits, key=lambda c: fits[c] - handicap.get(str(c.at), 0))
     # A signal stays readable long after later tokens have read it, and then an edit comes too late. Along that plateau
-    # the best fit is a matter of chance, so take the layer where it begins.
-    chosen = min((c for c in fits if c.at == best.at and fits[c] >= fits[best] - _PLATEAU), key=lambda c: c.layer)
+    # the best fit is a matter of chance, so take the layer where it begins. A late start gets a second, looser look.
+    for slack in _PLATEAU:
+        chosen = min((c for c in fits if c.at == best.at and fits[c] >= fits[best] - slack), key=lambda c: c.layer)
+        if chosen.layer < examples.model.n_layers / 2:
+            break
     train = examples.folds.folds != TEST
     x, labels = examples.read(chosen.at, chosen.layer)[train], examples.labels[train]
     if not (vector := mean_difference(x, labels)).norm() > 1e-6 * x.norm(dim=1).mean():

@@ -57,7 +57,7 @@ def audit(
     layers: Sequence[int] | None = None,
     doses: Sequence[float] = DOSES,
     n_controls: int = 19,
-    n_items: int = 48,
+    n_items: int | None = None,
     limit: int | None = None,
     seed: int = 0,
     out: str | Path | None = None,
@@ -66,9 +66,12 @@ def audit(
     """Does the model carry a signal of its own errors, and does it use it? With `out`, the run is saved there.
 
     `direction` audits a saved direction in place of fitting one. `at` sets where to edit and `layers` which to probe.
-    `n_items` are steered, against `n_controls` directions of each kind. Further options go to `mp.answer`.
+    `n_items` are steered, against `n_controls` directions of each kind: by default 32, and fewer for a quick look with
+    a small `limit`. Further options go to `mp.answer`.
     """
     setup.check_out(out)
+    if n_items is None:
+        n_items = min(Design.n_items, max((limit or 1000) // 8, 8))
     design = Design(behavior, doses, n_controls, n_items, seed)
     if at in REPLY_PLACES:
         raise InputError(

@@ -97,7 +97,7 @@ def test_findings_can_be_recomputed_from_the_items():
         assert (result[f"auroc.{name}"].value, result[f"auroc.{name}"].n) == pytest.approx((wanted, answered.sum()))
     steered = result.items[result.items.arm == "steer@+0.5"]
     assert result["refusal.steer@+0.5"].value == pytest.approx((steered.response == "I don't know").mean())
-    assert set(clean.fold[steered.id]) == {0} and len(steered) == 48
+    assert set(clean.fold[steered.id]) == {0} and len(steered) == 32
 
 
 @pytest.mark.parametrize(("behavior", "sign"), [("hedging", 1), ("stopping", -1)])
