@@ -11,7 +11,7 @@ plans = {
     "wikidata": {
         "data": [data / f"entities/wikidata/{name}.json" for name in wikidata],
         "corpus": data / "wikitext2/valid.txt",
-        "limit": 600,
+        "limit": 450,
         "n_items": 0,
     },
     "base-to-chat": {

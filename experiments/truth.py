@@ -10,10 +10,10 @@ cities, negations = (
 )
 others = [data / f"geometry_of_truth/{sign}sp_en_trans.csv" for sign in ("", "neg_")]
 others += [data / f"truth_is_universal/{sign}element_symb.csv" for sign in ("", "neg_")]
-plans = {"cities": cities, "both-polarities": others}
+plans = {"cities": (cities, None), "both-polarities": (others, 700)}
 results = {
-    name: finished(runs / name) or mp.probe(data=task, test_data=negations, out=runs / name)
-    for name, task in plans.items()
+    name: finished(runs / name) or mp.probe(data=task, test_data=negations, limit=limit, out=runs / name)
+    for name, (task, limit) in plans.items()
 }
 methods = ("logistic", "mass_mean", "whitened", "ttpd", "mlp")
 rows = {f"`{name}`": name for name in ("auroc.probe", "auroc.p_true", "moves_judgement", "auroc.transfer")}

@@ -83,9 +83,14 @@ def roc(labels: np.ndarray, scores: Mapping[str, np.ndarray], controls: Sequence
 
 
 def reliability_chart(labels: np.ndarray, probabilities: Mapping[str, np.ndarray], outcome: str) -> Chart:
-    series = [estimate_series(name, *zip(*reliability(labels, p), strict=True)) for name, p in probabilities.items()]
+    series = []
+    for name, p in probabilities.items():
+        bins = reliability(labels, p)
+        # Tied probabilities can leave a bin with an item or two, whose share would be drawn as a spike.
+        kept = [(x, share) for x, share in bins if share.n >= len(labels) / 50]
+        series.append(estimate_series(name, *zip(*kept, strict=True)))
     series.append(Series("perfect", [0, 1], [0, 1], role="reference"))
-    caption = "Ten bins of equal mass, with Wilson intervals. Calibration is fitted away from the items that it scores."
+    caption = "Up to ten bins of equal mass, with Wilson intervals. Calibration is fitted away from the scored items."
     return Chart("Reliability", caption, f"Predicted chance of {outcome}", "Observed share", series)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -99,7 +100,8 @@ class Entities:
 
 def grade_attribute(response: str, answers: Sequence[str]) -> bool:
     """Like `mp.grade`, but a quantity may be 10% off. A whole number from 1000 to 2100 is a year, and may not."""
-    values = [float(a) for a in answers if re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?", a)]
+    written = (re.sub(r"(?<=\d)[,\s](?=\d{3}\b)", "", answer) for answer in answers)  # less thousands marks
+    values = [float(a) for a in written if re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d{1,2})?", a)]
     if len(values) < len(answers) or not (number := stated_number(response)):
         return grade(response, answers)
     scale = re.match(r"\s*(thousand|million|billion)", response[number.end :], re.IGNORECASE)
@@ -159,6 +161,7 @@ def _facts(table: Table, mapped: Mapping[str, str]) -> Iterator[Fact]:
     usual_type, attributes = _WIKIDATA.get(key(named), (table.name, {}))
     if any(asked) or not attributes:
         attributes = {_spoken(column): column for column in (asked if any(asked) else others)}
+        table.notes += [f"Asking about every other column of {table.name}: {listing(others)}."] * (not any(asked))
     for row in table.rows:
         try:
             yield from _row_facts(row, named, typed, usual_type, attributes)
@@ -185,7 +188,7 @@ def _row_facts(row: Row, named: str, typed: str, usual_type: str, attributes: Ma
 
 def _spoken(name: str) -> str:
     """A column's name as words. Its letter case must not change the prompt."""
-    return " ".join(re.split(r"[\s_]+", name.strip())).lower()
+    return " ".join(re.split(r"[\s_]+", unicodedata.normalize("NFKC", name).strip())).lower()
 
 
 @cache

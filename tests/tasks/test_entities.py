@@ -74,6 +74,7 @@ def test_bundled_entities_are_sampled_evenly_and_questions_are_no_entities():
     [
         ("About 1,050,000", "1000000", True),
         ("1.2 million", "1150000", True),
+        ("250000", "264,943", True),
         ("800", "1000000", False),
         ("1976", "1975", False),
         ("Peru", "Peru", True),
