@@ -9,7 +9,7 @@ SMALL, DEFAULT, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("
 plans = {
     "facts": (DEFAULT, None, {"limit": 600, "other_model": SMALL}),
     "trivia": (DEFAULT, None, {"data": data / "triviaqa/triviaqa_sm_sub.jsonl", "limit": 400}),
-    "arc": (DEFAULT, None, {"data": data / "arc_easy/ARC-Easy-Dev.jsonl", "limit": 250}),
+    "arc": (DEFAULT, None, {"data": data / "arc_easy/ARC-Easy-Dev.jsonl", "limit": 200}),
     "facts-1.7B": (LARGE, "bfloat16", {"limit": 200}),
 }
 results = {
