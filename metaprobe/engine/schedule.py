@@ -90,12 +90,12 @@ class Scheduler:
         if out and holds_another(out, [(path.name, b.rows) for path, b in zip(paths, batches, strict=True) if path]):
             raise InputError(f"{out} holds another capture. Choose another folder, or delete that one.")
 
-        todo = [0.0 if path and path.exists() else b.tokens for b, path in zip(batches, paths, strict=True)]
+        pending = [0.0 if path and path.exists() else b.tokens for b, path in zip(batches, paths, strict=True)]
         size = 4 * sum(len(row.taps) for row in rows) * len(job.layers) * self.anatomy.width if folder else 0
         label = self._labels[-1] if self._labels else "Generating" if job.max_new_tokens else "Reading"
-        seconds = self.seconds(sum(todo)) if self.progress and sum(todo) > 500 else 0.0
+        seconds = self.seconds(sum(pending)) if self.progress and sum(pending) > 500 else 0.0
         parts = []
-        with progress.bar(label, sum(todo), seconds, size) as advance:
+        with progress.bar(label, sum(pending), seconds, size) as advance:
             for first in range(0, len(batches), self.world):
                 mine, found, stored = first + self.rank, None, False
                 if mine < len(batches):
@@ -107,7 +107,7 @@ class Scheduler:
                     tensors = cluster.share(found if i == mine else None, i - first) if self.world > 1 else found
                     assert tensors is not None
                     parts.append(self._keep(batches[i].rows, tensors, paths[i], stored and i == mine, out is not None))
-                    advance(todo[i])
+                    advance(pending[i])
         return parts
 
     def _keep(self, rows: list[int], tensors: dict[str, Tensor], path: Path | None, stored: bool, must: bool) -> Part:
