@@ -26,7 +26,7 @@ class Design:
     behavior: str = "refusal"
     doses: Sequence[float] = DOSES
     n_controls: int = 19
-    n_items: int = 32
+    n_items: int = 48
     seed: int = 0
 
     def __post_init__(self) -> None:

@@ -65,7 +65,7 @@ def intervene(
     behavior: str | None = None,
     at: str | int | None = None,
     n_controls: int = 19,
-    n_items: int = 32,
+    n_items: int = 48,
     seed: int = 0,
     allow_leakage: bool = False,
 ) -> Result:

@@ -43,7 +43,7 @@ def steer(
     layer: Annotated[int | None, Option(help="Edit at this layer, not the direction's own.")] = None,
     doses: o.Doses = "0.25,0.5,1",
     n_controls: o.Controls = 19,
-    n_items: o.Items = 32,
+    n_items: o.Items = 48,
     stop_measure: o.StopMeasure = None,
 ) -> None:
     """Steer, ablate and patch a saved direction, against controls."""

@@ -35,6 +35,7 @@ from metaprobe.tasks.items import Task
 from metaprobe.tasks.read import read_task
 
 CHECKS = ("predicts_errors", "used_by_model", "beats_random", "helps_without_oracle", "self_report_agrees")
+STEERED_ITEMS = 32  # what keeps the default audit under eight minutes on two cores
 
 
 @dataclass
@@ -71,7 +72,7 @@ def audit(
     """
     setup.check_out(out)
     if n_items is None:
-        n_items = min(Design.n_items, max((limit or 1000) // 8, 8))
+        n_items = min(STEERED_ITEMS, max((limit or 1000) // 8, 8))
     design = Design(behavior, doses, n_controls, n_items, seed)
     if at in REPLY_PLACES:
         raise InputError(

@@ -25,7 +25,7 @@ def steer(
     layer: int | None = None,
     doses: Sequence[float] = DOSES,
     n_controls: int = 19,
-    n_items: int = 32,
+    n_items: int = 48,
     limit: int | None = 300,
     seed: int = 0,
     out: str | Path | None = None,

@@ -18,7 +18,7 @@ from tests import planted, tiny
 from tests.planted import LAYER, SIGNAL, plant
 
 CAUSAL = ("used_by_model", "beats_random")
-QUICK = {"doses": [0.5], "demonstrations": []}
+QUICK = {"doses": [0.5], "demonstrations": [], "n_items": 48}  # with 32, too few pairs for patching to agree
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -97,7 +97,7 @@ def test_findings_can_be_recomputed_from_the_items():
         assert (result[f"auroc.{name}"].value, result[f"auroc.{name}"].n) == pytest.approx((wanted, answered.sum()))
     steered = result.items[result.items.arm == "steer@+0.5"]
     assert result["refusal.steer@+0.5"].value == pytest.approx((steered.response == "I don't know").mean())
-    assert set(clean.fold[steered.id]) == {0} and len(steered) == 32
+    assert set(clean.fold[steered.id]) == {0} and len(steered) == 48
 
 
 @pytest.mark.parametrize(("behavior", "sign"), [("hedging", 1), ("stopping", -1)])
@@ -143,7 +143,7 @@ def test_findings_follow_the_seed_and_not_the_order_of_the_file():
     world, first = plant("used", "hedging", n=200), audited("used", "hedging", n=200)
     shuffled = replace(world.task, items=random.Random(0).sample(world.task.items, 200))
     assert mp.audit(world.model, shuffled, behavior="hedging", **QUICK).findings == first.findings
-    other = mp.audit(world.model, world.task, behavior="hedging", seed=1, n_items=8, **QUICK)
+    other = mp.audit(world.model, world.task, behavior="hedging", seed=1, **QUICK | {"n_items": 8})
     assert other["auroc.probe"] != first["auroc.probe"]
 
 
@@ -156,7 +156,7 @@ def test_a_huge_first_token_changes_nothing():
 def test_without_subjects_the_place_is_chosen_by_fit():
     """Only the mean over the whole question holds the signal, which leaves no position to control with."""
     world = plant(n=200)
-    result = mp.audit(world.model, [replace(item, subject=None) for item in world.task], n_items=12, **QUICK)
+    result = mp.audit(world.model, [replace(item, subject=None) for item in world.task], **QUICK | {"n_items": 12})
     assert result.artifacts["direction"].at == "question" and result["predicts_errors"].verdict == "supported"
     assert result["beats_random.random_position"].value is None
     assert "supported" not in verdicts(result, CAUSAL)
