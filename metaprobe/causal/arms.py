@@ -55,10 +55,14 @@ def random_positions(prompt: Encoded, at: str | int, seed: int) -> list[int] | N
     )
 
 
+def random_vectors(k: int, width: int, seed: int) -> Tensor:
+    return torch.from_numpy(np.random.default_rng([seed, 2]).standard_normal((k, width))).float()
+
+
 def control_arms(direction: Direction, dose: float, prompts: Sequence[Encoded], k: int, seed: int) -> list[Arm]:
     """Each control at both signs of the dose."""
     assert direction.shuffled is not None, "the direction has been measured"
-    random = torch.from_numpy(np.random.default_rng([seed, 2]).standard_normal((k, len(direction.vector)))).float()
+    random = random_vectors(k, len(direction.vector), seed)
     if direction.peers is not None:
         random[: len(direction.peers)] = direction.peers[:k]
     vectors = {"random_direction": random / random.norm(dim=1, keepdim=True), "shuffled_label": direction.shuffled[:k]}

@@ -8,7 +8,9 @@ import pandas as pd
 import torch
 
 from metaprobe import stats
+from metaprobe.causal.arms import random_vectors
 from metaprobe.causal.verdicts import specificity
+from metaprobe.causal.views import CONTROL_NAMES
 from metaprobe.confidence.judged import judge_statements, statement_prompts
 from metaprobe.direction import Direction
 from metaprobe.engine.edits import Steer
@@ -23,11 +25,6 @@ from metaprobe.tasks.items import Item
 CHECK = "moves_judgement"
 ITEMS, CONTROLS = 64, 19
 _TOKENS = 2  # the statement's last, and the one before
-_KINDS = {
-    "random_position": "random positions",
-    "random_direction": "random directions",
-    "shuffled_label": "shuffled-label directions",
-}
 
 
 def measure(model: Model, direction: Direction, items: Sequence[Item], seed: int) -> dict[str, np.ndarray]:
@@ -47,7 +44,7 @@ def measure(model: Model, direction: Direction, items: Sequence[Item], seed: int
         pairs = zip(sizes, places, strict=True)
         return [[Steer(size * unit, direction.layer, at, site=direction.site)] if at else [] for size, at in pairs]
 
-    random = torch.from_numpy(np.random.default_rng([seed, 2]).standard_normal((CONTROLS, model.width))).float()
+    random = random_vectors(CONTROLS, model.width, seed)
     arms = {"unedited": arm(0 * direction.vector, ends), "steer": arm(direction.vector, ends)}
     arms["random_position"] = arm(direction.vector, elsewhere)
     arms |= {f"random_direction.{i}": arm(v / v.norm(), ends) for i, v in enumerate(random)}
@@ -85,7 +82,7 @@ def findings(judged: Mapping[str, np.ndarray], true: np.ndarray, groups: np.ndar
     found |= {"nie": nie, "nie.false_to_true": effect(change, [~true]), "nie.true_to_false": effect(change, [true])}
     position = effect(judged["steer"] - judged["random_position"])
     controls = {"random_position": position if (position.value or 0) > 0 else replace(position, p=1.0)}
-    for kind in list(_KINDS)[1:]:
+    for kind in list(CONTROL_NAMES)[1:]:
         others = [effect(judged[f"{kind}.{i}"] - clean).value or 0.0 for i in range(CONTROLS)]
         controls[kind] = stats.rank_test(nie.value or 0.0, others, len(true))
     controls = {kind: decide(estimate, "rate") for kind, estimate in controls.items()}
@@ -128,7 +125,7 @@ def section(found: Mapping[str, Estimate], direction: Direction) -> Section:
     )
     rows = {"both ways": found["nie"], "false to true": found["nie.false_to_true"]}
     rows |= {"true to false": found["nie.true_to_false"]}
-    margins = {f"less {name}": found[f"nie.beats.{kind}"] for kind, name in _KINDS.items()}
+    margins = {f"less {name}": found[f"nie.beats.{kind}"] for kind, name in CONTROL_NAMES.items()}
     caption = f"95% intervals; against the {CONTROLS} control directions of each kind, 90% rank intervals."
     chart = forest("Indirect effect", caption, "Normalised indirect effect", rows | margins, reference=0.0)
     return Section("Does the model use it?", text, [chart])

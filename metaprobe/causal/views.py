@@ -15,8 +15,8 @@ from metaprobe.report.build import by_verdict, estimate_series, forest
 from metaprobe.stats.estimate import Estimate
 
 Findings = Mapping[str, Estimate]
-_CONTROL_NAMES = {"random_position": "random positions", "random_direction": "random directions"}
-_CONTROL_NAMES["shuffled_label"] = "shuffled-label directions"
+CONTROL_NAMES = {"random_position": "random positions", "random_direction": "random directions"}
+CONTROL_NAMES["shuffled_label"] = "shuffled-label directions"
 _DOSE = "Dose (multiples of the mean activation norm)"
 _EXAMPLES = 12
 
@@ -44,8 +44,8 @@ def sentences(run: Experiment | None, found: Findings) -> list[str]:
         f"{opening}: from dose {-run.dose:+g} to {run.dose:+g} the log-odds move by {found['swing'].value:+.2f}, and "
         f"{what} from {low:.0%} to {high:.0%}."
     )
-    beaten = [name for kind, name in _CONTROL_NAMES.items() if found[f"beats_random.{kind}"].verdict == "supported"]
-    others = [name for name in _CONTROL_NAMES.values() if name not in beaten]
+    beaten = [name for kind, name in CONTROL_NAMES.items() if found[f"beats_random.{kind}"].verdict == "supported"]
+    others = [name for name in CONTROL_NAMES.values() if name not in beaten]
     opening = by_verdict(
         specific,
         "The effect is particular to this direction and place",
@@ -89,7 +89,7 @@ def sections(run: Experiment, found: Findings) -> list[Section]:
     )
     sizes = {"steering swing": found["swing"], "swing at one class-mean gap": found["swing.one_gap"]}
     sizes |= {"ablation: gap closed": found["ablation"], "patching: moved toward the donor": found["patching"]}
-    margins = {f"swing less {name}": found[f"beats_random.{kind}"] for kind, name in _CONTROL_NAMES.items()}
+    margins = {f"swing less {name}": found[f"beats_random.{kind}"] for kind, name in CONTROL_NAMES.items()}
     figures: list[Figure] = [
         _dose_curve(run, found),
         _rate_curve(run, found),
@@ -123,7 +123,7 @@ def _dose_curve(run: Experiment, found: Findings) -> Chart:
     for kind in CONTROLS[:0:-1]:
         shifts = [[run.shift(run.arm(kind, d, i)).mean() for i in range(run.design.n_controls)] for d in ends]
         low, high = (np.insert(edge(shifts, axis=1), 1, 0.0).tolist() for edge in (np.min, np.max))
-        series.append(Series(_CONTROL_NAMES[kind], [ends[0], 0, ends[1]], (), low, high, "band", "control"))
+        series.append(Series(CONTROL_NAMES[kind], [ends[0], 0, ends[1]], (), low, high, "band", "control"))
     placed = [found[f"shift.{run.arm('random_position', d).name}"] for d in ends]
     series.append(estimate_series("random positions", ends, placed, kind="points", role="control"))
     own = [found[f"shift.{run.arm('steer', d).name}"] for d in doses]
@@ -143,7 +143,7 @@ def _rate_curve(run: Experiment, found: Findings) -> Chart:
         estimate_series(name, doses, [found[f"{name}.{run.arm('steer', d).name}"] for d in doses])
         for name in (behavior, "accuracy")
     ]
-    for offset, (kind, name) in enumerate(_CONTROL_NAMES.items(), -1):
+    for offset, (kind, name) in enumerate(CONTROL_NAMES.items(), -1):
         rates = [found[f"{behavior}.{run.arm(kind, d).name}"] for d in ends]
         x = [d + 0.04 * doses[-1] * offset for d in ends]  # side by side, so that the intervals can be told apart
         series.append(estimate_series(f"{behavior}, {name.removesuffix('s')}", x, rates, kind="points", role="control"))
