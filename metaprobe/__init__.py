@@ -18,6 +18,7 @@ _HOMES = {
     "Item": "tasks.items",
     "Task": "tasks.items",
     "read_task": "tasks.read",
+    "find_subjects": "tasks.subjects",
     "Preset": "tasks.prompts",
     "grade": "tasks.grading",
     "classify_behavior": "behavior.classify",

@@ -21,10 +21,11 @@ def data(
     seed: Annotated[int, typer.Option(help="The seed of that sample.")] = 0,
 ) -> None:
     """Print the items as understood, one JSON object a line. Loads no model."""
-    from metaprobe.tasks.read import read_task
+    from metaprobe.tasks.read import read_task, sample
     from metaprobe.tasks.records import counted
+    from metaprobe.tasks.subjects import find_subjects
 
-    task = read_task(source, columns=columns, group=group, encoding=encoding, limit=limit, seed=seed)
+    task = sample(find_subjects(read_task(source, columns=columns, group=group, encoding=encoding)), limit, seed)
     for item in task:
         record = {name: value for name, value in vars(item).items() if value not in (None, (), [])}
         # Bytes, so that redirected output is UTF-8 whatever the locale.

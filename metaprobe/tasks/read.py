@@ -40,12 +40,17 @@ def read_task(
         limit: Keep a random sample of this many items, in their order. A smaller sample lies within a larger one.
         seed: Of that sample.
     """
-    if limit is not None and limit < 1:
-        raise InputError(f"--limit must be 1 or more, not {limit}.")
     mapped = parse_columns(columns)
     sources = sources_of(source)
     tasks = [_read(each, mapped, group, encoding, several=len(sources) > 1) for each in sources]
     task = tasks[0] if len(tasks) == 1 else _merge(tasks, sources)
+    return sample(task, limit, seed)
+
+
+def sample(task: Task, limit: int | None, seed: int) -> Task:
+    """At most `limit` items, drawn at random and kept in their order."""
+    if limit is not None and limit < 1:
+        raise InputError(f"--limit must be 1 or more, not {limit}.")
     if limit is None or limit >= len(task):
         return task
     order = list(range(len(task)))

@@ -7,7 +7,8 @@ from typer.testing import CliRunner
 
 from metaprobe.cli.data import data
 from metaprobe.tasks import bundled
-from metaprobe.tasks.read import read_task
+from metaprobe.tasks.read import read_task, sample
+from metaprobe.tasks.subjects import find_subjects
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "data" / "examples").iterdir())
 
@@ -21,7 +22,7 @@ def run(*arguments):
 @pytest.mark.parametrize("source", [*EXAMPLES, *bundled.NAMES], ids=lambda source: Path(source).name)
 def test_output_loads_back_as_the_same_items(source, tmp_path):
     (tmp_path / "items.jsonl").write_bytes(run(source, "--limit", 50).stdout_bytes)
-    original, back = read_task(source, limit=50), read_task(tmp_path / "items.jsonl")
+    original, back = sample(find_subjects(read_task(source)), 50, 0), read_task(tmp_path / "items.jsonl")
     assert (back.kind, list(back)) == (original.kind, list(original))
 
 
