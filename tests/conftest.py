@@ -9,7 +9,10 @@ def cache_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True, scope="session")
 def one_thread():
-    """Threads only slow tensors this small."""
+    """Threads only slow tensors this small, and their number changes the last bits of a float32 product."""
+    import scipy.linalg  # noqa: F401 - a BLAS can be limited only once it is loaded
     import torch
+    from threadpoolctl import threadpool_limits
 
     torch.set_num_threads(1)
+    threadpool_limits(1)

@@ -1,4 +1,7 @@
-"""A killed and restarted audit, and one over two processes, give what an undisturbed one does."""
+"""A killed and restarted audit, and one over two processes, give what an undisturbed one does.
+
+They match exactly because every process here has one thread. With another number, they match to `ROUNDING`.
+"""
 
 import json
 import os
@@ -11,6 +14,7 @@ from types import SimpleNamespace
 
 import pandas as pd
 import pytest
+from threadpoolctl import threadpool_limits
 
 import metaprobe as mp
 from metaprobe.cli import main
@@ -19,6 +23,8 @@ from tests import planted, tiny
 from tests.engine.command import BUDGET
 
 ROOT = Path(__file__).parents[2]
+ROUNDING = 1e-3  # as docs/engine.md states
+ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1")
 
 
 def audit(arguments, cache, out):
@@ -34,7 +40,7 @@ def audit(arguments, cache, out):
 
 def launch(launcher, arguments, folder, **variables):
     command = [sys.executable, *launcher, "-m", "tests.engine.command", *arguments, "--out", str(folder / "run")]
-    variables |= {"LOG": str(folder / "log"), "OMP_NUM_THREADS": "1"}
+    variables |= {"LOG": str(folder / "log"), **ONE_THREAD}
     return subprocess.run(command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True)
 
 
@@ -85,6 +91,15 @@ def test_two_processes_split_the_batches_and_write_one_run(plain, tmp_path):
     assert len(second) > len(plain.sizes) / 4
     assert done.stdout.count("Report:") == 1
     assert_same_run(tmp_path / "run", plain.run)
+
+
+def test_another_number_of_threads_changes_a_run_only_by_rounding(plain, tmp_path, cache_folder):
+    with threadpool_limits(2, user_api="blas"):
+        audit(plain.arguments, cache_folder, tmp_path / "run")
+    expected = {name: pytest.approx(found, abs=ROUNDING) for name, found in findings(plain.run).items()}
+    assert findings(tmp_path / "run") == expected
+    items = (pd.read_parquet(run / "items.parquet") for run in (tmp_path / "run", plain.run))
+    pd.testing.assert_frame_equal(*items, rtol=0, atol=ROUNDING)
 
 
 def test_processes_with_different_weights_or_prompts_are_refused(monkeypatch):
