@@ -13,14 +13,18 @@ _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udf
 def data(
     source: Annotated[str, typer.Argument(help="A bundled task, a file or a hub dataset; several, joined by commas.")],
     columns: Annotated[
-        str | None, typer.Option(help="Which column holds which field, as in text=Question,answers=Gold.")
+        str | None,
+        typer.Option(
+            help="Which column holds which field, as in text=Question,answers=Gold, or a template, as in "
+            "'text=Who directed {film}?,answers=director'."
+        ),
     ] = None,
     group: Annotated[str | None, typer.Option(help="The column whose equal values never straddle a split.")] = None,
     encoding: Annotated[str, typer.Option(help="The encoding of text files.")] = "utf-8",
     limit: Annotated[int | None, typer.Option(help="Keep a random sample of this many items.")] = None,
     seed: Annotated[int, typer.Option(help="The seed of that sample.")] = 0,
 ) -> None:
-    """Print the items as understood, one JSON object a line. Loads no model."""
+    """Print the items as understood, one JSON object a line, with the subjects an audit would use. Loads no model."""
     from metaprobe.tasks.read import read_task, sample
     from metaprobe.tasks.records import counted
     from metaprobe.tasks.subjects import find_subjects

@@ -1,4 +1,4 @@
-"""Which column holds which field of an item."""
+"""Which column holds which field of an item, and how a template makes its text from several."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -6,8 +6,9 @@ from dataclasses import fields
 from typing import Any
 
 from metaprobe.errors import InputError
+from metaprobe.tasks import cells
 from metaprobe.tasks.items import Item
-from metaprobe.tasks.records import Table, key, listing, show
+from metaprobe.tasks.records import Row, Table, key, listing, lookup, show
 
 FIELDS = tuple(field.name for field in fields(Item))
 
@@ -33,6 +34,7 @@ _NAMES = {
 NAMES = {field: names.split() for field, names in _NAMES.items()}
 _SYNONYMS = {"question": "text", "statement": "text", "answer": "answers", "options": "choices", "reply": "response"}
 _CHOICE = re.compile(r"(?:choice|option|answer|ending)(\d{1,2}|[a-z])|([a-z])")
+_BRACES = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")  # a doubled brace, or a placeholder
 
 Columns = dict[str, tuple[str, ...]]  # field -> its columns; none means that the field is not read
 
@@ -42,16 +44,37 @@ def column_pairs(columns: Mapping[str, str | Sequence[str] | None] | str | None)
     if not isinstance(columns, str):
         return list((columns or {}).items())
     # A comma inside a column's name is not followed by "field=".
-    pairs = [part.partition("=") for part in re.split(r",(?=\s*\w+\s*=)", columns.strip(", ")) if part]
+    parts = [part for part in re.split(r",(?=\s*\w+\s*=)", columns.strip(", ")) if part]
+    pairs = [part.partition("=") for part in _with_whole_template(parts)]
     if not all(equals for _, equals, _ in pairs):
         raise InputError(f"--columns takes pairs such as text=Question,answers=Gold, not {show(columns)}.")
     return [(field, column) for field, _, column in pairs]
 
 
+def _field(written: str) -> str:
+    return _SYNONYMS.get(key(written), key(written))
+
+
+def _with_whole_template(parts: list[str]) -> list[str]:
+    """Join again what was cut at a template's own ", y=", as in "text=If x={x}, y={y}, what is x+y?"."""
+    fields_named = [_field(part.partition("=")[0]) for part in parts]
+    if "text" not in fields_named:
+        return parts
+    start = end = fields_named.index("text")
+    for index in range(start + 1, len(parts)):
+        if fields_named[index] in FIELDS:
+            break
+        # Anything else is taken for a misspelt field, which must not slip into the questions.
+        if re.search(r"[{}]|[?.:]\s*$", parts[index]):
+            end = index
+    whole = ",".join(parts[start : end + 1])
+    return [*parts[:start], whole, *parts[end + 1 :]] if placeholders(whole) else parts
+
+
 def parse_columns(columns: Mapping[str, str | Sequence[str] | None] | str | None) -> Columns:
     parsed: Columns = {}
     for written, names in column_pairs(columns):
-        field = _SYNONYMS.get(key(written), key(written))
+        field = _field(written)
         if field not in FIELDS:
             raise InputError(f"--columns takes field=column, and {show(written)} is no field: use {', '.join(FIELDS)}.")
         if field in parsed:
@@ -66,6 +89,7 @@ def header_names(mapped: Columns) -> tuple[set[str], set[str]]:
 
     def keys(field: str) -> set[str]:
         names = [*NAMES[field], *mapped.get(field, ())]
+        names += [column for name in names for column in placeholders(name)]
         return {key(part) for name in names for part in (name, *name.split("+"), name.partition(".")[0])}
 
     return keys("text"), set().union(*map(keys, FIELDS))
@@ -73,18 +97,61 @@ def header_names(mapped: Columns) -> tuple[set[str], set[str]]:
 
 def check_columns(table: Table, mapped: Columns) -> Columns:
     """The user's mapping with "A+B" taken apart, once every column in it is known to exist."""
-    checked = {}
+    checked, templates = {}, templates_in(table, mapped)
     for field, names in mapped.items():
-        checked[field] = tuple(part for name in names for part in ([name] if table.has(name) else name.split("+")))
+        whole = [name for name in names if table.has(name) or (field == "text" and name in templates)]
+        checked[field] = tuple(part for name in names for part in ([name] if name in whole else name.split("+")))
         for name in checked[field]:
-            if not table.has(name):
-                raise no_column(table, f"{show(name)} (--columns {field}=)")
+            if name not in whole and not table.has(name):
+                fix = "Only text= takes a template: name the column without braces." if placeholders(name) else ""
+                raise no_column(table, f"{show(name)} (--columns {field}=)", fix)
     return checked
+
+
+def placeholders(template: str) -> list[str]:
+    """The columns that a template names, in order."""
+    return [match[1].strip() for match in _BRACES.finditer(template) if match[1]]
+
+
+def templates_in(table: Table, mapped: Columns) -> list[str]:
+    """The templates given for the text, once their columns are known to exist. A real column's name is none."""
+    names = [name for name in mapped.get("text", ()) if not table.has(name)]
+    templates = [name for name in names if re.search("[{}]", name) and not all(map(table.has, name.split("+")))]
+    for template in templates:
+        if re.search("[{}]", _BRACES.sub("", template)) or not placeholders(template):
+            fix = "If it is a template, write each column as {name}, and a brace that is text as {{ or }}."
+            raise no_column(table, f"{show(template)} (--columns text=)", fix)
+        for column in placeholders(template):
+            if not table.has(column):
+                raise no_column(table, f"{show(column)} (in the template {show(template)})")
+            if key(column) in table.repeated:
+                raise InputError(f"{table.source} has two columns named {show(column)}. Rename one.")
+    return templates
+
+
+def fill_template(table: Table, row: Row, template: str) -> str:
+    """The row's text."""
+
+    def value(match: re.Match[str]) -> str:
+        if not match[1]:
+            return match[0][0]
+        column = match[1].strip()
+        try:
+            text = cells.text(lookup(row.cells, column))
+        except InputError as error:
+            raise table.error(row, f"in {show(column)}, {error}") from None
+        if text is None:
+            raise table.error(row, f"{show(column)} is blank, and the template needs it. Fill it or remove the row.")
+        return text
+
+    return _BRACES.sub(value, template)
 
 
 def detect_columns(table: Table, taken: Columns) -> Columns:
     """Columns with a usual name, for the fields that `taken` leaves open."""
     used = {key(name) for field, names in taken.items() if field != "group" for name in names}
+    # In "What is {a} + {b}?" the columns are no choices, and in "Who founded {label}?" no label.
+    used |= {key(column) for template in templates_in(table, taken) for column in placeholders(template)} - {"group"}
     found: Columns = {}
     for field in FIELDS:
         names = [name for name in NAMES[field] if key(name) not in used and table.has(name)]

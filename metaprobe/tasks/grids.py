@@ -11,7 +11,7 @@ from itertools import chain, islice
 from typing import Any
 
 from metaprobe.errors import InputError
-from metaprobe.tasks.columns import Columns, header_names
+from metaprobe.tasks.columns import Columns, header_names, placeholders
 from metaprobe.tasks.records import (
     MAX_CELL,
     MAX_COLUMNS,
@@ -147,20 +147,27 @@ def _find_header(head: Sequence[Line], mapped: Columns) -> tuple[int, int, Seque
     widths = [len(row) - row.count(None) for row in rows]
     usual = max(widths, key=lambda width: (widths.count(width), width), default=0)
     first = next((index for index, width in enumerate(widths) if width >= usual), 0)
-    if mapped.get("text") and all(name.isdecimal() for name in mapped["text"]):
+    keys = [{key(cell) for cell in row if isinstance(cell, str)} for row in rows]
+    if _by_position(mapped.get("text", ()), set().union(*keys)):
         return usual - 1, first, [str(column + 1) for column in range(max(map(len, rows), default=0))]
     letters = list(_LETTERS[: max(usual - 2, 0)])
     keyed = [len(row) == usual and str(row[-1]).strip() in letters for row in rows[first:]]
     if len(letters) > 1 and keyed[0] and sum(keyed) > len(keyed) / 2:  # MMLU
         return usual, first, ["question", *letters, "answer"]
     texts, known = header_names(mapped)
-    keys = [{key(cell) for cell in row if isinstance(cell, str)} for row in rows]
     scores = [len(row & known) if row & texts else 0 for row in keys]
     if not any(scores):
         return 0, first + 1, None
     # A title may be a column's name too, but a header is wider.
     best = max(range(len(rows)), key=lambda index: (scores[index], widths[index] > 1))
     return scores[best], best + 1, None
+
+
+def _by_position(names: Sequence[str], cell_keys: set[str]) -> bool:
+    """Whether the text's columns are given as numbers: "1", or "Who directed {1}?" where no cell is named so."""
+    slots = [() if cell_keys.issuperset(map(key, name.split("+"))) else placeholders(name) for name in names]
+    columns = [column for name, in_name in zip(names, slots, strict=True) for column in in_name or [name]]
+    return bool(columns) and all(column.isdecimal() for column in columns)
 
 
 def _table(source: str, name: str, lines: Sequence[Line], mapped: Columns, unit: str) -> Table:

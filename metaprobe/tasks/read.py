@@ -9,12 +9,12 @@ from typing import Any
 
 from metaprobe.errors import InputError
 from metaprobe.tasks import bundled
-from metaprobe.tasks.columns import FIELDS, Columns, no_column, parse_columns
+from metaprobe.tasks.columns import FIELDS, Columns, fill_template, no_column, parse_columns, templates_in
 from metaprobe.tasks.files import SUFFIXES, read_file, split_name
 from metaprobe.tasks.hub import from_dataset, is_dataset, read_dataset
 from metaprobe.tasks.items import Item, Task
 from metaprobe.tasks.records import Table, check_rows, counted, key, numbered, show, tabulate
-from metaprobe.tasks.understand import flaw, kind_of, understand
+from metaprobe.tasks.understand import flaw, is_blank, kind_of, understand
 
 _GROUPS = ("subject", "topic", "answers", "text", "author", "group", "id")
 
@@ -34,7 +34,8 @@ def read_task(
         source: A bundled task's name, a file or folder, a hub dataset (`owner/name[:config][:split]`), a DataFrame,
             a `datasets.Dataset`, a list of dicts or Items, or a Task. A list of sources, or a comma-separated
             string, makes one task.
-        columns: Which column holds which field: `{"text": "Question"}` or `"text=Question,answers=Gold"`.
+        columns: Which column holds which field: `{"text": "Question"}` or `"text=Question,answers=Gold"`. The text
+            may be a template, as in `"text=Who directed {film}?"`; its last column is then the subject.
         group: The column, or else the item's field, whose equal values stay on one side of every split.
         encoding: Of text files.
         limit: Keep a random sample of this many items, in their order. A smaller sample lies within a larger one.
@@ -96,7 +97,7 @@ def _read(source: Any, mapped: Columns, group: str | None, encoding: str, severa
         if mapped:
             task = replace(task, notes=(*task.notes, f"--columns does not apply to {task.name}."))
     else:
-        table = read_table(source, mapped, encoding)
+        table = _load(source, mapped, encoding)
         if group and table.has(group):
             mapped, group = mapped | {"group": (group,)}, None
         elif group and table.rows and key(group) not in FIELDS:
@@ -108,6 +109,16 @@ def _read(source: Any, mapped: Columns, group: str | None, encoding: str, severa
 
 
 def read_table(source: Any, mapped: Columns, encoding: str) -> Table:
+    """The source's records, for readers of other things than tasks. A template becomes a column of that name."""
+    table = _load(source, mapped, encoding)
+    for template in templates_in(table, mapped):
+        table.columns[key(template)] = template
+        for row in table.rows:
+            row.cells[key(template)] = None if is_blank(row) else fill_template(table, row, template)
+    return table
+
+
+def _load(source: Any, mapped: Columns, encoding: str) -> Table:
     if isinstance(source, Path):
         return read_file(source, mapped, encoding)
     if isinstance(source, str):

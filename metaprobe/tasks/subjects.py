@@ -8,7 +8,7 @@ from statistics import median
 
 from metaprobe.tasks.items import Item, Task
 from metaprobe.tasks.records import counted, show
-from metaprobe.tasks.words import FUNCTION_WORDS, NUMBER, word_set
+from metaprobe.tasks.words import ARTICLES, FUNCTION_WORDS, NUMBER, word_set
 
 _FRAME_QUESTIONS = 3  # the fewest that make a frame
 _OPENING_SHARE, _OPENING_QUESTIONS = 0.05, 20  # either makes a word part of a frame's opening
@@ -29,7 +29,9 @@ _QUOTATION = re.compile(
     r"|(?<!\w)['‘`](\w[^\n]{0,120}?)['’](?!\w)"
 )
 _NAME_LINKS = word_set("of the de del della der di da du la le van von bin al upon &")
-_MONTHS = word_set("January February March April May June July August September October November December")
+_NO_NAMES = word_set(
+    "January February March April May June July August September October November December What Which Who"
+)
 _QUANTITY = re.compile(rf"{NUMBER}|\b(?:two|three|four|five|six|seven|eight|nine|ten|twice|half|dozen)\b", re.I)
 _OPERATION = re.compile(r"\d(?: ?[+*×÷^=] ?| [-−/x] | (?:plus|minus|times|divided by) )\(?\d")
 
@@ -118,7 +120,7 @@ def _shared_starts(
     tokens: Mapping[str, list[str]], continues: Callable[[str, int, int], bool]
 ) -> dict[tuple[str, ...], list[str]]:
     """The questions by the longest start that enough of them share. It leaves a token, and splits no name."""
-    starts = defaultdict(list)
+    starts: dict[tuple[str, ...], list[str]] = defaultdict(list)
     pending: list[tuple[int, int, list[str]]] = [(0, 0, list(tokens))]
     while pending:
         depth, length, texts = pending.pop()
@@ -127,7 +129,8 @@ def _shared_starts(
             by_next[tokens[text][depth] if depth + 1 < len(tokens[text]) else ""].append(text)
         for token, sharing in by_next.items():
             if token and len(sharing) >= _FRAME_QUESTIONS and continues(token, len(sharing), len(texts)):
-                pending.append((depth + 1, length if _in_name(token) else depth + 1, sharing))
+                in_title = token.strip() in ARTICLES and 2 * len(sharing) < len(texts)
+                pending.append((depth + 1, length if in_title or _in_name(token) else depth + 1, sharing))
             else:
                 starts[tuple(tokens[sharing[0]][:length])] += sharing
     return starts
@@ -155,19 +158,20 @@ def _fitting(frame: Sequence[str], fillers: Mapping[str, list[str]], share_of_fi
     """The questions whose filler is a subject. Free text also shares "What is the", but goes on with a clause."""
     if not frame or len(fillers) < _FRAME_QUESTIONS:
         return []
-    terms = [text for text, filler in fillers.items() if _is_term(filler)]
+    every = [text for text, filler in fillers.items() if 0 < len(filler) <= _MOST_WORDS]
+    usual_length = median(map(len, fillers.values()))
     specific = any(token.strip().casefold() not in _SMALL_WORDS for token in frame)
-    dominant = specific and share_of_file >= 0.25 and median(map(len, fillers.values())) <= 6
-    if dominant or len(terms) >= 0.8 * len(fillers):
-        return [text for text, filler in fillers.items() if len(filler) <= _MOST_WORDS]
+    if (usual_length <= 3 and len(fillers) >= 10) or (usual_length <= 6 and specific and share_of_file >= 0.25):
+        return every
+    terms = [text for text in every if _is_term(fillers[text])]
+    if len(terms) >= 0.8 * len(fillers):
+        return every
     return terms if 2 * len(terms) >= len(fillers) else []
 
 
 def _is_term(tokens: Sequence[str]) -> bool:
     """Whether the tokens read as one name, title or short noun phrase."""
     words = [token.strip().lstrip("\"'“‘(") for token in tokens]
-    if not 0 < len(words) <= _MOST_WORDS:
-        return False
     lower = [word for word in words if word[:1].islower()]
     if words[0][:1].isupper() and words[-1][:1].isupper() and _SMALL_WORDS.issuperset(set(lower) - _NAME_LINKS):
         return True
@@ -196,7 +200,7 @@ def _names(text: str) -> list[str]:
         start, end = run[0].start(), run[-1].end()
         # "Which British city" describes the answer, and is not what the question is about.
         describes_answer = text[max(0, start - 6) : start].casefold().endswith(("which ", "what "))
-        if end - start > 1 and text[start:end] not in _MONTHS:
+        if end - start > 1 and text[start:end] not in _NO_NAMES:
             ranked.append((not describes_answer, len(run) > 1, start, text[start:end]))
     return [name for *_, name in sorted(ranked, reverse=True)]
 
@@ -222,7 +226,7 @@ def _capitalised_runs(text: str) -> Iterator[list[re.Match[str]]]:
             if run and (len(run) > 1 or not run_opens_sentence or word in ("is", "was", "'s", "’s")):
                 yield run
             run, links = [], []
-        opens_sentence = word in ".?!:"
+        opens_sentence = word in ".?!:" or (opens_sentence and word in "\"'“‘")
 
 
 def _content_words(text: str) -> list[str]:

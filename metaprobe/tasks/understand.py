@@ -9,7 +9,16 @@ from typing import Any
 from metaprobe.errors import InputError
 from metaprobe.tasks import cells
 from metaprobe.tasks.choices import Keyed, right_choices
-from metaprobe.tasks.columns import Columns, check_columns, choice_mark, detect_columns, no_column
+from metaprobe.tasks.columns import (
+    Columns,
+    check_columns,
+    choice_mark,
+    detect_columns,
+    fill_template,
+    no_column,
+    placeholders,
+    templates_in,
+)
 from metaprobe.tasks.items import Item, Kind, Task
 from metaprobe.tasks.layouts import Layout, find_layout
 from metaprobe.tasks.records import ABSENT, Row, Table, counted, key, listing, lookup, show
@@ -21,13 +30,22 @@ def understand(table: Table, mapped: Columns) -> Task:
     if not table.rows:
         raise InputError(f"{table.source} has no rows.")
     mapped = check_columns(table, mapped)
+    templates = templates_in(table, mapped)
+    slots = [column for template in templates for column in placeholders(template)]
+    notes = list(table.notes)
+    if slots and "subject" not in mapped:
+        mapped = mapped | {"subject": (slots[-1],)}
+        if len(set(map(key, slots))) > 1:
+            notes.append(f"The subject is the template's last column, {show(slots[-1])}. subject=COLUMN names another.")
     layout = find_layout(table, mapped)
     reader = _Reader(table, mapped, layout or Layout(""))
-    rows = [row for row in table.rows if reader.layout.keep(row.cells) and not _blank(row)]
+    rows = [row for row in table.rows if reader.layout.keep(row.cells) and not is_blank(row)]
     if not rows:
         raise InputError(f"{table.source} has no rows with anything to read.")
+    for row in rows:
+        row.cells.update({key(template): fill_template(table, row, template) for template in templates})
     items = [reader.item(row) for row in rows]
-    notes = [*table.notes, *([layout.note] if layout else reader.unused())]
+    notes += [layout.note] if layout else reader.unused(slots)
 
     if any(item.choices for item in items):
         keyed = [Keyed(r, i.answers, i.choices, reader.marks[r.number]) for r, i in zip(rows, items, strict=True)]
@@ -72,7 +90,7 @@ def flaw(item: Item, kind: Kind) -> str | None:
     return None
 
 
-def _blank(row: Row) -> bool:
+def is_blank(row: Row) -> bool:
     values = map(cells.plain, row.cells.values())
     return all(value is None or (isinstance(value, str) and not value.strip()) for value in values)
 
@@ -168,8 +186,9 @@ class _Reader:
             )
         self._drop("label")
 
-    def unused(self) -> list[str]:
-        paths = [name for names in self.columns.values() for name in names]
+    def unused(self, slots: Sequence[str]) -> list[str]:
+        """A note on the columns that neither a field nor a template's slot reads."""
+        paths = [*slots, *(name for names in self.columns.values() for name in names)]
         used = {key(part) for name in paths for part in (name, name.partition(".")[0])}
         names = [name for short, name in self.table.columns.items() if short not in used]
         return [f"Columns not read: {listing(names)}."] if names else []
