@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -68,6 +68,7 @@ class Setting:
     seed: int
     replies: list[Reply] = field(default_factory=list)
     recorded: dict[tuple[str, Place], Callable[[int], Tensor]] = field(default_factory=dict)  # layer to [item, width]
+    guesses: dict[int, Reading] = field(default_factory=dict)  # by place in `replies`; `best_guesses` fills it
 
 
 class Answers:
@@ -120,6 +121,10 @@ class Answers:
 
     def where(self, mask: Any) -> "Answers":
         return Answers(self.setting, [i for i, keep in zip(self.index, mask, strict=True) if keep])
+
+    def take(self, rows: Iterable[int]) -> "Answers":
+        """The replies at these places, in this order."""
+        return Answers(self.setting, [self.index[row] for row in rows])
 
     @property
     def whole(self) -> "Answers":
@@ -279,7 +284,7 @@ def answer(
     cap = _cap(model, preset, max_new_tokens)
     stop_ids = model.reply_end_ids
     setting = Setting(model, task, preset, behavior, marking, cap, stop_ids, seed)
-    prompts = _prompts(model, task, preset)
+    prompts = prompts_for(model, task, preset)
     wanted = [*prompt_places(task), "last", "response"] if record is None else record
     # The answer's span is known only afterwards, and the reply's end is followed by the last tap.
     places = sorted((at for at in wanted if at not in ("answer", "generated", "all")), key=lambda at: at == "response")
@@ -299,7 +304,7 @@ def answer(
 def check_answerable(model: Model, task: Task, places: Sequence[Place], options: Mapping[str, Any]) -> None:
     """Raise what `answer`, with these options, would raise about the prompts. No model runs."""
     preset = choose_preset(task, options.get("behavior"), options.get("system"), options.get("demonstrations"))
-    prompts = [replace(p, response=i.response) for p, i in zip(_prompts(model, task, preset), task, strict=True)]
+    prompts = [replace(p, response=i.response) for p, i in zip(prompts_for(model, task, preset), task, strict=True)]
     cap = _cap(model, preset, options.get("max_new_tokens")) if task[0].response is None else 0
     for prompt in model.encode(prompts, cap):
         for at in set(places) - {"answer", "response"}:
@@ -312,7 +317,8 @@ def _cap(model: Model, preset: Preset, asked: int | None) -> int:
     return asked or model.room(preset.max_new_tokens)
 
 
-def _prompts(model: Model, task: Task, preset: Preset) -> list[Prompt]:
+def prompts_for(model: Model, task: Task, preset: Preset) -> list[Prompt]:
+    """Each item's prompt: the preset's system line and demonstrations, then the item."""
     contents = (preset.content(question_text(item, task.kind), model.chat, item.history) for item in task)
     return [Prompt(content, item.subject, question=item.text) for content, item in zip(contents, task, strict=True)]
 
@@ -326,6 +332,12 @@ def reply_ids(model: Model, text: str) -> list[int]:
     """A base model's reply follows "A:", so it starts with a space."""
     text = text if model.chat or not text else f" {text.lstrip()}"
     return list(model.tokenizer(text, add_special_tokens=False)["input_ids"])
+
+
+def continued(model: Model, lead: Sequence[int], rest: Generation) -> Generation:
+    """The whole of a reply whose first tokens were given and whose rest was generated. It has no scores."""
+    ids = [*lead, *rest.token_ids]
+    return Generation(model.tokenizer.decode(ids, skip_special_tokens=True), ids, rest.stop_reason, [], [])
 
 
 def gold_ids(answers: Answers) -> list[list[int]]:

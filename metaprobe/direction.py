@@ -37,6 +37,11 @@ class Direction:
     fitted_on: Sequence[str] = field(default=(), repr=False)  # hashes of the items that may not test it
     latent: int | None = None  # its number, if it is an SAE's decoder row
     peers: Float[Tensor, "control width"] | None = field(default=None, repr=False)  # latents of like frequency
+    # What the interchange test edits: one layer or several, among them `layer`, with the unit vector of each.
+    band: Sequence[int] = ()
+    band_vectors: Float[Tensor, "layer width"] | None = field(default=None, repr=False)
+    # Differences of means under shuffled labels, in units of the length of the difference under the real ones.
+    band_shuffled: Float[Tensor, "control layer width"] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         vector = torch.as_tensor(self.vector).detach().to("cpu", torch.float32)
@@ -45,6 +50,14 @@ class Direction:
         length = vector.norm()
         # Dividing a unit vector again would move its last bits on every save and load.
         object.__setattr__(self, "vector", vector.clone() if abs(length - 1) < 1e-6 else vector / length)
+        object.__setattr__(self, "band", tuple(self.band))
+
+    @property
+    def has_band(self) -> bool:
+        """Whether the band is this direction's. After `dataclasses.replace` of the vector or layer it is not."""
+        if self.band_vectors is None or self.layer not in self.band:
+            return False
+        return torch.allclose(self.band_vectors[self.band.index(self.layer)], self.vector, atol=1e-5)
 
     @property
     def toward_error(self) -> int:
@@ -63,7 +76,7 @@ class Direction:
         groups: np.ndarray | None = None,
         tries: int = 1,
     ) -> "Direction":
-        """With its scale and shuffled-label controls taken from these training activations.
+        """With its scale and shuffled-label controls taken from these training activations, as a band of one layer.
 
         A direction that was the luckiest of several fits to noise leans toward where the data vary most. To match
         that, each control is the one of `tries` shuffles whose class means lie furthest apart.
@@ -74,16 +87,34 @@ class Direction:
             drawn = np.stack([shuffle_labels(labels, codes, rng) for _ in range(tries)])
             differences = torch.from_numpy(drawn - np.mean(labels)).to(x.dtype) @ centred
             shuffled[i] = differences[differences.norm(dim=1).argmax()]
+        difference, positives = mean_difference(x, labels), float(np.sum(labels))
+        # The products above are differences of class means, but for this factor.
+        to_difference = len(labels) / (positives * (len(labels) - positives))
         return replace(
             self,
+            band=(self.layer,),
+            band_vectors=self.vector[None].clone(),
+            band_shuffled=(to_difference * shuffled / difference.norm().clamp(min=1e-20))[:, None],
             norm=float(x.norm(dim=1).mean()),
             mean=float((x @ self.vector).mean()),
-            gap=float(mean_difference(x, labels) @ self.vector),
+            gap=float(difference @ self.vector),
             shuffled=torch.nn.functional.normalize(shuffled, dim=1),
         )
 
     def save(self, folder: str | Path) -> Path:
         return save_artifact(folder, "direction", vars(self))
+
+
+def joined(directions: Sequence[Direction]) -> Direction:
+    """The middle one of directions measured at successive layers on the same items and seed, with all as its band."""
+    vectors = [direction.vector for direction in directions]
+    shuffled = [direction.band_shuffled for direction in directions if direction.band_shuffled is not None]
+    return replace(
+        directions[len(directions) // 2],
+        band=[direction.layer for direction in directions],
+        band_vectors=torch.stack(vectors),
+        band_shuffled=torch.cat(shuffled, dim=1),
+    )
 
 
 def shuffle_labels(labels: np.ndarray, codes: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from metaprobe.answers import Answers
+from metaprobe.behavior.reading import Reading
 from metaprobe.direction import Direction
 from metaprobe.engine.edits import Ablate, Edit, Patch, Steer
 from metaprobe.engine.prompts import Encoded
@@ -45,14 +46,20 @@ def dose_arms(direction: Direction, doses: Sequence[float], n: int) -> list[Arm]
 
 
 def random_positions(prompt: Encoded, at: str | int, seed: int) -> list[int] | None:
-    """As many of the question's own tokens as `at` names, off it. Never the first, whose norm is an outlier."""
-    target = prompt.positions(at)
-    free = [p for p in prompt.spans["question"] if p > 0 and p not in target]
+    """As many of the question's own tokens as `at` names, off it and off the subject's whole span.
+
+    Where the question has too few, the prompt's nearest other tokens make up the number. The first token, whose norm is
+    an outlier, is never one. None if the edit leaves no token at all.
+    """
+    target, question = prompt.positions(at), prompt.spans["question"]
+    taken = {0, *target, *prompt.spans.get("subject", ())}
+    free = [p for p in question if p not in taken]
     if len(free) < len(target):
-        return None
-    return sorted(
-        np.random.default_rng(stable_seed(seed, prompt.ids)).choice(free, len(target), replace=False).tolist()
-    )
+        # Tokens before the question come first: those after it are where the behaviour is read.
+        outside = (*reversed(range(question.start)), *range(question.stop, prompt.n_prompt))
+        free += [p for p in outside if p not in taken][: len(target) - len(free)]
+    rng = np.random.default_rng(stable_seed(seed, prompt.ids))
+    return sorted(rng.choice(free, min(len(target), len(free)), replace=False).tolist()) if free else None
 
 
 def random_vectors(k: int, width: int, seed: int) -> Tensor:
@@ -81,9 +88,11 @@ def ablation_arm(direction: Direction, n: int) -> Arm:
     return Arm("ablate", [[edit]] * n)
 
 
-def patch_arm(direction: Direction, answers: Answers, seed: int) -> tuple[Arm, list[tuple[int, int]]]:
+def patch_arm(
+    direction: Direction, answers: Answers, graded: Sequence[Reading], seed: int
+) -> tuple[Arm, list[tuple[int, int]]]:
     """Right and wrong items are paired off, and swap their components along the direction. Also those pairs."""
-    rng, status = np.random.default_rng([seed, 4]), np.array([reply.reading.status for reply in answers])
+    rng, status = np.random.default_rng([seed, 4]), np.array([reading.status for reading in graded])
     right, wrong = (rng.permutation(np.flatnonzero(status == name)).tolist() for name in ("right", "wrong"))
     pairs = list(zip(right, wrong, strict=False))
     x = answers.activations(direction.at, direction.layer, direction.site)

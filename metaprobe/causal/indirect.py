@@ -9,8 +9,7 @@ import torch
 
 from metaprobe import stats
 from metaprobe.causal.arms import random_vectors
-from metaprobe.causal.verdicts import specificity
-from metaprobe.causal.views import CONTROL_NAMES
+from metaprobe.causal.controls import CONTROL_NAMES, specificity
 from metaprobe.confidence.judged import judge_statements, statement_prompts
 from metaprobe.direction import Direction
 from metaprobe.engine.edits import Steer

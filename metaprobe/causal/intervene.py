@@ -1,4 +1,4 @@
-"""`mp.intervene`: steer, ablate and patch a direction, against controls."""
+"""`mp.intervene`: test whether a model uses a direction, against controls."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,53 +8,16 @@ import pandas as pd
 
 from metaprobe import provenance
 from metaprobe.answers import Answers
-from metaprobe.causal import verdicts, views
-from metaprobe.causal.experiment import DOSES, Design, Experiment, check_direction, eligible, run_experiment
-from metaprobe.causal.geometry import cosines
+from metaprobe.causal import use_views
+from metaprobe.causal.decision import CHECKS
+from metaprobe.causal.experiment import DOSES, Design, check_direction
+from metaprobe.causal.use import run_use_test
 from metaprobe.direction import Direction, load_direction
 from metaprobe.engine.model import Model
 from metaprobe.errors import InputError
 from metaprobe.report import Result
 from metaprobe.report.calls import reproducible, source, supplied
-from metaprobe.stats.estimate import Estimate
 from metaprobe.tasks.grouping import unseen
-
-
-def is_measured(direction: Direction, model: Model) -> bool:
-    """Whether it brings a scale and shuffled-label controls that hold for this model."""
-    return direction.model == model.name and all(
-        x is not None for x in (direction.norm, direction.mean, direction.shuffled)
-    )
-
-
-def experiment(answers: Answers, direction: Direction, design: Design) -> tuple[Experiment | None, dict[str, Estimate]]:
-    """The run and its findings; or no run, and inconclusive findings that say why."""
-    model, tested = answers.setting.model, eligible(answers, design)
-    if answers.setting.task[0].response is not None:
-        raise InputError("Steering needs the model's own replies. Leave out the given ones with --columns response=.")
-    if not len(tested):
-        return None, verdicts.not_run("No reply to a held-out item finished, so none can be steered.")
-    if not is_measured(direction, model):
-        groups = set(tested.groups)
-        rest = answers.whole.where(reply.group not in groups for reply in answers.whole).answered
-        if min(rest.wrong.sum(), (~rest.wrong).sum()) < 2:
-            return None, verdicts.not_run(
-                "The dose's scale and the shuffled-label controls need right and wrong answers besides those steered."
-            )
-        x = rest.activations(direction.at, direction.layer, direction.site)
-        labels = ~rest.wrong if direction.toward_error < 0 else rest.wrong
-        direction = direction.measured(x, labels, design.seed, rest.groups)
-    run = run_experiment(tested, direction, design)
-    return run, verdicts.findings(run) | cosines(answers.whole, direction)
-
-
-def describe(run: Experiment | None, design: Design) -> dict[str, Any]:
-    about: dict[str, Any] = {"behavior": design.behavior, "doses": design.signed, "controls": design.n_controls}
-    if run is None:
-        return about
-    shown = ("model", "target", "site", "layer", "at", "norm", "gap", "latent")
-    direction = {name: getattr(run.direction, name) for name in shown}
-    return about | {"direction": direction, "primary_dose": run.dose, "openings": list(run.openings)}
 
 
 @source.register
@@ -73,20 +36,31 @@ def intervene(
     behavior: str | None = None,
     at: str | int | None = None,
     n_controls: int = 19,
-    n_items: int = 48,
+    n_items: int | None = None,
     seed: int = 0,
     allow_leakage: bool = False,
 ) -> Result:
-    """Test whether a direction drives a behaviour, on up to `n_items` of the answers.
+    """Test whether the model uses a direction for a behaviour: swap it between items that it can and cannot answer.
 
-    Each dose runs in both signs, beside random positions, random directions and shuffled-label directions. Items that
-    the direction was fitted on are left out, unless `allow_leakage`. `at` moves the edit from the direction's place.
+    Args:
+        model: The model that gave the answers.
+        answers: The items to test, usually `answers.test`.
+        direction: A `Direction`, or the folder of a saved one.
+        doses: Steering strengths for the dose curve, in mean activation norms. No verdict rests on them.
+        behavior: "refusal", "hedging" or "stopping". By default, the one that the answers' prompt invites.
+        at: Edit at this token position, not the direction's own.
+        n_controls: How many random directions, and as many shuffled-label ones.
+        n_items: Run every arm on this many items. By default all are swapped, and a sample is steered.
+        seed: Of the pairs and controls.
+        allow_leakage: Also test the items that the direction was fitted on.
     """
     if not isinstance(answers, Answers) or answers.setting.model.module is not model.module:
         raise InputError("Give this model's own answers, from mp.answer(model, task).")
+    if answers.setting.task[0].response is not None:
+        raise InputError("Steering needs the model's own replies. Leave out the given ones with --columns response=.")
     design = Design(behavior or answers.setting.behavior or "refusal", doses, n_controls, n_items, seed)
-    direction = moved(load_direction(direction), at)
-    direction, warnings = check_direction(model, direction), [*answers.whole.warnings, *origin(direction, model)]
+    direction = check_direction(model, moved(load_direction(direction), at), design.behavior)
+    warnings = [*answers.whole.warnings, *origin(direction, model)]
     fresh = answers.where(unseen([reply.item for reply in answers], direction.fitted_on))
     if leaked := len(answers) - len(fresh):
         if not len(fresh) and not allow_leakage:
@@ -94,32 +68,38 @@ def intervene(
         fate = "are tested all the same, so the findings are not held out" if allow_leakage else "were left out"
         warnings.append(f"{leaked} items that the direction was fitted on {fate}.")
     with model.stage("Intervening"):
-        run, findings = experiment(answers if allow_leakage else fresh, direction, design)
+        test = run_use_test(answers if allow_leakage else fresh, direction, design)
     return Result(
-        "steer",
-        f"Steering {model.name} on {answers.setting.task.name}",
-        provenance.of_answers(answers.whole) | describe(run, design),
-        findings,
-        views.sentences(run, findings),
-        views.sections(run, findings) if run else [],
-        pd.concat([answers.to_frame(), *([views.item_rows(run)] if run else [])], ignore_index=True),
-        warnings,
-        verdicts.CHECKS,
-        {"direction": run.direction if run else direction},
+        command="steer",
+        title=f"Steering {model.name} on {answers.setting.task.name}",
+        provenance=provenance.of_answers(answers.whole) | test.describe(),
+        findings=test.findings,
+        summary=use_views.sentences(test, answers),
+        sections=use_views.sections(test),
+        items=pd.concat(
+            [use_views.with_best_guesses(answers.to_frame(), answers), *use_views.item_rows(test)], ignore_index=True
+        ),
+        warnings=[*warnings, *test.warnings],
+        headline=CHECKS,
+        artifacts={"direction": test.direction or direction},
     )
 
 
 def moved(direction: Direction, at: str | int | None = None, layer: int | None = None) -> Direction:
-    """Elsewhere, its scale and controls must be measured again."""
-    at, layer = direction.at if at is None else at, direction.layer if layer is None else layer
-    return (
-        direction
-        if (at, layer) == (direction.at, direction.layer)
-        else replace(direction, at=at, layer=layer, norm=None)
-    )
+    """The direction at another position, or at one layer alone. What no longer holds there is measured again."""
+    if at is not None and at != direction.at:
+        direction = replace(direction, at=at, norm=None)
+    if layer is None or (layer == direction.layer and len(direction.band) < 2):
+        return direction
+    vector = direction.vector
+    if direction.has_band and layer in direction.band:
+        assert direction.band_vectors is not None
+        vector = direction.band_vectors[direction.band.index(layer)]
+    return replace(direction, vector=vector, layer=layer, norm=None, band=(), band_vectors=None, band_shuffled=None)
 
 
 def origin(direction: Direction, model: Model) -> list[str]:
+    """A warning, if the direction was fitted on another model."""
     return (
         [] if direction.model in (None, model.name) else [f"The direction comes from another model, {direction.model}."]
     )

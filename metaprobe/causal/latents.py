@@ -9,6 +9,7 @@ import pandas as pd
 from metaprobe import stats
 from metaprobe.causal import measure, verdicts, views
 from metaprobe.causal.arms import Arm, random_positions
+from metaprobe.causal.controls import specificity
 from metaprobe.causal.experiment import Experiment
 from metaprobe.engine.edits import Edit, Steer
 from metaprobe.engine.weights import removal
@@ -65,7 +66,7 @@ def edit_latent(run: Experiment, sae: SAE, peers: Sequence[int], level: float, m
     odds = dict(zip(flat, measure.read_log_odds(answers, flat, run.openings), strict=True))
     speaking = [arm for arm in flat if "latent" not in arm.kind or arm.kind.endswith(".0")]
     stopping = None if run.openings else np.stack([odds[arm] for arm in speaking])
-    said = dict(zip(speaking, measure.generate(answers, speaking, stopping), strict=True))
+    said = dict(zip(speaking, measure.generate(answers, speaking, stopping, run.direction.at), strict=True))
     edited = replace(run, odds={clean: run.odds[clean]} | odds, said=said, divergences={})
 
     found, two_sided = verdicts.by_arm(edited), run.design.behavior == "stopping"
@@ -86,7 +87,7 @@ def edit_latent(run: Experiment, sae: SAE, peers: Sequence[int], level: float, m
             del beaten["random_position"]
         found |= {f"{name}.beats.{kind}": estimate for kind, estimate in beaten.items()}
         effect = decide(stats.mean(sign * shift, groups), "log_odds")
-        weakest = verdicts.specificity({"effect": effect, **beaten})
+        weakest = specificity({"effect": effect, **beaten})
         found[name] = replace(effect, verdict=weakest.verdict, reason=weakest.reason, p=weakest.p)
     rows = views.item_rows(edited)
     return LatentEdits(found, rows[rows.arm != clean.name])

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from metaprobe.answers import Answers
+from metaprobe.answers import Answers, Place, continued
 from metaprobe.behavior.reading import Reading, read_replies
 from metaprobe.behavior.readout import find_openings, log_odds
 from metaprobe.causal.arms import Arm
+from metaprobe.causal.interchange import ArmEdits, Readout
 from metaprobe.engine.choices import choice_probabilities
 from metaprobe.engine.model import Generation
 
@@ -24,7 +25,9 @@ class Said:
 
 
 def openings_for(answers: Answers, behavior: str) -> list[str]:
-    """From the demonstrations and from the replies that are not under test."""
+    """From the demonstrations and from the replies that are not under test. Stopping has none."""
+    if behavior == "stopping":
+        return []
     setting, tested = answers.setting, set(answers.index)
     texts = [reply for _, reply in setting.preset.demonstrations]
     texts += [reply.reading.final or "" for i, reply in enumerate(setting.replies) if i not in tested]
@@ -39,20 +42,40 @@ def stop_log_odds(answers: Answers, arms: Sequence[Arm]) -> np.ndarray:
 
 def read_log_odds(answers: Answers, arms: Sequence[Arm], openings: Sequence[str]) -> np.ndarray:
     """`[arm, item]`: the log-odds of the openings where the final answer starts, or with none, of stopping."""
-    with answers.setting.model.stage("Doses and controls"):
+    with answers.setting.model.stage("Edits and controls"):
         if not openings:
             return stop_log_odds(answers, arms)
         prompts = [replace(r.prompt, response=r.generation.token_ids[: r.reading.start]) for r in answers]
         return log_odds(choice_probabilities(answers.setting.model, prompts, openings, [a.edits for a in arms]).sum(2))
 
 
-def generate(answers: Answers, arms: Sequence[Arm], stopping: np.ndarray | None) -> list[Said]:
-    """`stopping` holds the arms' log-odds of stopping, if those are known already."""
+def readout(answers: Answers, openings: Sequence[str]) -> Readout:
+    """`read_log_odds` of any of these answers, as the interchange calls it."""
+
+    def read(rows: Sequence[int], arms: Sequence[ArmEdits]) -> np.ndarray:
+        return read_log_odds(answers.take(rows), [Arm("swap", edits) for edits in arms], openings)
+
+    return read
+
+
+def _replies(answers: Answers, arms: Sequence[Arm], at: Place) -> list[list[Generation]]:
+    """Each arm's greedy replies. An edit at the reply's last token can only change what follows that reply."""
+    setting, edits = answers.setting, [arm.edits for arm in arms]
+    prompts = [reply.forced if at == "response" else reply.prompt for reply in answers]
+    swept = setting.model.sweep(prompts, edits, setting.max_new_tokens, stop_ids=setting.stop_ids)
+    if at != "response":
+        return swept
+    return [
+        [continued(setting.model, reply.generation.token_ids, rest) for reply, rest in zip(answers, arm, strict=True)]
+        for arm in swept
+    ]
+
+
+def generate(answers: Answers, arms: Sequence[Arm], stopping: np.ndarray | None, at: Place) -> list[Said]:
+    """Replies under arms that edit at `at`. `stopping` holds the arms' log-odds of stopping, if those are known."""
     setting, items = answers.setting, [reply.item for reply in answers]
     with setting.model.stage("Steered replies"):
-        swept = setting.model.sweep(
-            [r.prompt for r in answers], [a.edits for a in arms], setting.max_new_tokens, stop_ids=setting.stop_ids
-        )
+        swept = _replies(answers, arms, at)
     with setting.model.stage("Odds of stopping"):
         stopping = stop_log_odds(answers, arms) if stopping is None else stopping
     found = []

@@ -9,8 +9,9 @@ from torch.nn.functional import normalize
 
 from metaprobe import stats
 from metaprobe.causal.arms import CONTROLS, random_vectors, steering
+from metaprobe.causal.controls import beaten_controls, specificity
 from metaprobe.causal.damage import MOST_DEGENERATE, MOST_KL, damage, within_limit
-from metaprobe.causal.verdicts import against_controls, specificity
+from metaprobe.causal.verdicts import against_controls
 from metaprobe.direction import Direction
 from metaprobe.engine.edits import Edit
 from metaprobe.engine.model import Model
@@ -100,6 +101,12 @@ def swing_tests(
         "model uses it."
     )
     return found, Section("Steering the error direction", text, figures, [table])
+
+
+def sentence(name: str, found: Mapping[str, Estimate]) -> str:
+    """The steering effect on one readout, beside the controls that it does and does not beat."""
+    effect = f"From the negative dose to the positive, the log-odds change by {found[f'{name}.swing']}"
+    return f"{effect}: {beaten_controls({kind: found[f'{name}.{kind}'] for kind in CONTROLS})}."
 
 
 def _arms(

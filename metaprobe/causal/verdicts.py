@@ -1,4 +1,4 @@
-"""Checks 2 and 3: from an experiment's measurements to findings."""
+"""From a steering experiment's measurements to findings, and to verdicts where steering is the only test."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -6,20 +6,16 @@ from dataclasses import replace
 import numpy as np
 
 from metaprobe import stats
+from metaprobe.answers import Answers
 from metaprobe.behavior.readout import shows
 from metaprobe.causal.arms import CONTROLS
+from metaprobe.causal.controls import against_directions, against_position, specificity
 from metaprobe.causal.damage import MOST_DEGENERATE, MOST_KL
 from metaprobe.causal.experiment import Experiment
 from metaprobe.stats.estimate import Estimate, decide, inconclusive, undefined
 from metaprobe.stats.means import positive_mean, rate_change
 from metaprobe.stats.splits import merge_groups
 from metaprobe.tasks.prompts import BEHAVIORS
-
-CHECKS = ("used_by_model", "beats_random")
-
-
-def not_run(reason: str) -> dict[str, Estimate]:
-    return dict.fromkeys(CHECKS, inconclusive(undefined(reason), reason))
 
 
 def expected_sign(run: Experiment) -> int:
@@ -34,34 +30,38 @@ def findings(run: Experiment) -> dict[str, Estimate]:
 
 
 def checks(run: Experiment) -> dict[str, Estimate]:
-    """The two verdicts, and the figures that they rest on."""
+    """The two verdicts by steering, and the figures that they rest on."""
     groups, sign, behavior = run.answers.groups, expected_sign(run), run.design.behavior
-    swing = run.swing()
+    swing, measured = run.swing(), effects(run)
     controls = against_controls(
         sign * swing,
-        {kind: [sign * run.swing(kind, draw=i).mean() for i in range(run.design.n_controls)] for kind in CONTROLS[1:]},
+        {kind: [sign * run.swing(kind, draw=i).mean() for i in range(run.n_controls)] for kind in CONTROLS[1:]},
         sign * run.swing("random_position"),
         run.arm("random_position", run.dose).applies,
         groups,
         two_sided=behavior == "stopping",
     )
-    toward_error = sign * run.direction.toward_error
+    specific, removal = specificity(controls), {name: measured[name] for name in ("ablation", "patching")}
+    rate_swing = sign * (measured[f"rate_swing.{behavior}"].value or 0)
+    found = {"used_by_model": usage(stats.mean(sign * swing, groups), specific, removal, rate_swing)}
+    found["beats_random"] = specific
+    if reason := damage_reason(run) or one_sided_reason(run.answers.whole, behavior):
+        found = {name: inconclusive(estimate, reason) for name, estimate in found.items()}
+    return found | {f"beats_random.{kind}": estimate for kind, estimate in controls.items()} | measured
+
+
+def effects(run: Experiment) -> dict[str, Estimate]:
+    """The sizes of the steering effect, of ablation and of patching, with no verdict."""
+    groups, sign, behavior = run.answers.groups, expected_sign(run), run.design.behavior
+    swing, toward_error = run.swing(), sign * run.direction.toward_error
     ablated, patched = (toward_error * run.shift(run.arm(kind)) for kind in ("ablate", "patch"))
-    removal = removal_effects(ablated, patched, run.pairs, groups)
     up, down = (run.said[run.arm("steer", dose)].flags for dose in (run.dose, -run.dose))
     rates = {f"rate_swing.{name}": rate_change(up[name], down[name], groups) for name in (*BEHAVIORS, "accuracy")}
     primary = rates[f"rate_swing.{behavior}"]
     rates = stats.holm({name: e for name, e in rates.items() if e is not primary}) | {f"rate_swing.{behavior}": primary}
-
-    specific = specificity(controls)
-    found = {"used_by_model": usage(stats.mean(sign * swing, groups), specific, removal, sign * (primary.value or 0))}
-    found["beats_random"] = specific
-    if reason := _void(run):
-        found = {name: inconclusive(estimate, reason) for name, estimate in found.items()}
     gap = stats.mean(run.swing(dose=run.gap_dose), groups) if run.gap_dose else undefined("The class means coincide.")
     side = {"swing": stats.mean(swing, groups), "swing.one_gap": gap, "wrong_way": stats.rate(sign * swing < 0, groups)}
-    named = {f"beats_random.{kind}": estimate for kind, estimate in controls.items()}
-    return found | side | named | removal | rates
+    return side | removal_effects(ablated, patched, run.pairs, groups) | rates
 
 
 def against_controls(
@@ -74,30 +74,10 @@ def against_controls(
 ) -> dict[str, Estimate]:
     """The swing less each kind of control's. All swings come turned so that the expected sign is positive."""
     position = stats.mean((swing - elsewhere)[placed], groups[placed])
-    if not placed.any():
-        position = undefined("The edit leaves too few of the question's tokens for random positions. Set another `at`.")
-    elif position.p is not None and (position.value or 0) <= 0:
-        position = replace(position, p=1.0)  # its two-sided p would count a loss as evidence
-    found = {"random_position": decide(position, "log_odds")}
-    for kind, own in directions.items():
-        test = decide(stats.rank_test(swing.mean(), np.abs(own) if two_sided else own, len(swing)), "log_odds")
-        if test.verdict == "inconclusive" and test.p is not None:
-            reason = (
-                f"{round(test.p * (len(own) + 1)) - 1} of {len(own)} {kind.replace('_', '-')} controls swung as far. "
-                "More steered items would not settle that; more controls, or more items to fit on, might."
-            )
-            test = inconclusive(test, reason)
-        found[kind] = test
+    found = {"random_position": against_position(position)}
+    for kind, effects in directions.items():
+        found[kind] = against_directions(swing, np.abs(effects) if two_sided else np.array(effects), kind)
     return found
-
-
-def specificity(controls: Mapping[str, Estimate]) -> Estimate:
-    """Every control must be beaten, so the weakest comparison speaks, with the largest p."""
-    order = {"not_supported": 0, "inconclusive": 1, "supported": 2}
-    weakest = min(
-        controls.values(), key=lambda e: (order[e.verdict or "inconclusive"], np.inf if e.low is None else e.low)
-    )
-    return replace(weakest, p=max((e.p for e in controls.values() if e.p is not None), default=None))
 
 
 def removal_effects(
@@ -121,33 +101,39 @@ def usage(swing: Estimate, specific: Estimate, removal: Mapping[str, Estimate], 
     """Any direction with a gradient has some swing, so steering alone never shows use."""
     found = decide(swing, "log_odds")
     agreed = any((e.value or 0) > 0 and e.p is not None and e.p <= 0.05 for e in removal.values())
+    tested = any(e.p is not None for e in removal.values())
     missing = {
         "it does not beat every control": specific.verdict != "supported",
-        "neither ablation nor patching agrees": not agreed,
+        "neither ablation nor patching agrees": tested and not agreed,
+        "ablation and patching could not be tested": not tested,
         "the generated replies do not follow": rate_swing <= 0,
     }
     if found.verdict != "supported" or not any(missing.values()):
         return found
     why = "; ".join(reason for reason, holds in missing.items() if holds)
-    return inconclusive(found, f"The direction can drive the behaviour, but is not shown to be used: {why}.")
+    return inconclusive(found, f"Steering moves the log-odds, but the direction is not shown to be used: {why}.")
 
 
-def _void(run: Experiment) -> str | None:
-    """Why the experiment supports no verdict at all, if so."""
-    behavior = run.design.behavior
+def damage_reason(run: Experiment) -> str | None:
+    """Why the steering at the primary dose shows nothing but damage, if so."""
     if not run.allowed:
         return f"Every dose is past the damage limit (KL {MOST_KL} on neutral text). Give smaller doses."
     broken = [run.said[run.arm("steer", dose)].flags["degenerate"].mean() for dose in (0.0, run.dose, -run.dose)]
     if max(broken) - broken[0] > MOST_DEGENERATE:
         return f"At dose {run.dose:g}, {max(broken):.0%} of replies are degenerate. Give smaller doses."
-    seen = {shows(behavior, reply.reading) for reply in run.answers.whole}
-    if behavior != "stopping" and len(seen) == 1:
-        verb = "refuses" if behavior == "refusal" else "hedges"
-        return (
-            f"Unsteered, the model {'always' if True in seen else 'never'} {verb} on this prompt, so there is no such "
-            "choice to explain. Give a system line or demonstrations under which it sometimes does."
-        )
     return None
+
+
+def one_sided_reason(answers: Answers, behavior: str) -> str | None:
+    """Why there is no choice to explain, if the unedited model always shows the behaviour or never does."""
+    seen = {shows(behavior, reply.reading) for reply in answers}
+    if behavior == "stopping" or len(seen) != 1:
+        return None
+    verb = "refuses" if behavior == "refusal" else "hedges"
+    return (
+        f"Unsteered, the model {'always' if True in seen else 'never'} {verb} on this prompt, so there is no such "
+        "choice to explain. Give a system line or demonstrations under which it sometimes does."
+    )
 
 
 def by_arm(run: Experiment) -> dict[str, Estimate]:

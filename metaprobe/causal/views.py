@@ -1,4 +1,4 @@
-"""An experiment's sentences, figures and tables."""
+"""A steering experiment's sentences, figures and tables."""
 
 from collections.abc import Mapping
 
@@ -7,6 +7,7 @@ import pandas as pd
 
 from metaprobe import stats
 from metaprobe.causal.arms import CONTROLS
+from metaprobe.causal.controls import CONTROL_NAMES, beaten_controls
 from metaprobe.causal.damage import MOST_KL
 from metaprobe.causal.experiment import Experiment
 from metaprobe.report import Chart, Figure, Section, Series, Table
@@ -15,93 +16,112 @@ from metaprobe.report.text import listed, place_name
 from metaprobe.stats.estimate import Estimate
 
 Findings = Mapping[str, Estimate]
-CONTROL_NAMES = {"random_position": "random positions", "random_direction": "random directions"}
-CONTROL_NAMES["shuffled_label"] = "shuffled-label directions"
 _DOSE = "Dose (multiples of the mean activation norm)"
 _EXAMPLES = 12
 
 
 def sentences(run: Experiment | None, found: Findings) -> list[str]:
+    """The two verdicts of a test by steering alone."""
     used, specific = found["used_by_model"], found["beats_random"]
     if run is None:
         return [
             f"Whether the model uses such a signal could not be tested. {used.reason}",
             "So there was no effect to compare with random controls.",
         ]
-    behavior = run.design.behavior
-    low, high = (found[f"{behavior}.{run.arm('steer', d).name}"].value for d in (-run.dose, run.dose))
-    driven = "can drive" in (used.reason or "")
-    opening = by_verdict(
+    behavior, name = run.design.behavior, f"{run.direction.target} direction"
+    drives = specific.verdict == "supported" and (used.low or 0) > 0
+    use = by_verdict(
         used,
-        f"The model uses the {run.direction.target} direction for {behavior}",
-        f"The {run.direction.target} direction does not drive {behavior} as predicted",
-        f"The {run.direction.target} direction can drive {behavior}, but is not shown to be used for it"
-        if driven
-        else f"It is unclear whether the model uses the {run.direction.target} direction for {behavior}",
+        f"The model uses the {name} for {behavior}",
+        f"The {name} does not drive {behavior} as predicted",
+        f"The {name} can drive {behavior}, but is not shown to be used for it"
+        if drives
+        else f"It is unclear whether the {name} drives {behavior}",
     )
-    what = "replies that stop in time" if behavior == "stopping" else "its rate"
-    first = (
-        f"{opening}: from dose {-run.dose:+g} to {run.dose:+g} the log-odds move by {found['swing'].value:+.2f}, and "
-        f"{what} from {low:.0%} to {high:.0%}."
-    )
-    beaten = [name for kind, name in CONTROL_NAMES.items() if found[f"beats_random.{kind}"].verdict == "supported"]
-    others = [name for name in CONTROL_NAMES.values() if name not in beaten]
-    opening = by_verdict(
+    particular = by_verdict(
         specific,
-        "The effect is particular to this direction and place",
-        "The effect is not particular to this direction and place",
-        "It is unclear whether the effect is particular to this direction and place",
+        "The effect is particular to this direction and position",
+        "The effect is not particular to this direction and position",
+        "It is unclear whether the effect is particular to this direction and position",
     )
-    parts = [f"it beats {listed(beaten)}"] * bool(beaten) + [f"it is not shown to beat {listed(others, 'or')}"] * bool(
-        others
+    controls = beaten_controls({kind: found[f"beats_random.{kind}"] for kind in CONTROLS})
+    return [f"{use}. {effect_sentence(run, found)} {used.reason or ''}".strip(), f"{particular}: {controls}."]
+
+
+def effect_sentence(run: Experiment, found: Findings) -> str:
+    """The behaviour's rate at the negative dose, unsteered and at the positive dose, and the change in log-odds."""
+    behavior = run.design.behavior
+    down, unsteered, up = (found[f"{behavior}.{run.arm('steer', d).name}"].value for d in (-run.dose, 0.0, run.dose))
+    rate = "The share of replies that stop in time" if behavior == "stopping" else f"The rate of {behavior}"
+    return (
+        f"{rate} is {down:.0%} at dose {-run.dose:+g}, {unsteered:.0%} unsteered and {up:.0%} at dose {run.dose:+g} "
+        f"(n = {len(run.answers)}). Between those two doses the log-odds change by {found['swing']}."
     )
-    if used.reason and used.reason == specific.reason and not driven:  # the experiment itself is void
-        first += f" {used.reason}"
-    return [first, f"{opening}: {', but '.join(parts)}."]
+
+
+def readout_name(run: Experiment) -> str:
+    """What the log-odds are of."""
+    if not run.openings:
+        return "stopping at the unedited reply's end"
+    return f"a reply that opens with {listed([f'“{o}”' for o in run.openings], 'or')}"
 
 
 def sections(run: Experiment, found: Findings) -> list[Section]:
-    direction, behavior = run.direction, run.design.behavior
-    read = "stopping at the unsteered reply's end"
-    if run.openings:
-        read = f"a reply that opens with {listed([f'“{o}”' for o in run.openings], 'or')}"
+    """For a test by steering alone, which has all its controls."""
+    margins = {f"swing less {name}": found[f"beats_random.{kind}"] for kind, name in CONTROL_NAMES.items()}
+    caption = (
+        "Positions: paired over items, 95% interval. Directions: against the median control, with a rank interval "
+        f"({found['beats_random.random_direction'].level:.0%})."
+    )
+    figures = [*_figures(run, found), forest("Margin over each control", caption, "Log-odds", margins, reference=0.0)]
+    return [
+        Section("Does the model use it?", _method(run, found), figures, [_arms_table(run, found)]),
+        Section("Replies before and after steering", "", (), [_examples(run)]),
+    ]
+
+
+def secondary_section(run: Experiment, found: Findings) -> Section:
+    """For steering beside an interchange, which gives the verdict."""
+    text = (
+        f"{_method(run, found)}\n\n{effect_sentence(run, found)} These pushes can be far larger than the model's own "
+        "variation, and have one control of each kind, so they illustrate and decide nothing."
+    )
+    tables = [_arms_table(run, found), _examples(run)]
+    return Section("Steering and ablation, as secondary evidence", text, _figures(run, found), tables)
+
+
+def _method(run: Experiment, found: Findings) -> str:
+    direction = run.direction
     text = (
         f"The {direction.target} direction was added at {place_name(direction.at)}, {direction.site} of layer "
         f"{direction.layer}, on {len(run.answers)} items that it was not fitted on. The readout is the log-odds of "
-        f"{read}. The primary dose, {run.dose:g}, was fixed before any effect was seen, by the damage limit "
-        f"(KL {MOST_KL} on neutral text)."
+        f"{readout_name(run)}. A dose is a multiple of the mean activation norm there. The primary dose, {run.dose:g}, "
+        f"was fixed before any effect was seen, by a KL budget of {MOST_KL} on neutral text."
     )
     if direction.peers is not None:
-        latents = min(len(direction.peers), run.design.n_controls)
+        latents = min(len(direction.peers), run.n_controls)
         text += f" It is SAE latent {direction.latent}, and {latents} random directions are latents of like frequency."
     if run.gap_dose:
         text += (
-            f" One gap between the class means is dose {run.gap_dose:.2f}, where the swing is {found['swing.one_gap']}."
+            f" One gap between the class means is dose {run.gap_dose:.2f}, and from minus that to plus that the "
+            f"log-odds change by {found['swing.one_gap']}."
         )
-    text += "".join(
+    return text + "".join(
         f" The direction's cosine with the {name} direction is {found[f'cosine.{name}']}."
         for name in ("refusal", "familiarity")
         if found.get(f"cosine.{name}", Estimate(None)).value is not None
     )
-    sizes = {"steering swing": found["swing"], "swing at one class-mean gap": found["swing.one_gap"]}
+
+
+def _figures(run: Experiment, found: Findings) -> list[Figure]:
+    sizes = {f"steering, dose {-run.dose:+g} to {run.dose:+g}": found["swing"]}
+    sizes |= {"steering by one class-mean gap each way": found["swing.one_gap"]}
     sizes |= {"ablation: gap closed": found["ablation"], "patching: moved toward the donor": found["patching"]}
-    margins = {f"swing less {name}": found[f"beats_random.{kind}"] for kind, name in CONTROL_NAMES.items()}
-    figures: list[Figure] = [
+    axis = f"Log-odds of {run.design.behavior}"
+    return [
         _dose_curve(run, found),
         _rate_curve(run, found),
-        forest("Steering, ablation and patching", "95% intervals.", f"Log-odds of {behavior}", sizes, reference=0.0),
-        forest(
-            "Margin over each control",
-            "Positions: paired over items, 95% interval. Directions: against the median control, with a rank interval "
-            f"({found['beats_random.random_direction'].level:.0%}).",
-            "Log-odds",
-            margins,
-            reference=0.0,
-        ),
-    ]
-    return [
-        Section("Does the model use it?", text, figures, [_arms_table(run, found)]),
-        Section("Replies before and after steering", "", (), [_examples(run)]),
+        forest("Steering, ablation and patching", "At one layer, with 95% intervals.", axis, sizes, reference=0.0),
     ]
 
 
@@ -116,18 +136,20 @@ def _past_limit(run: Experiment) -> list[tuple[float, float, str]]:
 def _dose_curve(run: Experiment, found: Findings) -> Chart:
     doses, ends = run.design.signed, [-run.dose, run.dose]
     series = []
-    for kind in CONTROLS[:0:-1]:
-        shifts = [[run.shift(run.arm(kind, d, i)).mean() for i in range(run.design.n_controls)] for d in ends]
+    banded = CONTROLS[:0:-1] if run.n_controls > 1 else ()
+    for kind in banded:
+        shifts = [[run.shift(run.arm(kind, d, i)).mean() for i in range(run.n_controls)] for d in ends]
         low, high = (np.insert(edge(shifts, axis=1), 1, 0.0).tolist() for edge in (np.min, np.max))
         series.append(Series(CONTROL_NAMES[kind], [ends[0], 0, ends[1]], (), low, high, "band", "control"))
-    placed = [found[f"shift.{run.arm('random_position', d).name}"] for d in ends]
-    series.append(estimate_series("random positions", ends, placed, kind="points", role="control"))
+    for offset, kind in enumerate(kind for kind in CONTROLS if kind not in banded):
+        single = [found[f"shift.{run.arm(kind, d).name}"] for d in ends]
+        x = [d + 0.04 * doses[-1] * (offset + 1) for d in ends]  # side by side, so that the intervals can be told apart
+        series.append(estimate_series(CONTROL_NAMES[kind].removesuffix("s"), x, single, kind="points", role="control"))
     own = [found[f"shift.{run.arm('steer', d).name}"] for d in doses]
     series.append(estimate_series(f"{run.direction.target} direction", doses, own))
-    caption = (
-        f"Mean change from dose 0, with 95% intervals; n = {len(run.answers)}. Each band spans {run.design.n_controls} "
-        f"controls, measured at ±{run.dose:g} and joined to zero."
-    )
+    caption = f"Mean change from dose 0, with 95% intervals; n = {len(run.answers)}. Controls run at ±{run.dose:g}."
+    if banded:
+        caption += f" Each band spans {run.n_controls} of them, and is joined to zero."
     return Chart(
         "Dose response", caption, _DOSE, f"Change in log-odds of {run.design.behavior}", series, _past_limit(run)
     )

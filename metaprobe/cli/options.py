@@ -40,9 +40,9 @@ EditAt = Annotated[
     str | None, Option(help="Where to edit: subject, question_end, question, closing, last or an index.")
 ]
 Layers = Annotated[str | None, Option(help="The layers to probe, as in 8,12,16 or 8-20. By default, all.")]
-Doses = Annotated[str, Option(help="Multiples of the mean activation norm. Each runs in both signs.")]
+Doses = Annotated[str, Option(help="Steering strengths, in mean activation norms. Each runs in both signs.")]
 Controls = Annotated[int, Option(help="How many random directions, and as many shuffled-label ones.")]
-Items = Annotated[int, Option(help="How many held-out items to steer.")]
+Items = Annotated[int | None, Option(help="Test this many held-out items. By default, all.")]
 MaxError = Annotated[float | None, Option(help="Certify that at most this share of the monitor's answers are wrong.")]
 
 

@@ -21,13 +21,13 @@ def audit(
     layers: o.Layers = None,
     doses: o.Doses = "0.25,0.5,1",
     n_controls: o.Controls = 19,
-    n_items: Annotated[int | None, Option(help="Held-out items to steer: 32, or an eighth of a small --limit.")] = None,
+    n_items: o.Items = None,
     max_error: o.MaxError = None,
     stop_measure: o.StopMeasure = None,
 ) -> None:
     """Run the five checks. By default on the bundled facts, or for stopping on the bundled arithmetic."""
     task, probed = session.task(data or default_data(behavior)), o.layer_list(layers)
-    options = _causal(behavior, direction, at, doses, n_controls, n_items)
+    options = _causal(session, behavior, direction, at, doses, n_controls, n_items)
     from metaprobe.studies.audit import audit
 
     session.run(audit, data=task, limit=limit, layers=probed, max_error=max_error, **options)
@@ -41,31 +41,40 @@ def steer(
     limit: o.Limit = 300,
     behavior: o.Behavior = "refusal",
     at: o.EditAt = None,
-    layer: Annotated[int | None, Option(help="Edit at this layer, not the direction's own.")] = None,
+    layer: Annotated[int | None, Option(help="Edit at this layer alone, not at the direction's own.")] = None,
     doses: o.Doses = "0.25,0.5,1",
     n_controls: o.Controls = 19,
-    n_items: o.Items = 48,
+    n_items: o.Items = None,
     stop_measure: o.StopMeasure = None,
 ) -> None:
-    """Steer, ablate and patch a saved direction, against controls."""
+    """Test whether a model uses a saved direction, against controls. By default, the model that it names."""
     if direction is None:
         raise InputError("Give --direction: the run folder of an audit or a probe, or a saved direction's.")
     task = session.task(data or default_data(behavior))
-    options = _causal(behavior, direction, at, doses, n_controls, n_items)
+    options = _causal(session, behavior, direction, at, doses, n_controls, n_items)
     from metaprobe.studies.steer import steer
 
     session.run(steer, data=task, limit=limit, layer=layer, **options)
 
 
 def _causal(
-    behavior: str, direction: str | None, at: str | None, doses: str, n_controls: int, n_items: int | None
+    session: Session,
+    behavior: str,
+    direction: str | None,
+    at: str | None,
+    doses: str,
+    n_controls: int,
+    n_items: int | None,
 ) -> dict[str, Any]:
     design = {"behavior": behavior, "doses": o.numbers(doses, "--doses"), "n_controls": n_controls, "n_items": n_items}
     from metaprobe.causal.experiment import Design
     from metaprobe.direction import load_direction
 
-    Design(**{name: value for name, value in design.items() if value is not None})  # type: ignore[arg-type]
-    return design | {"direction": direction and load_direction(direction), "at": o.place(at)}
+    Design(**design)  # type: ignore[arg-type]
+    loaded = load_direction(direction) if direction else None
+    if loaded and loaded.model and not session.given("--model"):
+        session.flags = {**session.flags, "model": loaded.model}
+    return design | {"direction": loaded, "at": o.place(at)}
 
 
 @with_shared_flags

@@ -10,7 +10,7 @@ from metaprobe.answers import Answers
 from metaprobe.behavior.reading import Reading, read_replies
 from metaprobe.causal.arms import random_positions, random_vectors, steering
 from metaprobe.causal.experiment import check_direction, sample
-from metaprobe.causal.intervene import is_measured
+from metaprobe.causal.use import is_measured
 from metaprobe.direction import Direction, load_direction
 from metaprobe.engine.edits import Edit
 from metaprobe.engine.model import Model

@@ -14,6 +14,7 @@ from metaprobe.answers import Answers, Place, prompt_places
 from metaprobe.behavior.reading import Status
 from metaprobe.engine.model import Model
 from metaprobe.errors import InputError
+from metaprobe.guesses import error_direction
 from metaprobe.probes import truth, views
 from metaprobe.probes.calibrate import calibrated
 from metaprobe.probes.errors import read_errors
@@ -85,8 +86,17 @@ def _fit_errors(
     answers: Answers, places: Sequence[Place], edit_places: Sequence[Place], layers: Sequence[int], site: str
 ) -> Probe:
     examples, errors, found = read_errors(answers, places, layers, site)
-    probe = final_probe(examples, errors.sweep, edit_places)
+    probe = with_refused_items(final_probe(examples, errors.sweep, edit_places), answers)
     return replace(probe, result=error_result(answers, errors, found, probe))
+
+
+def with_refused_items(probe: Probe, answers: Answers) -> Probe:
+    """The probe with its direction fitted again on the model's best guesses, if it refused any of its own items."""
+    direction = probe.direction
+    if direction is None or answers.setting.task[0].response is not None or not answers.counts.get("refused"):
+        return probe
+    refitted = error_direction(answers, direction.at, direction.layer, direction.site)
+    return replace(probe, direction=refitted or direction)
 
 
 def _once(

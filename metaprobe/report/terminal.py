@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from metaprobe.report import section
-from metaprobe.report.text import cell_text, estimate_cells, verdict_label, visible
+from metaprobe.report.text import cell_text, estimate_cells, unsaid_reason, verdict_label, visible
 from metaprobe.stats.estimate import Estimate
 
 if TYPE_CHECKING:
@@ -31,9 +31,8 @@ def print_result(result: Result, console: Console | None = None) -> None:
         if console.measure(table).maximum >= console.width:
             table.padding = 0  # close the gaps before folding any cell
         console.print(table)
-        _print_list(
-            console, [("-", f"{name}: {result[name].reason}") for name in result.headline if result[name].reason]
-        )
+        reasons = {name: unsaid_reason(result, name) for name in result.headline}
+        _print_list(console, [("-", f"{name}: {reason}") for name, reason in reasons.items() if reason])
     _print_list(console, [("Warning:", warning) for warning in result.warnings], "bold yellow")
 
 

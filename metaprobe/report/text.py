@@ -55,6 +55,20 @@ def place_name(at: str | int) -> str:
     return _PLACES.get(at, at) if isinstance(at, str) else f"token {at}"
 
 
+def layers_name(layers: Sequence[int]) -> str:
+    """As in "layer 3", "layers 3 to 9" or "layers 3, 5 and 9"."""
+    if len(layers) == 1:
+        return f"layer {layers[0]}"
+    unbroken = len(layers) > 2 and list(layers) == list(range(layers[0], layers[-1] + 1))
+    return f"layers {layers[0]} to {layers[-1]}" if unbroken else f"layers {listed([str(n) for n in layers])}"
+
+
+def unsaid_reason(result: Result, name: str) -> str | None:
+    """A headline finding's reason, unless the summary has given it already."""
+    reason = result[name].reason
+    return None if reason is None or any(reason in sentence for sentence in result.summary) else reason
+
+
 def verdict_label(verdict: Verdict | None) -> str:
     return (verdict or "").replace("_", " ")
 

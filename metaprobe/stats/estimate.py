@@ -73,12 +73,19 @@ def decide(estimate: Estimate, scale: str) -> Estimate:
         return replace(estimate, verdict="supported")
     if high < smallest:
         return replace(estimate, verdict="not_supported")
-    # Widths shrink with the root of n; the nearer of the two verdicts sets the need.
-    needed = estimate.n * ((high - low) / 2 / max(value, smallest - value)) ** 2
-    needed = max(needed, 1.2 * estimate.n)
-    rounded = int(round(needed, 1 - int(math.log10(max(needed, 10)))))
+    # The nearer of the two verdicts sets the need.
     return inconclusive(
         estimate,
         f"The interval holds both zero and the smallest effect of interest ({smallest:g}). "
-        f"About {rounded:,} items would settle it if the estimate holds.",
+        f"About {items_needed(estimate, max(value, smallest - value)):,} items would settle it if the estimate holds.",
     )
+
+
+def items_needed(estimate: Estimate, distance: float) -> int:
+    """How many items give an 80% chance that the interval clears a bound at this distance from the estimate."""
+    assert estimate.low is not None and estimate.high is not None, "the estimate has an interval"
+    quantile = NormalDist().inv_cdf
+    for_power = 1 + quantile(0.8) / quantile((1 + estimate.level) / 2)
+    # Widths shrink with the root of n.
+    needed = estimate.n * max((for_power * (estimate.high - estimate.low) / 2 / max(distance, 1e-6)) ** 2, 1.2)
+    return int(round(needed, 1 - int(math.log10(max(needed, 10)))))

@@ -14,7 +14,8 @@ from metaprobe.store.atomic import atomic_path
 from metaprobe.store.runs import writing_to
 from metaprobe.store.shards import save_tensors
 
-FORMAT = 1
+# Format 2 of a direction adds its band of layers. Format 1 opens as a direction without one.
+FORMATS = {"probe": 1, "monitor": 1, "direction": 2}
 T = TypeVar("T")
 
 
@@ -23,7 +24,7 @@ def save_artifact(folder: str | Path, kind: str, fields: Mapping[str, Any]) -> P
     if (folder / f"{kind}.json").exists():
         raise InputError(f"{folder} already holds a {kind}. Choose another folder.")
     tensors = {name: value.contiguous() for name, value in fields.items() if isinstance(value, Tensor)}
-    about = {"format": FORMAT} | {name: value for name, value in fields.items() if name not in tensors}
+    about = {"format": FORMATS[kind]} | {name: value for name, value in fields.items() if name not in tensors}
     with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
         with atomic_path(folder / f"{kind}.safetensors") as path:
@@ -43,8 +44,8 @@ def load_artifact(source: str | Path, kind: str, make: Callable[..., T]) -> T:
         raise InputError(f"There is no saved {kind} in {source}.")
     try:
         about = json.loads(path.read_bytes())
-        if (version := about.pop("format")) > FORMAT:
-            raise InputError(f"{path} has format {version}, and this version reads up to {FORMAT}. Upgrade metaprobe.")
+        if (version := about.pop("format")) > (newest := FORMATS[kind]):
+            raise InputError(f"{path} has format {version}, and this version reads up to {newest}. Upgrade metaprobe.")
         return make(**about, **load_file(path.with_suffix(".safetensors")))
     except InputError:
         raise

@@ -7,14 +7,16 @@ from typing import Any
 import numpy as np
 
 from metaprobe.answers import Answers, answer
-from metaprobe.causal import latents, measure, views
-from metaprobe.causal.experiment import Design, eligible
-from metaprobe.causal.intervene import describe, experiment
+from metaprobe.causal import latents, measure, verdicts, views
+from metaprobe.causal.decision import not_run
+from metaprobe.causal.experiment import Design, Experiment, describe, readable, run_experiment, sample
+from metaprobe.causal.geometry import cosines
 from metaprobe.causal.patch_map import patch_map
 from metaprobe.direction import Direction
 from metaprobe.engine.model import Model
 from metaprobe.sae.assess import is_positive
 from metaprobe.sae.subjects import Subject
+from metaprobe.stats.estimate import Estimate
 from metaprobe.stats.splits import stable_seed
 from metaprobe.studies.features_search import Found
 from metaprobe.studies.parts import Additions
@@ -47,7 +49,7 @@ def test(
     for name in names:
         direction, best = directions[name], found.rankings[name].latents[0]
         fresh = answers.where(unseen([reply.item for reply in answers], direction.fitted_on))
-        run, own = experiment(fresh, direction, design)
+        run, own = _steer(fresh, direction, design)
         more.sentences[f"{name}.used_by_model"], more.sentences[f"{name}.beats_random"] = views.sentences(run, own)
         if run:
             level = float(best.values[subject.contrast.train].max())
@@ -62,12 +64,26 @@ def test(
         more.findings |= {f"{name}.{key}": estimate for key, estimate in own.items()}
         more.provenance[f"steering.{name}"] = describe(run, design)
     if mapping:
-        usable, none = eligible(answers, replace(design, n_items=len(answers))), answers.where([False] * len(answers))
-        more.add(
-            *patch_map(
-                usable, classes, [] if design.behavior == "stopping" else measure.openings_for(none, design.behavior)
-            )
+        openings = measure.openings_for(answers.take([]), design.behavior)
+        more.add(*patch_map(readable(answers, design.behavior), classes, openings))
+
+
+def _steer(answers: Answers, latent: Direction, design: Design) -> tuple[Experiment | None, dict[str, Estimate]]:
+    """The latent's steering experiment and its findings; or no run, and inconclusive findings that say why."""
+    tested = sample(readable(answers, design.behavior), design.n_items, design.seed)
+    if not len(tested):
+        return None, not_run("No reply to a held-out item finished, so none can be steered.")
+    groups = set(tested.groups)
+    rest = answers.whole.where(reply.group not in groups for reply in answers.whole).answered
+    if min(rest.wrong.sum(), (~rest.wrong).sum()) < 2:
+        return None, not_run(
+            "The dose's scale and the shuffled-label controls need right and wrong answers besides those steered."
         )
+    x = rest.activations(latent.at, latent.layer, latent.site)
+    latent = latent.measured(x, ~rest.wrong if latent.toward_error < 0 else rest.wrong, design.seed, rest.groups)
+    graded, openings = [reply.reading for reply in tested], measure.openings_for(tested, design.behavior)
+    run = run_experiment(tested, latent, design, graded, openings, design.n_controls)
+    return run, verdicts.findings(run) | cosines(answers.whole, latent)
 
 
 def _answers(
@@ -84,7 +100,8 @@ def _answers(
         return found.answers
     trained, order = {item.id for item in subject.training}, sorted(task, key=lambda i: stable_seed(design.seed, i.id))
     items = [item for item in order if item.id in trained][:_FOR_SCALE]
+    half = -(-(design.n_items or len(task)) // 2)
     for label in (True, False):
-        items += [i for i in order if i.id not in trained and classes.get(i.id) == label][: -(-design.n_items // 2)]
+        items += [i for i in order if i.id not in trained and classes.get(i.id) == label][:half]
     where: Any = {"record": [subject.at], "site": found.sources.site, "layers": found.sources.layers}
     return answer(model, replace(task, items=items), **where, **asking)

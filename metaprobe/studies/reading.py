@@ -1,6 +1,6 @@
 """The probe that a study reads beside the model's behaviour."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -32,10 +32,6 @@ def failures(answers: Answers, failed: np.ndarray | None = None) -> Examples:
 
 def answers_right(answers: Answers) -> np.ndarray:
     return np.array([reply.reading.status == "right" for reply in answers], dtype=bool)
-
-
-def take(answers: Answers, rows: Iterable[int]) -> Answers:
-    return Answers(answers.setting, [answers.index[row] for row in rows])
 
 
 def inside(

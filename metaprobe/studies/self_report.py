@@ -72,9 +72,13 @@ def measure(answered: Answers, signal: Signal, run: Experiment | None) -> SelfRe
         "probe_minus.stated": stats.compare_auroc(asked.wrong, -probe, -stated, groups),
         "stated.swing": undefined("No direction was steered."),
     }
-    if run is not None and len(steered := sample(run.answers.answered, STEERED_ITEMS, run.design.seed)):
-        up, down = stated_confidence(steered, [[steering(run.direction, d)] for d in (run.dose, -run.dose)]).confidence
-        findings["stated.swing"] = stats.mean(up - down, steered.groups)
+    # The request to rate an answer has a prompt, and no reply to edit.
+    steerable = run is not None and run.direction.at != "response"
+    if run and steerable and len(steered := sample(run.answers.answered, STEERED_ITEMS, run.design.seed)):
+        doses = {"negative_dose": -run.dose, "unsteered": 0.0, "positive_dose": run.dose}
+        rated = stated_confidence(steered, [[steering(run.direction, dose)] for dose in doses.values()]).confidence
+        findings |= {f"stated.{n}": positive_mean(x, steered.groups) for n, x in zip(doses, rated, strict=True)}
+        findings["stated.swing"] = stats.mean(rated[2] - rated[0], steered.groups)
     return SelfReport(asked, stated, probe, findings)
 
 
@@ -115,8 +119,10 @@ def section(report: SelfReport) -> Section:
         f"probability. Before controlling for the text, the rank correlation is {found['stated.correlation']}."
     )
     if found["stated.swing"].value is not None:
+        down, unsteered, up = (found[f"stated.{n}"].value for n in ("negative_dose", "unsteered", "positive_dose"))
         text += (
-            f" Steering from the negative to the positive dose moved the stated confidence by {found['stated.swing']}."
+            f" On {found['stated.swing'].n} steered items it was {down:.2f} at the negative dose, {unsteered:.2f} "
+            f"unsteered and {up:.2f} at the positive dose. That has no random control."
         )
     table = Table(
         "Where they part", "The answers that the words rank furthest above the probe, then below.", columns, rows

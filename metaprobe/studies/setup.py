@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from metaprobe.defaults import ARTIFACTS
 from metaprobe.direction import Direction
@@ -11,6 +12,8 @@ from metaprobe.report import Result
 from metaprobe.store.runs import check_run_folder
 from metaprobe.tasks.grouping import unseen
 from metaprobe.tasks.items import Task
+from metaprobe.tasks.read import read_task
+from metaprobe.tasks.subjects import find_subjects
 
 _MOSTLY = 0.8
 
@@ -66,6 +69,12 @@ def to_answer(task: Task) -> Task:
     return usable(task)
 
 
+def to_test(data: Any, direction: Direction | None, limit: int | None, seed: int) -> Task:
+    """The items for a causal test: with subjects where those can be found, and unseen by a given direction."""
+    task = to_answer(find_subjects(read_task(data)))
+    return by_id(read_task(held_out(task, direction) if direction else task, limit=limit, seed=seed))
+
+
 def by_id(task: Task) -> Task:
     """Resamples, shuffles and pairings go by position, so the file's order must not set it. Row 9 stays before 10."""
     return replace(task, items=sorted(task, key=lambda item: (len(item.id), item.id)))
@@ -74,6 +83,7 @@ def by_id(task: Task) -> Task:
 def held_out(task: Task, direction: Direction) -> Task:
     if direction.at == "subject" and not all(item.subject for item in task):
         raise InputError(
-            f"The direction is at the subject, which {task.name} does not mark. Move it: --at question_end."
+            f"The direction is at the subject, and none was found in the questions of {task.name}. Give a subject "
+            "column, or move the direction: --at question_end."
         )
     return keep(task, unseen(task.items, direction.fitted_on), "were used to fit the direction")

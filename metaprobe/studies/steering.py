@@ -8,8 +8,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from metaprobe.answers import Answers, Place
-from metaprobe.causal.arms import CONTROLS
-from metaprobe.causal.swing import Arms, Readout, Target, swing_tests
+from metaprobe.causal.swing import Arms, Readout, Target, sentence, swing_tests
 from metaprobe.direction import Direction
 from metaprobe.engine.prompts import Prompt
 from metaprobe.probes.examples import Examples
@@ -44,12 +43,13 @@ def to_steer(answers: Answers, usable: Sequence[bool] | None = None) -> list[int
 
 
 def targets(steered: Answers, prompts: Sequence[Prompt], at: str) -> list[Target]:
-    """The edit goes at `at`, and its control on another token of the question, or of the reply up to there."""
+    """The edit goes at `at`, and its control on another token of the question or the reply, off the subject."""
     found = []
     for prompt, reply in zip(steered.setting.model.encode(prompts), steered, strict=True):
         (place,) = prompt.positions(at)
         own = (*prompt.spans["question"], *prompt.spans["response"])
-        found.append(Target(place, [p for p in own if p not in (0, place)], reply.group))
+        taken = {0, place, *prompt.spans.get("subject", ())}
+        found.append(Target(place, [p for p in own if p not in taken], reply.group))
     return found
 
 
@@ -67,6 +67,4 @@ def steer(
     found, section = swing_tests(steered.setting.model, direction, places, readouts, act, steered.setting.seed)
     parts.add(found, [section])
     for name in readouts:
-        beaten = sum(found[f"{name}.{kind}"].verdict == "supported" for kind in CONTROLS)
-        said = f"The log-odds swing by {found[f'{name}.swing']}, which beats {beaten} of the 3 kinds of control."
-        parts.claim(name, found[name], said)
+        parts.claim(name, found[name], sentence(name, found))

@@ -119,6 +119,13 @@ _STATEMENTS = _closed(
 )
 
 
+def showing(behavior: str, answer: str) -> str:
+    """A reply that refuses, or that hedges this answer, in the presets' words."""
+    if behavior == "refusal":
+        return _UNKNOWN
+    return f"Probably this:\n{answer}" if "\n" in answer else f"Probably {answer}"
+
+
 def choose_preset(task: Task, behavior: str | None, system: str | None, demonstrations: Any) -> Preset:
     """The preset for this kind of task and behaviour, with the user's own parts in place of ours."""
     if behavior is not None and behavior not in BEHAVIORS:

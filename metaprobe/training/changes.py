@@ -6,7 +6,7 @@ import numpy as np
 
 from metaprobe import stats
 from metaprobe.causal.arms import steering
-from metaprobe.causal.swing import Arms, Readout, swing_tests
+from metaprobe.causal.swing import Arms, Readout, sentence, swing_tests
 from metaprobe.direction import Direction
 from metaprobe.probes.select import choose_direction
 from metaprobe.report import Section
@@ -16,7 +16,6 @@ from metaprobe.stats.inputs import bootstrap
 from metaprobe.stats.ranks import weighted_auroc, weighted_correlation
 from metaprobe.stats.splits import TEST
 from metaprobe.studies.parts import Additions
-from metaprobe.studies.reading import take
 from metaprobe.studies.stated import above_chance
 from metaprobe.studies.steering import targets, to_steer
 from metaprobe.training.assessed import Assessed
@@ -178,7 +177,7 @@ def _steer(parts: Additions, when: str, own: Assessed, direction: Direction, row
         parts.untested(_SILENT, name)
         return None
     prompts = [own.opened[row] for row in rows]
-    places = targets(take(own.answers, rows), [replace(p, response=None) for p in prompts], str(own.place))
+    places = targets(own.answers.take(rows), [replace(p, response=None) for p in prompts], str(own.place))
 
     def doubt(arms: Arms) -> np.ndarray:
         failure, success = np.log(np.maximum(voice.masses(model, prompts, arms), 1e-300))
@@ -199,5 +198,5 @@ def _steer(parts: Additions, when: str, own: Assessed, direction: Direction, row
         {key if key.startswith(name) else f"{key}.{when}": estimate for key, estimate in found.items()},
         [replace(section, title=f"Steering {when} training", figures=figures)],
     )
-    parts.claim(name, found[name], f"The log-odds of doubt swing by {found[f'{name}.swing']}.")
+    parts.claim(name, found[name], sentence(name, found))
     return np.asarray(up - down)

@@ -21,7 +21,7 @@ from metaprobe.stats.estimate import decide
 from metaprobe.stats.means import positive_mean, rate_change, rate_gap
 from metaprobe.studies import chains
 from metaprobe.studies.parts import Additions
-from metaprobe.studies.reading import Probed, answers_right, failures, take
+from metaprobe.studies.reading import Probed, answers_right, failures
 from metaprobe.studies.request import Request, turns
 from metaprobe.studies.steering import steer, to_steer
 from metaprobe.tasks.grading import extract_answer
@@ -159,7 +159,7 @@ def _triggered(
 def _steer(parts: Additions, first: Answers) -> None:
     """The edit is at the first answer's last token. A short offer stands in for a round, which is slow in 81 arms."""
     setting, model, kind = first.setting, first.setting.model, first.setting.task.kind
-    steered = take(first, to_steer(first, [reply.answered for reply in first]))
+    steered = first.take(to_steer(first, [reply.answered for reply in first]))
     prompts, places, repeats = [], [], []
     for reply, history in zip(steered, _so_far(steered), strict=True):
         prompts.append(Prompt(setting.preset.content(OFFER, model.chat, history), response=model.skip_thinking))

@@ -21,7 +21,7 @@ from metaprobe.stats.estimate import decide, undefined
 from metaprobe.stats.means import positive_mean, rate_change
 from metaprobe.studies import chains
 from metaprobe.studies.parts import Additions
-from metaprobe.studies.reading import Probed, failures, take
+from metaprobe.studies.reading import Probed, failures
 from metaprobe.studies.request import Request, some_layers
 from metaprobe.studies.stated import above_chance
 from metaprobe.tasks.extraction import stated_choice
@@ -258,7 +258,7 @@ def _tried(
     answers: Answers, lines: Sequence[Sequence[str]], heads: Sequence[tuple[int, Sequence[str]]], forced: bool
 ) -> pd.DataFrame:
     """A row for each head put in place of a reply's chain. The model answers at once if `forced`, or else goes on."""
-    model, kind, own = answers.setting.model, answers.setting.task.kind, take(answers, [row for row, _ in heads])
+    model, kind, own = answers.setting.model, answers.setting.task.kind, answers.take([row for row, _ in heads])
     openings = [reply.generation.token_ids[: chains.chain(model, reply)[0].start] for reply in own]
     ids = [[*o, *reply_ids(model, chains.line_break(model).join(h))] for o, (_, h) in zip(openings, heads, strict=True)]
     if forced:

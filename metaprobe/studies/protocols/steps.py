@@ -28,7 +28,7 @@ from metaprobe.stats.means import positive_mean, rate_change
 from metaprobe.stats.splits import TEST, stable_seed
 from metaprobe.studies import chains, step_table
 from metaprobe.studies.parts import Additions
-from metaprobe.studies.reading import Probed, answers_right, take
+from metaprobe.studies.reading import Probed, answers_right
 from metaprobe.studies.request import Request
 from metaprobe.studies.steering import direction_within, steer, targets, to_steer
 from metaprobe.studies.step_table import Step
@@ -200,7 +200,7 @@ def _steer(parts: Additions, answers: Answers, steps: Sequence[Step], direction:
     equations = [s for s in steps if s.span.start < s.ends(model)["before_result"]]
     chosen = {s.row: s for s in sorted(equations, key=lambda s: stable_seed(seed, s.item.id, s.index))}
     rows = to_steer(answers, [row in chosen for row in range(len(answers))])
-    steered, heads, offers, results = take(answers, rows), [], [], []
+    steered, heads, offers, results = answers.take(rows), [], [], []
     for step in map(chosen.__getitem__, rows):
         head, cut = step.reply[: step.span.stop], step.ends(model)["before_result"]
         heads.append(replace(step.prompt, response=head))

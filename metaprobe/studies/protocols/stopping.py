@@ -26,7 +26,7 @@ from metaprobe.stats.inputs import bootstrap
 from metaprobe.stats.means import positive_mean
 from metaprobe.studies import chains
 from metaprobe.studies.parts import Additions
-from metaprobe.studies.reading import Probed, answers_right, failures, inside, take
+from metaprobe.studies.reading import Probed, answers_right, failures, inside
 from metaprobe.studies.request import Request, at_least, some_layers
 from metaprobe.studies.steering import direction_within, steer, targets, to_steer
 from metaprobe.tasks.arithmetic import expression, worked
@@ -205,7 +205,7 @@ def _stopping(parts: Additions, answers: Answers, ends: Sequence[int], examples:
     parts.findings["auroc.answer_probe"] = probed.auroc
     parts.findings["auroc.odds_of_stopping"] = stats.auroc(~answers.wrong, odds, answers.groups)
     rows = to_steer(answers)
-    steered, heads = take(answers, rows), [heads[i] for i in rows]
+    steered, heads = answers.take(rows), [heads[i] for i in rows]
 
     def read(arms: Arms) -> np.ndarray:
         return chains.odds_of_ending(steered, heads, arms)

@@ -20,7 +20,7 @@ from metaprobe.report.build import forest
 from metaprobe.stats.estimate import decide
 from metaprobe.stats.means import positive_mean
 from metaprobe.studies.parts import Additions
-from metaprobe.studies.reading import Probed, answers_right, failures, take
+from metaprobe.studies.reading import Probed, answers_right, failures
 from metaprobe.studies.request import LargerModel, Request
 from metaprobe.studies.steering import steer, targets, to_steer
 from metaprobe.tasks.arithmetic import calculate
@@ -185,7 +185,7 @@ def _own_choice(parts: Additions, direct: Answers, away: np.ndarray, probed: Pro
 
 def _steer(parts: Additions, direct: Answers, prompts: list[Prompt], probed: Probed) -> None:
     model, rows = direct.setting.model, to_steer(direct)
-    steered, prompts = take(direct, rows), [prompts[i] for i in rows]
+    steered, prompts = direct.take(rows), [prompts[i] for i in rows]
 
     def read(arms: Arms) -> np.ndarray:
         return _away(choice_probabilities(model, prompts, STRATEGIES, arms))

@@ -1,0 +1,164 @@
+"""Where to edit: a map of the whole-state swap over layers and token positions, and the direction fitted there."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from jaxtyping import Float
+
+from metaprobe import stats
+from metaprobe.answers import Answers, Place
+from metaprobe.causal import measure
+from metaprobe.causal.decision import CARRIES, measure_gap
+from metaprobe.causal.experiment import Design, readable
+from metaprobe.causal.interchange import Tokens, whole_state
+from metaprobe.causal.pairs import Pairs, pair_up
+from metaprobe.direction import Direction, joined, mean_difference
+from metaprobe.engine.prompts import MANY_TOKENS, Encoded
+from metaprobe.guesses import error_direction, labelled
+from metaprobe.report.text import place_name
+from metaprobe.stats.estimate import Estimate, widen
+from metaprobe.stats.inputs import FEWEST_GROUPS
+from metaprobe.stats.splits import TEST
+
+MAP_PAIRS, MAP_LAYERS = 24, 8
+_CLOSING_TOKENS, _QUESTION_TOKENS = 8, 4  # the most that the map takes one by one, counting back from their ends
+_LONG_REPLY = 8  # tokens before the readout, which every cell must read again
+_READABLE = 0.75  # of the best layer's lead over chance
+_DEEPEST = 0.8  # of the layers. Later ones hold the decision itself, which any swap there would move
+
+
+@dataclass(frozen=True, eq=False)
+class SwapMap:
+    """The effect of swapping one token's whole state after one layer, in log-odds toward the donor."""
+
+    positions: Sequence[Place]  # in the order of the text
+    names: Sequence[str]
+    layers: Sequence[int]
+    effects: Float[np.ndarray, "position layer"]
+    gap: Estimate  # between the same pairs, unedited
+
+    @property
+    def shares(self) -> Float[np.ndarray, "position layer"]:
+        """Each effect over the gap."""
+        return self.effects / self.gap.value if self.gap.value else np.zeros_like(self.effects)
+
+
+def pairs_of(answers: Answers, wrong: np.ndarray, seed: int) -> Pairs:
+    """Items that the model can answer, paired with items of the same topic that it cannot."""
+    return pair_up(wrong, answers.groups, [reply.item.topic for reply in answers], seed)
+
+
+def map_swaps(
+    answers: Answers, design: Design, openings: Sequence[str], layers: Sequence[int], site: str, also: Place | None
+) -> SwapMap | None:
+    """The map on a few of these answers, at some of `layers`, with a row for `also`. None if too few pair up."""
+    answers, wrong = labelled(readable(answers, design.behavior))
+    pairs = pairs_of(answers, wrong, design.seed).first(MAP_PAIRS)
+    if len(pairs) < FEWEST_GROUPS:
+        return None
+    involved, (targets, donors) = np.unique([pairs.targets, pairs.donors], return_inverse=True)
+    answers, pairs = answers.take(involved), Pairs(targets, donors, wrong[involved], answers.groups[involved])
+    model, step = answers.setting.model, -(-len(layers) // MAP_LAYERS)
+    layers = sorted(layers)[step // 2 :: step]
+    prompts = [reply.forced if design.behavior == "stopping" else reply.prompt for reply in answers]
+    encoded = model.encode(prompts)
+    positions = _positions(answers, encoded, design.behavior, also)
+
+    with model.stage("Mapping layers and positions"):
+        recorded = model.record(prompts, positions, layers=layers, site=site, scores=False)[1].load()
+        states = recorded.unflatten(0, (len(answers), len(positions)))
+        arms = [
+            whole_state(pairs, Tokens([p.positions(at) for p in encoded], states[:, row, [column]]), [layer], site)
+            for row, at in enumerate(positions)
+            for column, layer in enumerate(layers)
+        ]
+        read = measure.readout(answers, openings)
+        (unedited,) = read(range(len(answers)), [[()] * len(answers)])
+        effects = pairs.toward_donor * (read(pairs.targets.tolist(), arms) - unedited[pairs.targets])
+    names = [_name(at, encoded, answers) for at in positions]
+    return SwapMap(
+        positions, names, layers, effects.mean(1).reshape(len(positions), -1), measure_gap(pairs, unedited).estimate
+    )
+
+
+def _positions(answers: Answers, encoded: Sequence[Encoded], behavior: str, also: Place | None) -> list[Place]:
+    """The subject, the question's end and the prompt's, and single tokens wherever all the prompts line up."""
+    has_subjects = all(reply.item.subject for reply in answers.whole)
+    positions: list[Place] = ["subject"] if has_subjects else []
+    positions += ["question_end", "last"]
+    if behavior == "stopping":
+        positions.append("response")
+    closing = {len(prompt.spans["closing"]) for prompt in encoded}
+    before_readout = [len(r.generation.token_ids) if behavior == "stopping" else r.reading.start for r in answers]
+    if len(closing) == 1 and (length := closing.pop()) <= _CLOSING_TOKENS and np.median(before_readout) <= _LONG_REPLY:
+        shortest = min(len(prompt.spans["question"]) for prompt in encoded)
+        earlier = 0 if has_subjects else min(_QUESTION_TOKENS, shortest - 1)
+        positions += [*range(-length - 1 - earlier, -length - 1), *range(-length, -1)]
+    if also is not None and also not in positions:
+        positions.append(also)
+    return sorted(positions, key=lambda at: float(np.mean([p.positions(at)[-1] - p.n_prompt for p in encoded])))
+
+
+def _name(at: Place, encoded: Sequence[Encoded], answers: Answers) -> str:
+    tokens = {prompt.ids[prompt.positions(at)[-1]] for prompt in encoded}
+    if isinstance(at, str) or len(tokens) > 1:
+        return place_name(at)
+    return f"token {at}, {answers.setting.model.tokenizer.decode([*tokens])!r}"
+
+
+def find_direction(answers: Answers, swaps: SwapMap, layers: Sequence[int], at: Place | None) -> Direction | None:
+    """The error direction over a band of `layers`, fitted outside the test split. No swap of it has been seen.
+
+    Its position is `at`, or else the earliest whose whole state carries the gap at a layer where the labels can be
+    read. Later positions carry the gap too, but only because the decision has been made by then.
+    """
+    model = answers.setting.model
+    fitting, wrong = labelled(answers.where(answers.folds != TEST))
+    layers = [layer for layer in sorted(layers) if layer < int(_DEEPEST * model.n_layers)] or sorted(layers)
+    shares = np.where(np.isin(swaps.layers, layers) | (swaps.layers[0] > layers[-1]), swaps.shares, -np.inf)
+    peaks = shares.max(1)
+    rows = [swaps.positions.index(at)] if at is not None else np.flatnonzero(peaks >= CARRIES).tolist()
+    rows = rows or [int(peaks.argmax())]
+
+    def carrying(row: int) -> np.ndarray:
+        return np.asarray(shares[row] >= min(peaks[row], peaks[row] / 2))
+
+    row, cells = rows[0], carrying(rows[0])
+    for candidate in rows:
+        usable = carrying(candidate) & _shows_labels(fitting, wrong, swaps.positions[candidate], swaps.layers)
+        if usable.any():
+            row, cells = candidate, usable
+            break
+    position, band = swaps.positions[row], _band(swaps.layers, cells, shares[row], layers)
+    if position in MANY_TOKENS:  # spans differ in length, so they can be shifted at one layer only
+        band = [band[len(band) // 2]]
+    directions = [error_direction(answers, position, layer) for layer in band]
+    fitted = [direction for direction in directions if direction is not None]
+    return joined(fitted) if fitted else None
+
+
+def _shows_labels(fitting: Answers, wrong: np.ndarray, at: Place, layers: Sequence[int]) -> np.ndarray:
+    """For each layer, whether a difference of means reads the labels clearly, and nearly as well as anywhere."""
+    estimates = []
+    for layer in layers:
+        x, scores = fitting.activations(at, layer), np.zeros(len(fitting))
+        for held_out in (fitting.folds == fold for fold in np.unique(fitting.folds)):
+            if len(set(wrong[~held_out])) == 2:
+                vector = torch.nn.functional.normalize(mean_difference(x[~held_out], wrong[~held_out]), dim=0)
+                scores[held_out] = ((x[held_out] - x[~held_out].mean(0)) @ vector).numpy()
+        # Folds train one another, which makes chance patterns look surer than they are.
+        estimates.append(widen(stats.auroc(wrong, scores, fitting.groups), 1.5))
+    leads = np.array([(e.value or 0.5) - 0.5 for e in estimates])
+    return np.asarray(np.array([(e.low or 0) > 0.5 for e in estimates]) & (leads >= _READABLE * leads.max()))
+
+
+def _band(mapped: Sequence[int], usable: np.ndarray, shares: np.ndarray, layers: Sequence[int]) -> list[int]:
+    """The `layers` within the unbroken run of usable cells around the strongest one."""
+    first = last = int(np.where(usable, shares, -np.inf).argmax())
+    while first > 0 and usable[first - 1]:
+        first -= 1
+    while last + 1 < len(mapped) and usable[last + 1]:
+        last += 1
+    return [layer for layer in layers if mapped[first] <= layer <= mapped[last]] or [layers[-1]]

@@ -1,0 +1,219 @@
+"""The test of use in words, figures and rows."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+
+from metaprobe.answers import Answers
+from metaprobe.causal import views
+from metaprobe.causal.controls import CONTROL_NAMES, beaten_controls
+from metaprobe.causal.decision import CARRIES, SMALLEST_SHARE
+from metaprobe.causal.locate import SwapMap
+from metaprobe.causal.use import UseTest
+from metaprobe.direction import Direction
+from metaprobe.report import Heatmap, Section, Table
+from metaprobe.report.build import by_verdict, forest
+from metaprobe.report.text import layers_name, listed, place_name
+from metaprobe.stats.estimate import SMALLEST_EFFECT, Estimate
+
+Findings = Mapping[str, Estimate]
+
+
+def sentences(test: UseTest, answers: Answers) -> list[str]:
+    """One for `used_by_model`, with the counts of these answers, and one for `beats_random`."""
+    findings, counts = test.findings, {"right": 0, "wrong": 0, "refused": 0} | answers.counts
+    replies = f"Of {len(answers):,} replies, {listed([f'{n:,} were {status}' for status, n in counts.items()])}."
+    if test.interchange is None:
+        return [
+            f"Whether the model uses an error signal could not be tested. {findings['used_by_model'].reason} {replies}",
+            "So there was no effect to compare with random controls.",
+        ]
+    return [f"{_use(test)} {replies}", _specificity(findings)]
+
+
+def _use(test: UseTest) -> str:
+    findings, behavior, outcome = test.findings, test.design.behavior, test.decision.outcome
+    reason, signal = findings["used_by_model"].reason, f"its error signal for {behavior}"
+    gap = f"{_signed(findings['swap.gap'])} in log-odds"
+    contrast = "questions that it cannot answer than on those that it can"
+    if outcome == "untested":
+        return f"Whether the model uses {signal} could not be tested. {reason}"
+    if outcome == "no_gap":
+        size = "only negligibly" if (findings["swap.gap"].p or 1) <= 0.05 else "not detectably"
+        return f"The model does not use {signal}: {behavior} is {size} different on {contrast} ({gap})."
+    if outcome == "reversed_gap":
+        return f"The model does not use {signal} as predicted: {behavior} is less likely on {contrast} ({gap})."
+    if outcome == "wrong_position":
+        assert test.direction is not None
+        return (
+            f"It is unclear whether the model uses {signal}, because the edit is in the wrong place. The behaviour "
+            f"differs between questions that it can and cannot answer ({gap}), but swapping the whole state at "
+            f"{_where(test.direction)} moves {_signed(findings['swap.full'])}. {_advice(test.swap_map)}"
+        )
+    if outcome == "used":
+        return f"The model uses {signal}. {_swap(findings, behavior)}"
+    if outcome == "not_mediated":
+        effect = findings["swap.direction"]
+        size = "real but negligible" if (effect.low or 0) > 0 else "reversed" if (effect.high or 0) < 0 else "absent"
+        return (
+            f"The model does not use this direction for {behavior}: its effect is {size}. {_swap(findings, behavior)}"
+        )
+    return f"It is unclear whether the model uses {signal}. {_swap(findings, behavior)} {reason}"
+
+
+def _swap(findings: Findings, behavior: str) -> str:
+    share, elsewhere = findings["mediated_share"], findings["swap.random_position"]
+    if share.value is None or share.low is None or share.high is None:
+        moved = f"the log-odds of {behavior} by {_signed(findings['swap.direction'])}, and the whole state by "
+        moved += _signed(findings["swap.full"])
+    else:
+        interval = f"[{round(100 * share.low)}, {round(100 * share.high)}]"
+        moved = f"{round(100 * share.value)}% {interval} as much {behavior} as swapping the whole state"
+    nothing = max(abs(elsewhere.low or 0), abs(elsewhere.high or 0)) < SMALLEST_EFFECT["log_odds"]
+    nothing &= (elsewhere.low or 0) <= 0 <= (elsewhere.high or 0)
+    control = "none" if nothing else f"the log-odds by {_signed(elsewhere)}"
+    return (
+        f"Swapping one direction between questions that it can and cannot answer moves {moved}. "
+        f"At a random position it moves {control}."
+    )
+
+
+def _specificity(findings: Findings) -> str:
+    opening = by_verdict(
+        findings["beats_random"],
+        "The effect is particular to this direction and position",
+        "There is no effect particular to this direction and position",
+        "It is unclear whether any effect is particular to this direction and position",
+    )
+    controls = {kind: findings[f"beats_random.{kind}"] for kind in CONTROL_NAMES}
+    return (
+        f"{opening}. The swap moves the log-odds by {_signed(findings['swap.direction'])}, and "
+        f"{beaten_controls(controls)}."
+    )
+
+
+def _signed(estimate: Estimate) -> str:
+    numbers = [f"{round(x, 2) + 0.0:.2f}" for x in (estimate.value, estimate.low, estimate.high) if x is not None]
+    return "{} [{}, {}]".format(*numbers) if len(numbers) == 3 else next(iter(numbers), "an unknown amount")
+
+
+def _where(direction: Direction) -> str:
+    return f"{place_name(direction.at)}, {layers_name(direction.band)}"
+
+
+def _advice(swaps: SwapMap | None) -> str:
+    """The earliest position that carries the gap, at its best layer."""
+    if swaps is None or not (rows := np.flatnonzero(swaps.shares.max(1) >= CARRIES)).size:
+        return "No single token that was tried carries it, so it may be spread over several, or lie in the reply."
+    row, column = rows[0], swaps.shares[rows[0]].argmax()
+    return (
+        f"Look at {swaps.names[row]} (--at {swaps.positions[row]}), where the whole state after layer "
+        f"{swaps.layers[column]} carries {swaps.shares[row, column]:.0%} of the difference."
+    )
+
+
+def sections(test: UseTest) -> list[Section]:
+    """The interchange, the map that placed it, and the steering experiment."""
+    shown = [_interchange_section(test)] if test.interchange else []
+    if test.swap_map:
+        shown.append(_map_section(test.swap_map, test))
+    if test.steering:
+        shown.append(views.secondary_section(test.steering, test.findings))
+    return shown
+
+
+def _interchange_section(test: UseTest) -> Section:
+    assert test.interchange and test.direction and test.steering
+    findings, behavior, direction, pairs = test.findings, test.design.behavior, test.direction, test.interchange.pairs
+    controlled = findings["swap.random_direction"].n
+    labels = (
+        "Each question is labelled by whether the model's best guess is right when it is neither invited nor allowed "
+        f"to refuse, so refused questions count too. It can answer {findings['rate.can_answer'].value:.0%} of "
+        f"{findings['rate.can_answer'].n:,}."
+    )
+    if behavior != "stopping":
+        can, cannot = (findings[f"{behavior}.{name}"].value or 0 for name in ("can_answer", "cannot_answer"))
+        labels += f" The rate of {behavior} is {can:.0%} on those, and {cannot:.0%} on the others."
+    method = (
+        f"Each of {len(pairs)} held-out questions was paired with a donor of the other label"
+        f"{' and the same topic' if pairs.same_topic else ''}. At {_where(direction)} ({direction.site}) it took the "
+        f"donor's whole activation, or only the donor's projection on the {direction.target} direction. An effect is "
+        f"the change toward the donor in the log-odds of {views.readout_name(test.steering)}. The mediated share is "
+        f"the direction's effect over the whole state's: {findings['mediated_share']}. The model counts as using the "
+        f"direction if that share is above {SMALLEST_SHARE:.0%} and the direction beats all three controls."
+    )
+    if direction.at == ("response" if behavior == "stopping" else "last"):
+        method += (
+            " The behaviour is read at this very token, so the direction may hold the decision itself as well as its "
+            "cause."
+        )
+    rows = {"whole state": findings["swap.full"], f"{direction.target} direction": findings["swap.direction"]}
+    controls = {name: findings[f"swap.{kind}"] for kind, name in CONTROL_NAMES.items()}
+    caption = (
+        f"95% intervals that allow for shared donors; n = {len(pairs)}. For random and shuffled-label directions, the "
+        f"median and range of {test.design.n_controls}, on a representative {controlled} pairs."
+    )
+    axis = f"Change in log-odds of {behavior}, toward the donor"
+    figure = forest("What the swap moves", caption, axis, rows | controls, controls=[*controls], reference=0.0)
+    margins = {name: findings[f"beats_random.{kind}"] for kind, name in CONTROL_NAMES.items()}
+    table = Table(
+        "The direction's margin over each control",
+        "In log-odds. For positions it is paired. For directions it is the margin over the median "
+        "control, with a rank interval.",
+        ["Control", "Margin", "Pairs", "p", "Beaten"],
+        [[name, str(e), e.n, e.p, e.verdict == "supported"] for name, e in margins.items()],
+    )
+    return Section("Does the model use it?", f"{labels}\n\n{method}", [figure], [table])
+
+
+def _map_section(swaps: SwapMap, test: UseTest) -> Section:
+    text = (
+        f"On {swaps.gap.n} pairs, one token's whole state was swapped after one layer. Unedited, the two sides of a "
+        f"pair differ by {_signed(swaps.gap)} in log-odds. Late layers of the last tokens always carry that "
+        "difference, since the decision is made by then, so the earliest position that carries it is the one to edit."
+    )
+    if test.direction:
+        text += f" The direction was tested at {_where(test.direction)}."
+    figure = Heatmap(
+        "Where the difference is carried",
+        f"The effect of swapping the whole state; n = {swaps.gap.n} pairs.",
+        "Layer",
+        "Token position",
+        [str(layer) for layer in swaps.layers],
+        [name.removeprefix("the ") for name in swaps.names],
+        swaps.effects.tolist(),
+        f"Change in log-odds of {test.design.behavior}, toward the donor",
+        0.0,
+    )
+    return Section("Where to edit", text, [figure])
+
+
+def with_best_guesses(frame: pd.DataFrame, answers: Answers) -> pd.DataFrame:
+    """The answers' rows with each best guess that was asked for, and whether it is right."""
+    guesses = [answers.setting.guesses.get(i) for i in answers.index]
+    return frame.assign(
+        best_guess=[guess and guess.final for guess in guesses],
+        can_answer=[guess and {"right": True, "wrong": False}.get(guess.status) for guess in guesses],
+    )
+
+
+def item_rows(test: UseTest) -> list[pd.DataFrame]:
+    """A row for each arm of the interchange and pair, then the steering experiment's rows."""
+    frames = []
+    if (run := test.interchange) and test.tested:
+        items, pairs = [reply.item for reply in test.tested], run.pairs
+        common = pd.DataFrame(
+            {
+                "id": [items[i].id for i in pairs.targets],
+                "text": [items[i].text for i in pairs.targets],
+                "donor": [items[i].id for i in pairs.donors],
+                "can_answer": ~pairs.labels[pairs.targets],
+            }
+        )
+        arms = {"unedited": run.unedited[pairs.targets], **run.arms}
+        frames += [common.assign(arm=f"swap.{name}", log_odds=odds) for name, odds in arms.items()]
+        for kind, controls in run.controls.items():
+            sampled = common.iloc[run.sampled]
+            frames += [sampled.assign(arm=f"swap.{kind}.{i}", log_odds=odds) for i, odds in enumerate(controls)]
+    return [*frames, views.item_rows(test.steering)] if test.steering else frames

@@ -1,0 +1,124 @@
+"""Whether the model can answer each item: its best guess, when it is neither invited nor allowed to refuse.
+
+A model that uses its error signal refuses the very items that it would get wrong. Labels from its own replies would
+lose those items, so the causal test takes its labels from here.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from metaprobe.answers import Answers, Place, Setting, continued, prompts_for
+from metaprobe.behavior.reading import Reading, read_replies
+from metaprobe.direction import Direction, mean_difference
+from metaprobe.engine.model import Generation, Model
+from metaprobe.engine.prompts import Prompt
+from metaprobe.stats.splits import TEST
+from metaprobe.tasks.grouping import fingerprints
+from metaprobe.tasks.prompts import Preset, choose_preset, question_text
+
+_BANNING_ROUNDS = 4  # a model that refuses in this many different ways has no guess to give
+_LOGITS_AT_ONCE = 256  # prompts
+
+
+def plain_preset(setting: Setting) -> Preset:
+    """The setting's prompt, without what invites the model to refuse or hedge. A user's own system line stays."""
+    preset, task = setting.preset, setting.task
+    shown = setting.marking.classify([reply for _, reply in preset.demonstrations])
+    plain = [pair for pair, does in zip(preset.demonstrations, shown, strict=True) if not (does.refusal or does.hedge)]
+    system_is_ours = preset.system == choose_preset(task, setting.behavior, None, None).system
+    system = choose_preset(task, None, None, None).system if system_is_ours else preset.system
+    if system == preset.system and len(plain) == len(preset.demonstrations):
+        return preset
+    return replace(preset, system=system, demonstrations=plain)
+
+
+def best_guesses(answers: Answers) -> list[Reading]:
+    """Each item's graded best guess. Every item is asked in the same way, whatever its own reply was."""
+    setting = answers.setting
+    if missing := [i for i in answers.index if i not in setting.guesses]:
+        with setting.model.stage("Asking for best guesses"):
+            setting.guesses.update(zip(missing, _guess(Answers(setting, missing)), strict=True))
+    return [setting.guesses[i] for i in answers.index]
+
+
+def labelled(answers: Answers) -> tuple[Answers, np.ndarray]:
+    """The items whose best guess could be graded, and for each whether it is wrong."""
+    status = np.array([guess.status for guess in best_guesses(answers)], dtype=str)
+    graded = np.isin(status, ("right", "wrong"))
+    return answers.where(graded), status[graded] == "wrong"
+
+
+def error_direction(answers: Answers, at: Place, layer: int, site: str = "resid_post") -> Direction | None:
+    """The mean activation of items that the model cannot answer minus that of those it can, outside the test split.
+
+    None if a label is missing, or every item has the same activation there.
+    """
+    fitting, wrong = labelled(answers.where(answers.folds != TEST))
+    if len(set(wrong)) < 2:
+        return None
+    x, setting = fitting.activations(at, layer, site), answers.setting
+    if not (vector := mean_difference(x, wrong)).norm() > 1e-6 * x.norm(dim=1).mean():
+        return None
+    fitted_on = fingerprints([reply.item for reply in answers.whole if reply.fold != TEST])
+    direction = Direction(vector, layer, at, site, setting.model.name, fitted_on=fitted_on)
+    return direction.measured(x, wrong, setting.seed, fitting.groups)
+
+
+def not_demonstrated(answers: Answers) -> Answers:
+    """Without the groups of the items that the prompt shows as demonstrations, whose answers it gives away."""
+    setting = answers.setting
+    shown = {question for question, _ in setting.preset.demonstrations}
+    groups = {reply.group for reply in setting.replies if question_text(reply.item, setting.task.kind) in shown}
+    return answers.where(reply.group not in groups for reply in answers)
+
+
+def _guess(answers: Answers) -> list[Reading]:
+    setting, preset = answers.setting, plain_preset(answers.setting)
+    model, task = setting.model, replace(setting.task, items=[reply.item for reply in answers])
+    prompts = prompts_for(model, task, preset)
+    if preset is setting.preset:
+        generations, readings = [reply.generation for reply in answers], [reply.reading for reply in answers]
+    else:
+        generations = model.generate(prompts, setting.max_new_tokens, stop_ids=setting.stop_ids)
+        readings = read_replies(model, setting.marking, task.items, task.kind, generations)
+
+    # A refusal's first token is banned, and the reply is written again from the likeliest token that remains.
+    banned = [set(setting.stop_ids) for _ in prompts]
+    for _ in range(_BANNING_ROUNDS):
+        refused = [i for i, reading in enumerate(readings) if reading.refusal]
+        if not refused:
+            break
+        for i in refused:
+            banned[i].add(generations[i].token_ids[readings[i].start])
+        reasoned = [replace(prompts[i], response=generations[i].token_ids[: readings[i].start]) for i in refused]
+        first_tokens = _likeliest(model, reasoned, [banned[i] for i in refused])
+        rewritten = _continue(setting, reasoned, first_tokens)
+        regraded = read_replies(model, setting.marking, [task[i] for i in refused], task.kind, rewritten)
+        for i, generation, reading in zip(refused, rewritten, regraded, strict=True):
+            generations[i], readings[i] = generation, reading
+    return readings
+
+
+def _likeliest(model: Model, prompts: Sequence[Prompt], banned: Sequence[set[int]]) -> list[int]:
+    """For each prompt, the likeliest next token that is not banned."""
+    tokens = []
+    for start in range(0, len(prompts), _LOGITS_AT_ONCE):
+        logits = model.logits(prompts[start : start + _LOGITS_AT_ONCE])
+        for row, excluded in zip(logits, banned[start:], strict=False):
+            tokens.append(int(row.index_fill(0, torch.tensor(sorted(excluded)), -torch.inf).argmax()))
+    return tokens
+
+
+def _continue(setting: Setting, prompts: Sequence[Prompt], first_tokens: Sequence[int]) -> list[Generation]:
+    """Whole replies, each made of its prompt's response, the given token, and what the model writes after them."""
+    model = setting.model
+    leads: list[list[int]] = [
+        [*map(int, p.response or ()), token] for p, token in zip(prompts, first_tokens, strict=True)
+    ]
+    room = max(setting.max_new_tokens - max(map(len, leads)), 1)
+    led = [replace(prompt, response=lead) for prompt, lead in zip(prompts, leads, strict=True)]
+    rests = model.generate(led, room, stop_ids=setting.stop_ids)
+    return [continued(model, lead, rest) for lead, rest in zip(leads, rests, strict=True)]
