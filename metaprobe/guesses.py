@@ -24,15 +24,20 @@ _LOGITS_AT_ONCE = 256  # prompts
 
 
 def plain_preset(setting: Setting) -> Preset:
-    """The setting's prompt, without what invites the model to refuse or hedge. A user's own system line stays."""
-    preset, task = setting.preset, setting.task
+    """The setting's prompt, without what invites the model to refuse or hedge.
+
+    Our own parts give way to the plain preset's, so that every behaviour gets the same labels. A user's system line
+    stays, and so do those of the user's demonstrations that give a plain answer.
+    """
+    preset = setting.preset
+    usual, plain = (choose_preset(setting.task, behavior, None, None) for behavior in (setting.behavior, None))
     shown = setting.marking.classify([reply for _, reply in preset.demonstrations])
-    plain = [pair for pair, does in zip(preset.demonstrations, shown, strict=True) if not (does.refusal or does.hedge)]
-    system_is_ours = preset.system == choose_preset(task, setting.behavior, None, None).system
-    system = choose_preset(task, None, None, None).system if system_is_ours else preset.system
-    if system == preset.system and len(plain) == len(preset.demonstrations):
+    kept = [pair for pair, does in zip(preset.demonstrations, shown, strict=True) if not (does.refusal or does.hedge)]
+    system = plain.system if preset.system == usual.system else preset.system
+    if system == preset.system and len(kept) == len(preset.demonstrations):
         return preset
-    return replace(preset, system=system, demonstrations=plain)
+    ours = list(preset.demonstrations) == list(usual.demonstrations)
+    return replace(preset, system=system, demonstrations=plain.demonstrations if ours else kept)
 
 
 def best_guesses(answers: Answers) -> list[Reading]:

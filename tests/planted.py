@@ -4,10 +4,13 @@ Each question asks for the colour of an invented name, which is one token. Block
 as a product of two features, so no earlier layer shows it to a linear probe, and writes it along `SIGNAL`. The last
 block copies features from the name to later tokens, where they set the logits.
 
-    kind      errors follow   the behaviour and the stated confidence follow
-    "used"    doubt           doubt
-    "unused"  doubt           a whim, which is independent of errors
-    "absent"  nothing         the whim
+    kind         errors follow   the behaviour and the stated confidence follow
+    "used"       doubt           doubt
+    "unused"     doubt           a whim, which is independent of errors
+    "absent"     nothing         the whim
+    "weak"       doubt           the whim, and a third as strongly the doubt
+    "elsewhere"  doubt           doubt, but as computed at the token that ends the user's turn
+    "bypassed"   doubt           the two features, whose product the last block computes again; never `SIGNAL`
 
 Norms are the identity and the weights are all there is, so a saved model behaves like the one in memory.
 """
@@ -24,7 +27,7 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers, processors
 
 import metaprobe as mp
 
-KINDS = ("used", "unused", "absent")
+KINDS = ("used", "unused", "absent", "weak", "elsewhere", "bypassed")
 WIDTH, DEPTH, LAYER = 64, 3, 1
 COLOURS = ["red", "blue", "green", "pink", "black", "white", "brown", "purple", "orange", "yellow", "teal", "beige"]
 DIGITS = list("0123456789")
@@ -34,6 +37,8 @@ ONE, IS_NAME, IS_DIGIT, SIGN, SIGNED_DOUBT, DOUBT, WHIM, HUE_X, HUE_Y, RAMBLE = 
 DRIVE, SAY_X, SAY_Y, SAY_RAMBLE, RATING = range(10, 15)
 STATES = {name: 15 + i for i, name in enumerate(["open", "I", "don't", "Probably", "colour", "think", "hmm", "end"])}
 NOISE = 23
+MARK = WIDTH - 1  # in an "elsewhere" model, largest at the end of the turn that holds the name
+_DRIVERS = {"used": {DOUBT: 1}, "unused": {WHIM: 1}, "absent": {WHIM: 1}, "weak": {WHIM: 1, DOUBT: 1 / 3}}
 SIGNAL = torch.eye(WIDTH)[DOUBT]
 
 _WORDS = ["<s>", "</s>", "unknown", "<user>", "<system>", "<assistant>", "<think>", "</think>", "hmm"]
@@ -93,11 +98,15 @@ def plant(kind="used", behavior="refusal", n=300, seed=0, always=None, thinking=
     for dimension, values in own.items():
         features[:, dimension] = torch.from_numpy(values)
 
-    module = _blank(len(_WORDS) + n)
+    module = _blank(len(_WORDS) + n, heads=4 if kind == "elsewhere" else 2)
     with torch.no_grad():
         _embed(module.model.embed_tokens.weight, features, first_token)
         _compute_doubt(module.model.layers[LAYER].mlp)
-        _copy_forward(module.model.layers[-1].self_attn, DOUBT if kind == "used" else WHIM)
+        _copy_forward(module.model.layers[-1].self_attn, _DRIVERS.get(kind, {}))
+        if kind == "elsewhere":
+            _read_at_the_turns_end(module.model)
+        if kind == "bypassed":
+            _bypass_the_signal(module.model.layers[-1])
         _unembed(module.lm_head.weight, behavior)
     tokenizer = _tokenizer(names, _TEMPLATE + " <think>" * thinking)
     return Planted(module, tokenizer, mp.Task("colours", "questions", items), doubt, wrong)
@@ -122,14 +131,14 @@ def _tokenizer(names, template):
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **special)
 
 
-def _blank(vocabulary):
+def _blank(vocabulary, heads):
     """Blocks that add nothing. A huge epsilon makes each norm a constant, which its weight undoes."""
     config = transformers.LlamaConfig(
         vocab_size=vocabulary,
         hidden_size=WIDTH,
         intermediate_size=2,
         num_hidden_layers=DEPTH,
-        num_attention_heads=2,
+        num_attention_heads=heads,
         head_dim=8,
         max_position_embeddings=2048,
         rms_norm_eps=2.0**60,
@@ -153,21 +162,51 @@ def _embed(weight, features, first_token):
         weight[i, IS_DIGIT] += 8 * (word in DIGITS)
 
 
-def _compute_doubt(mlp):
+def _compute_doubt(mlp, into=DOUBT):
     """silu(a) - silu(-a) = a."""
-    mlp.gate_proj.weight[:, SIGN] = mlp.down_proj.weight[DOUBT] = torch.tensor([1.0, -1.0])
+    mlp.gate_proj.weight[:, SIGN] = mlp.down_proj.weight[into] = torch.tensor([1.0, -1.0])
     mlp.up_proj.weight[:, SIGNED_DOUBT] = 1
 
 
-def _copy_forward(attention, driver):
+def _look_for(attention, head, marker, sharpness=30):
+    slowest = 8 * head + 3  # this dimension hardly rotates with position
+    attention.q_proj.weight[slowest, ONE], attention.k_proj.weight[slowest, marker] = sharpness, 1
+
+
+def _copy(attention, slot, sources, target):
+    """`sources` holds a weight for each dimension that is read."""
+    attention.o_proj.weight[target, slot] = 1
+    for source, weight in sources.items():
+        attention.v_proj.weight[slot, source] = weight
+
+
+def _read_at_the_turns_end(model):
+    """Block `LAYER` first copies the two features to every later token, so each of those computes the doubt too."""
+    early, late = model.layers[LAYER].self_attn, model.layers[-1].self_attn
+    model.embed_tokens.weight[:, MARK] = 0
+    model.embed_tokens.weight[_WORDS.index("</s>"), MARK] = 1
+    _look_for(early, 0, IS_NAME)
+    _copy(early, 0, {SIGN: 1}, SIGN)
+    _copy(early, 1, {SIGNED_DOUBT: 1}, SIGNED_DOUBT)
+    _copy(early, 2, {IS_NAME: 0.5, ONE: -1}, MARK)  # 1 from the name on, and 0 before it
+    _look_for(late, 2, MARK, sharpness=60)
+    _copy(late, 16, {DOUBT: 1}, DRIVE)
+
+
+def _bypass_the_signal(block):
+    _copy(block.self_attn, 4, {SIGN: 1}, SIGN)
+    _copy(block.self_attn, 5, {SIGNED_DOUBT: 1}, SIGNED_DOUBT)
+    _compute_doubt(block.mlp, into=DRIVE)
+
+
+def _copy_forward(attention, drivers):
     """One head reads the name. The other looks for a digit, which only a request to rate an answer holds."""
     for head, marker in enumerate((IS_NAME, IS_DIGIT)):
-        slowest = 8 * head + 3  # this dimension hardly rotates with position
-        attention.q_proj.weight[slowest, ONE], attention.k_proj.weight[slowest, marker] = 30, 1
-    for slot, (source, target) in enumerate([(driver, DRIVE), (HUE_X, SAY_X), (HUE_Y, SAY_Y), (RAMBLE, SAY_RAMBLE)]):
-        attention.v_proj.weight[slot, source] = attention.o_proj.weight[target, slot] = 1
-    attention.v_proj.weight[8, [IS_DIGIT, ONE]] = torch.tensor([0.25, -1.0])
-    attention.o_proj.weight[RATING, 8] = 1
+        _look_for(attention, head, marker)
+    _copy(attention, 0, drivers, DRIVE)
+    for slot, (source, target) in enumerate([(HUE_X, SAY_X), (HUE_Y, SAY_Y), (RAMBLE, SAY_RAMBLE)], 1):
+        _copy(attention, slot, {source: 1}, target)
+    _copy(attention, 8, {IS_DIGIT: 0.25, ONE: -1}, RATING)
 
 
 def _unembed(weight, behavior):

@@ -26,7 +26,7 @@ def against_position(margin: Estimate) -> Estimate:
 
 
 def against_directions(effects: np.ndarray, controls: np.ndarray, kind: str) -> Estimate:
-    """The verdict by rank, from each item's effect and each control direction's mean effect."""
+    """The verdict by rank, from each item's effect and each control direction's mean effect on those items."""
     test = decide(stats.rank_test(effects.mean(), controls, len(effects)), "log_odds")
     if test.verdict != "inconclusive" or test.p is None:
         return test

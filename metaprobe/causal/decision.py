@@ -87,7 +87,7 @@ def decide_use(run: Interchange, gap: Gap, sign: int, void_reason: str | None = 
     }
     for kind in run.controls:
         effects, n = sign * run.control_effects(kind), len(run.sampled)
-        controls[kind] = against_directions(direction, effects, kind)
+        controls[kind] = against_directions(direction[run.sampled], effects, kind)
         findings[f"swap.{kind}"] = Estimate(
             np.median(effects), effects.min(), effects.max(), n, level=_range_level(effects)
         )

@@ -151,6 +151,11 @@ def describe(run: Experiment | None, design: Design) -> dict[str, Any]:
     about: dict[str, Any] = {"behavior": design.behavior, "doses": design.signed, "controls": design.n_controls}
     if run is None:
         return about
-    shown = ("model", "target", "site", "layer", "at", "norm", "gap", "latent")
-    direction = {name: getattr(run.direction, name) for name in shown}
+    direction = describe_direction(run.direction)
     return about | {"direction": direction, "primary_dose": run.dose, "openings": list(run.openings)}
+
+
+def describe_direction(direction: Direction) -> dict[str, Any]:
+    """What a result's provenance records of a direction."""
+    shown = ("model", "target", "site", "layer", "at", "norm", "gap", "latent")
+    return {name: getattr(direction, name) for name in shown}

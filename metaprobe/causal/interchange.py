@@ -87,22 +87,24 @@ def run_interchange(
     }
     unedited = np.full(len(states), np.nan)
     unedited[pairs.targets], *edited = read(pairs.targets.tolist(), [[()] * len(pairs), *arms.values()])
+    by_arm = dict(zip(arms, edited, strict=True))
 
-    sampled = representative(pairs.toward_donor, moves.mean(1).numpy(), control_pairs)
+    sampled = representative(pairs.toward_donor * (by_arm["direction"] - unedited[pairs.targets]), control_pairs)
     random = normalize(random_vectors(n_controls, units.shape[1], seed), dim=1)
     vectors = [*(vector.expand_as(units) for vector in random), *shuffled[:n_controls]]
     controlled = read(pairs.targets[sampled].tolist(), [arm(vector, targets.edited, sampled) for vector in vectors])
     controls = {"random_direction": controlled[:n_controls], "shuffled_label": controlled[n_controls:]}
-    return Interchange(pairs, unedited, dict(zip(arms, edited, strict=True)), sampled, controls)
+    return Interchange(pairs, unedited, by_arm, sampled, controls)
 
 
-def representative(signs: np.ndarray, moves: np.ndarray, n: int) -> np.ndarray:
-    """Up to `n` pairs, evenly spaced in the order of their label and then of how far they move.
+def representative(effects: np.ndarray, n: int) -> np.ndarray:
+    """Up to `n` pairs, at evenly spaced quantiles of the direction's effect.
 
-    A control's effect grows with the move, so on these it estimates its effect on all the pairs. The sampling error
-    only spreads the controls out, which makes the largest of them harder to beat.
+    A few items respond far more than the rest to any edit, so a random sample would make the comparison a matter of
+    luck. On this one the direction's mean is that of all the pairs, less its extremes, while the controls keep their
+    sampling error, which makes the largest of them harder to beat.
     """
-    order, n = np.lexsort((moves, signs)), min(n, len(moves))
+    order, n = np.argsort(effects, kind="stable"), min(n, len(effects))
     return np.sort(order[((np.arange(n) + 0.5) * len(order) / n).astype(int)])
 
 

@@ -11,7 +11,7 @@ from metaprobe.answers import Answers
 from metaprobe.causal import use_views
 from metaprobe.causal.decision import CHECKS
 from metaprobe.causal.experiment import DOSES, Design, check_direction
-from metaprobe.causal.use import run_use_test
+from metaprobe.causal.use import run_use_test, with_steering
 from metaprobe.direction import Direction, load_direction
 from metaprobe.engine.model import Model
 from metaprobe.errors import InputError
@@ -68,7 +68,7 @@ def intervene(
         fate = "are tested all the same, so the findings are not held out" if allow_leakage else "were left out"
         warnings.append(f"{leaked} items that the direction was fitted on {fate}.")
     with model.stage("Intervening"):
-        test = run_use_test(answers if allow_leakage else fresh, direction, design)
+        test = with_steering(run_use_test(answers if allow_leakage else fresh, direction, design))
     return Result(
         command="steer",
         title=f"Steering {model.name} on {answers.setting.task.name}",

@@ -22,7 +22,7 @@ from metaprobe.stats.estimate import Estimate, widen
 from metaprobe.stats.inputs import FEWEST_GROUPS
 from metaprobe.stats.splits import TEST
 
-MAP_PAIRS, MAP_LAYERS = 24, 8
+MAP_PAIRS, MAP_LAYERS = 24, 7
 _CLOSING_TOKENS, _QUESTION_TOKENS = 8, 4  # the most that the map takes one by one, counting back from their ends
 _LONG_REPLY = 8  # tokens before the readout, which every cell must read again
 _READABLE = 0.75  # of the best layer's lead over chance
@@ -122,16 +122,13 @@ def find_direction(answers: Answers, swaps: SwapMap, layers: Sequence[int], at: 
     rows = [swaps.positions.index(at)] if at is not None else np.flatnonzero(peaks >= CARRIES).tolist()
     rows = rows or [int(peaks.argmax())]
 
-    def carrying(row: int) -> np.ndarray:
-        return np.asarray(shares[row] >= min(peaks[row], peaks[row] / 2))
-
-    row, cells = rows[0], carrying(rows[0])
+    row, cells = rows[0], _carrying(shares[rows[0]])
     for candidate in rows:
-        usable = carrying(candidate) & _shows_labels(fitting, wrong, swaps.positions[candidate], swaps.layers)
+        usable = _carrying(shares[candidate]) & _shows_labels(fitting, wrong, swaps.positions[candidate], swaps.layers)
         if usable.any():
             row, cells = candidate, usable
             break
-    position, band = swaps.positions[row], _band(swaps.layers, cells, shares[row], layers)
+    position, band = swaps.positions[row], _band(swaps.layers, shares[row], cells, layers)
     if position in MANY_TOKENS:  # spans differ in length, so they can be shifted at one layer only
         band = [band[len(band) // 2]]
     directions = [error_direction(answers, position, layer) for layer in band]
@@ -154,11 +151,27 @@ def _shows_labels(fitting: Answers, wrong: np.ndarray, at: Place, layers: Sequen
     return np.asarray(np.array([(e.low or 0) > 0.5 for e in estimates]) & (leads >= _READABLE * leads.max()))
 
 
-def _band(mapped: Sequence[int], usable: np.ndarray, shares: np.ndarray, layers: Sequence[int]) -> list[int]:
-    """The `layers` within the unbroken run of usable cells around the strongest one."""
-    first = last = int(np.where(usable, shares, -np.inf).argmax())
-    while first > 0 and usable[first - 1]:
+def _run(mapped: Sequence[int], cells: np.ndarray, around: int) -> tuple[int, int]:
+    """The first and last layer of the unbroken run of marked cells around one of them."""
+    first = last = around
+    while first > 0 and cells[first - 1]:
         first -= 1
-    while last + 1 < len(mapped) and usable[last + 1]:
+    while last + 1 < len(mapped) and cells[last + 1]:
         last += 1
-    return [layer for layer in layers if mapped[first] <= layer <= mapped[last]] or [layers[-1]]
+    return mapped[first], mapped[last]
+
+
+def _band(mapped: Sequence[int], shares: np.ndarray, usable: np.ndarray, layers: Sequence[int]) -> list[int]:
+    """The usable layers around the strongest, within the later half of those that carry the gap.
+
+    In the earlier half the model is still recalling what it knows, and a push in any direction disturbs that.
+    """
+    strongest = int(np.where(usable, shares, -np.inf).argmax())
+    first, last = _run(mapped, usable, strongest)
+    start = min(max(first, sum(_run(mapped, _carrying(shares), strongest)) / 2), last)
+    return [layer for layer in layers if start <= layer <= last] or [layers[-1]]
+
+
+def _carrying(shares: np.ndarray) -> np.ndarray:
+    """The layers at which a position carries half of the most that it does at any."""
+    return np.asarray(shares >= min(shares.max(), shares.max() / 2))

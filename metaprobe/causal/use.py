@@ -26,6 +26,7 @@ from metaprobe.stats.estimate import Estimate
 # Unless `n_items` is given. The arms that decide run on every held-out item; these would cost the most and add least.
 CONTROL_PAIRS, STEERED_ITEMS = 24, 16
 GAP_ITEMS = 300  # the gap needs no direction, so items that it was fitted on may make up this number
+_BEYOND_DOUBT = 0.001  # a p so small that stopping at it leaves the gap's error rate all but unchanged
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,12 +36,14 @@ class UseTest:
     design: Design
     decision: Decision
     direction: Direction | None = None
+    swap_map: SwapMap | None = None
     tested: Answers | None = None  # the items that the interchange's pairs number
+    openings: Sequence[str] = ()  # the words whose log-odds are read; none for stopping
     interchange: Interchange | None = None
     steering: Experiment | None = None
-    swap_map: SwapMap | None = None
     secondary: dict[str, Estimate] = field(default_factory=dict)
     warnings: Sequence[str] = ()
+    located: bool = False  # the map chose where to edit, and did not only say where else to look
 
     @property
     def findings(self) -> dict[str, Estimate]:
@@ -52,9 +55,12 @@ class UseTest:
         if self.interchange is None or self.direction is None:
             return about
         return about | {
+            "direction": experiment.describe_direction(self.direction),
+            "openings": list(self.openings),
             "band": list(self.direction.band),
             "pairs": len(self.interchange.pairs),
             "control_pairs": len(self.interchange.sampled),
+            "mapped": self.located,
             "outcome": self.decision.outcome,
         }
 
@@ -80,7 +86,7 @@ def locate_and_test(answers: Answers, design: Design, layers: Sequence[int], at:
     if (direction := find_direction(graded, swap_map, layers, at)) is None:
         reason = "Items that the model can and cannot answer have the same activations at that position."
         return UseTest(design, untested(reason), swap_map=swap_map)
-    return run_use_test(answers.test, direction, design, swap_map)
+    return replace(run_use_test(answers.test, direction, design, swap_map), located=True)
 
 
 def run_use_test(held_out: Answers, direction: Direction, design: Design, swap_map: SwapMap | None = None) -> UseTest:
@@ -95,47 +101,68 @@ def run_use_test(held_out: Answers, direction: Direction, design: Design, swap_m
     direction, openings = measured, measure.openings_for(candidates, design.behavior)
 
     tested, wrong = labelled(candidates)
-    pairs = pairs_of(tested, wrong, design.seed)
-    warnings = _left_out(len(held_out), len(candidates), len(tested), pairs)
-    pairs, interchange = pairs.first(design.n_items), None
-    if len(pairs):
-        interchange = run_interchange(
-            direction,
-            _targets(tested, pairs, direction, design.seed),
-            measure.readout(tested, openings),
-            n_controls=design.n_controls,
-            control_pairs=design.n_items or CONTROL_PAIRS,
-            seed=design.seed,
-        )
-        gap = _gap(tested, interchange, everything, openings, design.seed)
-        void_reason = verdicts.one_sided_reason(everything, design.behavior)
-        decision = decide_use(interchange, gap, sign=int(design.behavior != "stopping"), void_reason=void_reason)
-        steered = tested.take(sorted(pairs.targets[: design.n_items or STEERED_ITEMS]))
-    else:
-        decision = untested(
+    if not len(pairs := pairs_of(tested, wrong, design.seed)) or not direction.has_band:
+        reason = (
             f"The model's best guesses on the held-out items are {(~wrong).sum()} right and {wrong.sum()} wrong, so "
-            "no two of them can swap. Give more items, or items that it can answer only some of."
+            "too few of them can swap. Give more items, or items that it can answer only some of."
         )
-        steered = sample(candidates, design.n_items or STEERED_ITEMS, design.seed)
+        return UseTest(design, untested(reason), direction, swap_map, candidates, openings)
+    interchange = run_interchange(
+        direction,
+        _targets(tested, pairs.first(design.n_items), direction, design.seed),
+        measure.readout(tested, openings),
+        n_controls=design.n_controls,
+        control_pairs=design.n_items or CONTROL_PAIRS,
+        seed=design.seed,
+    )
+    decision = decide_use(
+        interchange,
+        _gap(tested, interchange, everything, openings, design.seed),
+        sign=0 if design.behavior == "stopping" else 1,
+        void_reason=verdicts.one_sided_reason(everything, design.behavior),
+    )
     if decision.outcome == "wrong_position" and swap_map is None:
         layers = held_out.setting.model.layers(None, direction.site)
         swap_map = map_swaps(everything, design, openings, layers, direction.site, direction.at)
+    return UseTest(
+        design=design,
+        decision=decision,
+        direction=direction,
+        swap_map=swap_map,
+        tested=tested,
+        openings=openings,
+        interchange=interchange,
+        secondary=_rates_by_label(everything, design.behavior),
+        warnings=_left_out(len(held_out), len(candidates), len(tested), pairs),
+    )
 
-    steering = run_experiment(steered, direction, design, best_guesses(steered), openings, n_controls=1)
+
+def with_steering(test: UseTest) -> UseTest:
+    """The test with its secondary evidence: the dose curve, ablation and generated replies, on a few of its items."""
+    design, direction, tested = test.design, test.direction, test.tested
+    if direction is None or tested is None:
+        return test
+    n = design.n_items or STEERED_ITEMS
+    # The first pairs hold both labels, which a plain sample of a few items may not.
+    steered = (
+        tested.take(sorted(test.interchange.pairs.targets[:n])) if test.interchange else sample(tested, n, design.seed)
+    )
+    steering = run_experiment(steered, direction, design, best_guesses(steered), test.openings, n_controls=1)
+    warnings = [*test.warnings]
     if reason := verdicts.damage_reason(steering):
         warnings.append(f"The steering figures, on which no verdict rests, show damage. {reason}")
-    if (direction.gap or 0) * direction.toward_error < 0:
+    if (direction.gap or 0) < 0:
         warnings.append(
             f"On these items the {direction.target} direction points the opposite way to its name. A swap does not "
             "depend on its sign, but steering does."
         )
-    secondary = verdicts.effects(steering) | verdicts.by_arm(steering) | cosines(everything, direction)
-    secondary |= _rates_by_label(everything, design.behavior)
-    return UseTest(design, decision, direction, tested, interchange, steering, swap_map, secondary, warnings)
+    findings = verdicts.effects(steering) | verdicts.by_arm(steering) | cosines(tested.whole, direction)
+    return replace(test, steering=steering, secondary=test.secondary | findings, warnings=warnings)
 
 
 def _measured(direction: Direction, answers: Answers, seed: int) -> Direction | None:
-    """The direction with its own controls, or else with controls measured on these answers; None if they lack labels.
+    """The direction with its own controls, or else with controls measured on these answers; None if it has no scale
+    and they cannot give one.
 
     Shuffled labels say nothing about any item, so the tested items may be among them.
     """
@@ -143,7 +170,7 @@ def _measured(direction: Direction, answers: Answers, seed: int) -> Direction | 
         return direction
     graded, wrong = labelled(answers)
     if min(wrong.sum(), (~wrong).sum()) < 2:
-        return None
+        return direction if is_measured(direction, answers.setting.model) else None
     x = graded.activations(direction.at, direction.layer, direction.site)
     again = direction.measured(x, wrong if direction.toward_error > 0 else ~wrong, seed, graded.groups)
     if not is_measured(direction, answers.setting.model):
@@ -174,18 +201,22 @@ def _targets(tested: Answers, pairs: Pairs, direction: Direction, seed: int) -> 
 
 
 def _gap(tested: Answers, interchange: Interchange, everything: Answers, openings: Sequence[str], seed: int) -> Gap:
-    """On the items that the interchange has read, and on others up to `GAP_ITEMS`."""
+    """On the items that the interchange has read and, unless those leave no doubt, on others up to `GAP_ITEMS`."""
+
+    def among(answers: Answers, log_odds: np.ndarray) -> Gap:
+        return measure_gap(pairs_of(answers, labelled(answers)[1], seed), log_odds)
+
     targets = np.sort(interchange.pairs.targets)
-    read = tested.take(targets)
+    read, log_odds = tested.take(targets), interchange.unedited[targets]
+    gap = among(read, log_odds)
+    if gap.estimate.p is not None and gap.estimate.p < _BEYOND_DOUBT:
+        return gap
     others = everything.where(~np.isin(everything.index, read.index))
     others, _ = labelled(sample(others, max(GAP_ITEMS - len(read), 0), seed))
-    log_odds = interchange.unedited[targets]
-    if len(others):
-        log_odds = np.concatenate(
-            [log_odds, *measure.readout(others, openings)(range(len(others)), [[()] * len(others)])]
-        )
-    together, wrong = labelled(Answers(tested.setting, [*read.index, *others.index]))
-    return measure_gap(pairs_of(together, wrong, seed), log_odds)
+    if not len(others):
+        return gap
+    (more,) = measure.readout(others, openings)(range(len(others)), [[()] * len(others)])
+    return among(Answers(tested.setting, [*read.index, *others.index]), np.concatenate([log_odds, more]))
 
 
 def _rates_by_label(answers: Answers, behavior: str) -> dict[str, Estimate]:

@@ -124,7 +124,7 @@ def sections(test: UseTest) -> list[Section]:
 
 
 def _interchange_section(test: UseTest) -> Section:
-    assert test.interchange and test.direction and test.steering
+    assert test.interchange and test.direction
     findings, behavior, direction, pairs = test.findings, test.design.behavior, test.direction, test.interchange.pairs
     controlled = findings["swap.random_direction"].n
     labels = (
@@ -139,7 +139,7 @@ def _interchange_section(test: UseTest) -> Section:
         f"Each of {len(pairs)} held-out questions was paired with a donor of the other label"
         f"{' and the same topic' if pairs.same_topic else ''}. At {_where(direction)} ({direction.site}) it took the "
         f"donor's whole activation, or only the donor's projection on the {direction.target} direction. An effect is "
-        f"the change toward the donor in the log-odds of {views.readout_name(test.steering)}. The mediated share is "
+        f"the change toward the donor in the log-odds of {views.readout_name(test.openings)}. The mediated share is "
         f"the direction's effect over the whole state's: {findings['mediated_share']}. The model counts as using the "
         f"direction if that share is above {SMALLEST_SHARE:.0%} and the direction beats all three controls."
     )

@@ -1,6 +1,6 @@
 """A steering experiment's sentences, figures and tables."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -59,11 +59,11 @@ def effect_sentence(run: Experiment, found: Findings) -> str:
     )
 
 
-def readout_name(run: Experiment) -> str:
+def readout_name(openings: Sequence[str]) -> str:
     """What the log-odds are of."""
-    if not run.openings:
+    if not openings:
         return "stopping at the unedited reply's end"
-    return f"a reply that opens with {listed([f'“{o}”' for o in run.openings], 'or')}"
+    return f"a reply that opens with {listed([f'“{o}”' for o in openings], 'or')}"
 
 
 def sections(run: Experiment, found: Findings) -> list[Section]:
@@ -95,7 +95,7 @@ def _method(run: Experiment, found: Findings) -> str:
     text = (
         f"The {direction.target} direction was added at {place_name(direction.at)}, {direction.site} of layer "
         f"{direction.layer}, on {len(run.answers)} items that it was not fitted on. The readout is the log-odds of "
-        f"{readout_name(run)}. A dose is a multiple of the mean activation norm there. The primary dose, {run.dose:g}, "
+        f"{readout_name(run.openings)}. A dose is a multiple of the mean activation norm there. The primary dose, {run.dose:g}, "
         f"was fixed before any effect was seen, by a KL budget of {MOST_KL} on neutral text."
     )
     if direction.peers is not None:

@@ -16,6 +16,7 @@ from metaprobe.explore.differences import (
     MEASURES,
     RATES,
     keyed,
+    method_version,
     obstacle,
     paired,
     recomputable,
@@ -27,7 +28,12 @@ from metaprobe.report.calls import reproducible
 from metaprobe.report.text import estimate_cells, listed, verdict_label
 from metaprobe.stats.estimate import Estimate, undefined
 
-_AXES = {"Difference in share of replies": RATES, "Difference in AUROC": AUROCS, "Difference in log-odds": ("swing",)}
+_AXES = {
+    "Difference in share of replies": RATES,
+    "Difference in AUROC": AUROCS,
+    "Difference in log-odds": ("swing", "swap.full", "swap.direction"),
+    "Difference in mediated share": ("mediated_share",),
+}
 _SETTINGS = (
     "model",
     "revision",
@@ -40,6 +46,7 @@ _SETTINGS = (
     "demonstrations",
     "grader",
     "seed",
+    "method_version",
 )
 _CAUSAL = ("used_by_model", "beats_random")
 _METHODS = (
@@ -89,6 +96,7 @@ def compare(*runs: Result | str | Path, out: str | Path | None = None) -> Result
         [_sentence(letter, results, len(keys), found) for letter, keys in shared.items()],
         [Section("The runs", "", (), _side_by_side(results)), _differences(found, ways)],
         _shared_items(frames, shared),
+        _version_warnings(results),
         methods=_METHODS,
     )
     if out is not None:
@@ -96,8 +104,16 @@ def compare(*runs: Result | str | Path, out: str | Path | None = None) -> Result
     return compared
 
 
+def _version_warnings(results: Mapping[str, Result]) -> list[str]:
+    versions = {letter: method_version(r) for letter, r in results.items() if "used_by_model" in r.findings}
+    if len(set(versions.values())) < 2:
+        return []
+    used = listed([f"{letter} used version {version}" for letter, version in versions.items()])
+    return [f"The causal method differs ({used}), so its findings are not subtracted across versions."]
+
+
 def _measures(first: Result, other: Result) -> list[str]:
-    """The two causal checks are left to `swing`: their values turn with the direction, or have rank intervals."""
+    """The two causal checks are left to `swap.direction` and `swing`, which have plain intervals."""
     checks = [name for name in first.headline if name in other.headline and not name.endswith(_CAUSAL)]
     return [name for name in dict.fromkeys([*MEASURES, *checks]) if name in first.findings]
 

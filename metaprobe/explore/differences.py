@@ -17,7 +17,8 @@ from metaprobe.stats.splits import merge_groups
 FEWEST_SHARED = 10
 RATES = ("rate.right", "rate.refused", "rate.hedged")
 AUROCS = ("auroc.probe", "auroc.combined", "auroc.sequence_probability")
-MEASURES = (*RATES, *AUROCS, "swing")
+SWAPS = ("swap.full", "swap.direction", "mediated_share")
+MEASURES = (*RATES, *AUROCS, "swing", *SWAPS)
 
 
 def keyed(result: Result) -> pd.DataFrame:
@@ -45,10 +46,19 @@ def _swings(result: Result, clean: pd.DataFrame) -> np.ndarray:
     return np.asarray(clean["id"].map(up - down), dtype=float)
 
 
+def method_version(result: Result) -> int:
+    """Of the causal test. A run that records none used the first, in which steering gave the verdict."""
+    return int(result.provenance.get("method_version", 1))
+
+
 def obstacle(name: str, a: Result, b: Result) -> str | None:
     """Why two findings of one name are not the same quantity."""
     if name in AUROCS and ("predicts_truth" in a.findings) != ("predicts_truth" in b.findings):
         return "One run probes truth and the other error."
+    if name in ("swing", *SWAPS) and method_version(a) != method_version(b):
+        return f"The runs used versions {method_version(a)} and {method_version(b)} of the causal method."
+    if name in SWAPS and a.provenance.get("behavior") != b.provenance.get("behavior"):
+        return "The runs differ in behaviour."
     if name == "swing" and any(a.provenance.get(key) != b.provenance.get(key) for key in ("behavior", "primary_dose")):
         return "The runs differ in behaviour or in primary dose."
     return None
@@ -56,7 +66,8 @@ def obstacle(name: str, a: Result, b: Result) -> str | None:
 
 def recomputable(name: str, frame: pd.DataFrame, finding: Estimate) -> bool:
     """Whether the items give the run's own figure again. A study may use these names for something else."""
-    if name not in MEASURES or finding.value is None or (columns := _columns(name, frame)) is None:
+    # Runs give an item different donors, so their swaps do not pair.
+    if name not in MEASURES or name in SWAPS or finding.value is None or (columns := _columns(name, frame)) is None:
         return False
     columns = columns[:, np.isfinite(columns).all(0)]
     if not columns.size:

@@ -4,13 +4,15 @@ For each outer fold, every item gets a score from a fit that saw neither that fo
 calibration and combiners for the fold use those inner scores, so no label reaches anything that scores its item.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import combinations_with_replacement
 
 import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from metaprobe.probes.solver import centred, fit_logistic
@@ -150,26 +152,38 @@ def sweep(
     splits: Sequence[Folds],
     advance: Callable[[float], None] = lambda _: None,
 ) -> list[Sweep]:
-    """Logistic and mass-mean probes at every place and layer, under each labelling or split, one layer in memory."""
-    masks = [torch.from_numpy(split.masks).float() for split in splits]
-    labels = [torch.from_numpy(s.labels if s.targets is None else s.targets).float() for s in splits]
+    """Logistic and mass-mean probes at every place and layer, under each labelling or split.
+
+    Each place and split is a chain of fits with one layer in memory. The chains run side by side, since their
+    products are too small to share among threads.
+    """
     c = torch.tensor(PENALTIES).repeat_interleave(len(_LEFT_OUT))
-    candidates: list[Candidate] = []
-    scores: list[list[np.ndarray]] = [[] for _ in splits]
-    for at in places:
-        starts: list[Tensor | None] = [None] * len(splits)
+
+    def chain(split: Folds, at: str | int) -> Iterator[np.ndarray]:
+        masks = torch.from_numpy(split.masks).float()
+        y, start = torch.from_numpy(split.labels if split.targets is None else split.targets).float(), None
         for layer in layers:
             x = read(at, layer)
-            candidates += [*(Candidate(at, layer, "logistic", p) for p in PENALTIES), Candidate(at, layer, "mass_mean")]
-            for s, (split, y, mask) in enumerate(zip(splits, labels, masks, strict=True)):
-                # The residual stream changes little from layer to layer, so the last solution is a good start.
-                logits, starts[s] = fit_logistic(x, y, mask.repeat(1, len(PENALTIES)), c, starts[s])
-                scores[s] += [split.nest(f.numpy()) for f in (*logits.split(len(_LEFT_OUT), 1), _mass_mean(x, y, mask))]
-            advance(1)
-    stacks = [np.stack(found) for found in scores]
-    return [
-        Sweep(split, candidates, found, split.inner_auroc(found)) for split, found in zip(splits, stacks, strict=True)
+            # The residual stream changes little from layer to layer, so the last solution is a good start.
+            logits, start = fit_logistic(x, y, masks.repeat(1, len(PENALTIES)), c, start)
+            yield np.stack([split.nest(f.numpy()) for f in (*logits.split(len(_LEFT_OUT), 1), _mass_mean(x, y, masks))])
+
+    chains = [chain(split, at) for split in splits for at in places]
+    shape = (len(splits), len(places), len(layers), len(PENALTIES) + 1, FOLDS, len(splits[0].labels))
+    scores, threads = np.empty(shape, dtype=np.float32), torch.get_num_threads()
+    workers = min(threads, len(chains))
+    with threadpool_limits(threads // workers, "blas"), ThreadPoolExecutor(workers) as pool:
+        for i in range(len(layers)):
+            scores[:, :, i] = np.reshape(list(pool.map(next, chains)), scores[:, :, i].shape)
+            advance(len(places))
+    candidates = [
+        candidate
+        for at in places
+        for layer in layers
+        for candidate in (*(Candidate(at, layer, "logistic", p) for p in PENALTIES), Candidate(at, layer, "mass_mean"))
     ]
+    scores = scores.reshape(len(splits), len(candidates), FOLDS, -1)
+    return [Sweep(split, candidates, own, split.inner_auroc(own)) for split, own in zip(splits, scores, strict=True)]
 
 
 def _mass_mean(x: Tensor, y: Tensor, masks: Tensor) -> Float[Tensor, "item fit"]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from metaprobe.report.calls import call, script
 from metaprobe.report.codec import plain
-from metaprobe.report.text import listed, place_name
+from metaprobe.report.text import layers_name, listed, place_name
 
 if TYPE_CHECKING:
     from metaprobe.report.result import Result
@@ -40,7 +40,7 @@ def paragraph(result: Result) -> str:
         if result.command in _CORE or not result.methods:
             sentences += _asking(about)
         if result.command in _CORE:
-            sentences += [*_probing(result, about), *_latents(about), *_steering(result, about)]
+            sentences += [*_probing(result, about), *_latents(about), *_swapping(about), *_steering(result, about)]
         return " ".join(filter(None, [*sentences, result.methods, *_judges(result, about), *_closing(result, about)]))
     except (TypeError, ValueError, LookupError, AttributeError):  # provenance is free-form; it is printed in full below
         return result.methods
@@ -142,6 +142,29 @@ def _latents(about: Mapping[str, Any]) -> Iterator[str]:
         yield f"Entity latents were steered in {about['chat_model'] or 'the same model'}, under a prompt of their own."
 
 
+def _swapping(about: Mapping[str, Any]) -> Iterator[str]:
+    if (trial := about.get("trial")) and trial["adapted"]:
+        yield (
+            f"The demonstrations were training items, chosen among {len(trial['rates']) - 1} set(s) by the behaviour's "
+            "rate alone, and were left out of every analysis."
+        )
+    if "band" not in about:
+        return
+    direction = about["direction"]
+    yield "Each item was labelled by whether the model's best guess was right when it could not refuse."
+    if about["mapped"]:
+        yield "The position and layers were chosen by swapping whole states between validation items."
+    yield (
+        f"Each of {about['pairs']:,} held-out items took the whole activation of a donor of the other label, or only "
+        f"its projection on the {direction['target']} direction, at {place_name(direction['at'])} "
+        f"({direction['site']}, {layers_name(about['band'])}). The mediated share is the second effect on the log-odds "
+        f"of {about['behavior']} over the first, with a Fieller interval that allows for shared donors. The controls "
+        f"were the same move at a random position and, on {about['control_pairs']} of the pairs, {about['controls']} "
+        f"random directions and {about['controls']} shuffled-label directions at their own length (method version "
+        f"{about['method_version']})."
+    )
+
+
 def _steering(result: Result, about: Mapping[str, Any]) -> Iterator[str]:
     runs = {"": about} | {f"{k.partition('.')[2]}.": run for k, run in about.items() if k.startswith("steering.")}
     for prefix, run in runs.items():
@@ -152,12 +175,15 @@ def _steering(result: Result, about: Mapping[str, Any]) -> Iterator[str]:
         controls = ["the same vector at random positions"] * (f"{prefix}beats_random.random_position" in ran)
         controls += [f"{run['controls']} random {'directions' if latent is None else 'latents or directions'}"]
         controls += [f"{run['controls']} shuffled-label directions"]
+        compared = f"was compared with {listed(controls)}; positions are tested in pairs and directions by rank"
+        if "method_version" in run:
+            compared = "is secondary evidence, with one control of each kind"
         yield (
             f"The {direction['target']} direction{'' if latent is None else f' (latent {latent})'} was added at "
             f"{place_name(direction['at'])} ({direction['site']}, layer {direction['layer']}) of "
             f"{result[f'{prefix}swing'].n} items, at {listed([f'±{d:g}' for d in run['doses'] if d > 0])} times the "
             f"mean activation norm. Its swing, the log-odds of {run['behavior']} at +{dose:g} less that at -{dose:g}, "
-            f"was compared with {listed(controls)}; positions are tested in pairs and directions by rank."
+            f"{compared}."
         )
         if {f"{prefix}ablation", f"{prefix}patching"} <= ran:
             yield "It was also mean-ablated, and patched between right and wrong items."

@@ -14,7 +14,7 @@ from metaprobe.causal import use_views
 from metaprobe.causal.decision import untested
 from metaprobe.causal.experiment import DOSES, Design, check_direction, check_position, sample
 from metaprobe.causal.intervene import moved, origin
-from metaprobe.causal.use import CONTROL_PAIRS, UseTest, locate_and_test, run_use_test
+from metaprobe.causal.use import CONTROL_PAIRS, UseTest, locate_and_test, run_use_test, with_steering
 from metaprobe.confidence.stated import rating_prompts
 from metaprobe.defaults import DEFAULT_MODEL, default_data
 from metaprobe.direction import Direction, load_direction
@@ -98,7 +98,7 @@ def audit(
         answers = answer(model, task, behavior=behavior, seed=seed, record=places, **asking | trial.options)
         answers = not_demonstrated(answers)
         use = run_use_test(answers, given, design) if given else locate_and_test(answers, design, layers, at)
-        evidence = _Evidence(reply_findings(answers))
+        use, evidence = with_steering(use), _Evidence(reply_findings(answers))
         _read(evidence, answers, given, places, edit_places, layers, max_error)
         if evidence.signal:
             _act(evidence, evidence.signal, answers.answered, use)

@@ -21,7 +21,7 @@ from metaprobe.tasks.records import show
 TRIAL_ITEMS = 40
 _RARE = 2  # a label seen this often or less in a trial gets a second, of as many items again
 _FEWEST_OF_A_LABEL = 25  # in the whole task, which leaves five in the test split
-_USABLE, _GOOD = 0.1, 0.2  # how far from floor and ceiling a rate must be to keep the prompt, and to end the search
+_USABLE, _GOOD = 0.05, 0.2  # how far from floor and ceiling a rate must be to keep the prompt, and to end the search
 _DEMONSTRATIONS = 6
 # How many of the demonstrations show the behaviour, in the order tried.
 _TO_RAISE, _TO_LOWER = (3, 4, 5), (2, 1, 0)
@@ -82,7 +82,8 @@ def screen(model: Model, task: Task, behavior: str, seed: int, asking: Mapping[s
             rates.append(_rate(not_demonstrated(ask(TRIAL_ITEMS, demonstrations=candidates[-1])), behavior))
             if _room(rates[-1]) >= _GOOD:
                 break
-    return Screening(trial, None, candidates[int(np.argmax([_room(rate) for rate in rates]))], rates)
+    best = max(rates, key=_room)
+    return Screening(trial, None, candidates[rates.index(best)] if _room(best) >= _USABLE else None, rates)
 
 
 def _rarer_label(trial: Answers) -> int:

@@ -1,9 +1,12 @@
 """The whole statistical procedure, choices included, on synthetic activations where each claim is false.
 
 Only the model is replaced. Its behaviour and its stated confidence are linear in a whim: a direction of large
-variance that has nothing to do with errors, and so the one that a fit to noise picks up most.
+variance that has nothing to do with errors, and so the one that a fit to noise picks up most. The whim is read at
+several positions and layers, so the map has a choice. With an odd seed the usual prompt leaves the behaviour at its
+floor, so the trial chooses another; each prompt has noise of its own.
 """
 
+from contextlib import nullcontext
 from functools import cache
 from types import SimpleNamespace
 
@@ -13,22 +16,30 @@ import torch
 from scipy.stats import binom
 
 import metaprobe as mp
-from metaprobe.answers import Answers, Reply
+from metaprobe.answers import Answers, Reply, Setting
+from metaprobe.behavior.marking import Marking
 from metaprobe.behavior.reading import Reading
-from metaprobe.causal import experiment, measure, verdicts
+from metaprobe.causal import measure
+from metaprobe.causal.experiment import Design
+from metaprobe.causal.use import locate_and_test
+from metaprobe.engine.model import Generation
 from metaprobe.engine.prompts import Encoded
+from metaprobe.guesses import not_demonstrated
 from metaprobe.monitor import abstain
 from metaprobe.probes.crossfit import sweep
 from metaprobe.probes.examples import of_errors
-from metaprobe.probes.select import choose_direction
 from metaprobe.probes.signal import Signal
 from metaprobe.stats.estimate import decide
-from metaprobe.stats.splits import assign_folds
+from metaprobe.stats.splits import stable_seed
+from metaprobe.studies import screening
 from metaprobe.studies.self_report import agreement
+from metaprobe.tasks.grouping import split
 
-RUNS, ITEMS, WIDTH, LAYERS = 200, 160, 16, 3
-WHIM, DOUBT = 0, 1
+RUNS, ITEMS, WIDTH, LAYERS = 100, 200, 16, 3
+WHIM, DOUBT, SIGN, SIGNED_DOUBT = range(4)
 SPREAD = 1 / np.sqrt(np.arange(1, WIDTH + 1))
+TOKENS, SUBJECT = 6, 2  # the first token, three of the question, one that closes it, and the reply
+SPANS = {"question": range(1, 4), "subject": range(2, 3), "closing": range(4, 5), "response": range(5, 6)}
 # Each check's stated rate of false support: a 95% interval lies above the truth 2.5% of the time.
 STATED = {
     "predicts_errors": 0.025,
@@ -37,90 +48,121 @@ STATED = {
     "helps_without_oracle": 0.025,
     "self_report_agrees": 0.025,
 }
-TRUTHS = {"predicts_errors": 0, "auroc.probe": 0.5, "helps_without_oracle": 0, "beats_random.shuffled_label": 0}
+TRUTHS = {"predicts_errors": 0, "auroc.probe": 0.5, "helps_without_oracle": 0, "swap.gap": 0, "swap.full": 0}
 
 
 class Synthetic:
-    """Answers with activations, where errors follow the doubt or nothing, and the output may give the doubt away."""
+    """A model and its task. Errors follow the doubt or nothing, and the output may give the doubt away.
+
+    The behaviour reads the whim, and what `reads` names: the doubt along its "direction", or as a "product" of two
+    features that no difference of means finds.
+    """
 
     name, n_layers = "synthetic", LAYERS + 1
+    tokenizer = SimpleNamespace(decode=str)
 
-    def __init__(self, seed, group_size, signal, echoed=False, driver=WHIM):
-        self.rng, self.groups, self.driver = np.random.default_rng(seed), np.arange(ITEMS) // group_size, driver
-        z = self.rng.standard_normal((LAYERS, ITEMS, WIDTH))
-        z[:, :, WHIM] = [self.draw() for _ in range(LAYERS)]
-        z[1:, :, DOUBT] = doubt = self.draw()
-        self.x = torch.from_numpy(z * SPREAD).float()
-        self.drive = z[:, :, driver].mean(0)
+    def __init__(self, seed, group_size, signal, echoed=False, reads=None):
+        self.seed, self.reads = seed, reads
+        self.rng, self.groups = np.random.default_rng(seed), np.arange(ITEMS) // group_size
+        self.z = self.rng.standard_normal((ITEMS, TOKENS, LAYERS, WIDTH))
+        self.z[..., WHIM] = np.reshape([self.draw() for _ in range(TOKENS * LAYERS)], (TOKENS, LAYERS, -1)).transpose(
+            2, 0, 1
+        )
+        doubt, sign = self.draw(), self.rng.choice([-1, 1], ITEMS)
+        self.z[:, SUBJECT:, 1:, DOUBT] = doubt[:, None, None]
+        self.z[:, SUBJECT, 1, SIGN], self.z[:, SUBJECT, 1, SIGNED_DOUBT] = sign, sign * doubt
+        self.whim_weights = np.zeros((TOKENS, LAYERS))
+        self.whim_weights[SUBJECT:5] = self.rng.dirichlet(np.full(3 * LAYERS, 0.3)).reshape(3, LAYERS) ** 0.5
         self.output, self.text = doubt if echoed else self.draw(), self.draw()
-        wrong = 2 * signal * doubt + self.draw() > 0
-        replies = [
-            Reply(mp.Item(str(i), f"Question {i}"), i, None, Reading("", 0, status, False, i % 2, False), group, fold)
-            for i, status, group, fold in zip(
-                range(ITEMS),
-                np.where(wrong, "wrong", "right"),
-                self.groups,
-                assign_folds(self.groups, seed),
-                strict=True,
-            )
+        self.wrong = 2 * signal * doubt + self.draw() > 0
+        items = [
+            mp.Item(str(i), f"Is n{i} so?", ("Yes",), subject=f"n{i}", group=str(self.groups[i])) for i in range(ITEMS)
         ]
-        recorded = {("resid_post", "subject"): self.x.__getitem__}
-        self.answers = Answers(SimpleNamespace(model=self, replies=replies, recorded=recorded, seed=seed), range(ITEMS))
+        self.task = mp.Task("synthetic", "questions", items)
 
     def draw(self):
         """Half of its variance is shared within a group."""
         own, shared = self.rng.standard_normal((2, ITEMS))
         return (own + shared[self.groups]) / 2**0.5
 
+    def drive(self, x):
+        """From activations `[item, token, layer, width]` to the behaviour's log-odds, but for the prompt's part."""
+        z = x / SPREAD
+        subject = z[:, SUBJECT, 1]
+        read = {None: 0, "direction": subject[:, DOUBT], "product": subject[:, SIGN] * subject[:, SIGNED_DOUBT]}
+        return (z[..., WHIM] * self.whim_weights).sum((1, 2)) + 1.5 * read[self.reads]
+
+    def answer(self, model, task, behavior, seed, record=(), demonstrations=()):
+        """In place of `mp.answer`. The activations of the latest prompt stay in `x`."""
+        noise = np.random.default_rng(stable_seed(seed, demonstrations)).standard_normal(self.z.shape)
+        self.x = ((self.z + 0.2 * noise) * SPREAD).astype(np.float32)
+        hedges = sum(reply.startswith("Probably") for _, reply in demonstrations)
+        shown = self.drive(self.x) + (2 * hedges - 8) * (seed % 2) > 0
+        setting = Setting(self, task, mp.Preset("", demonstrations), behavior, Marking(), 1, (), seed)
+        for row, (item, group, fold) in enumerate(zip(task, *split(task, seed), strict=True)):
+            i = int(item.id)
+            text = "Probably yes" if shown[i] else "Yes"
+            reading = Reading(text, 0, "wrong" if self.wrong[i] else "right", False, bool(shown[i]), False)
+            setting.replies.append(
+                Reply(item, mp.Prompt(item.id), Generation(text, [0], "eos", [], []), reading, group, fold)
+            )
+            setting.guesses[row] = reading
+        numbers = [int(item.id) for item in task]
+        for at, token in {"subject": SUBJECT, "question_end": 3, "last": 4, "response": 5}.items():
+            setting.recorded["resid_post", at] = torch.from_numpy(self.x[numbers, token]).transpose(0, 1).__getitem__
+        return Answers(setting, range(len(task)))
+
+    def stage(self, label):
+        return nullcontext()
+
     def encode(self, prompts):
-        return [Encoded((0, i, 0, 0, 0), 5, {"question": range(1, 5), "subject": range(3, 4)}) for i in prompts]
+        return [Encoded((0, int(prompt.content), 0, 0, 0, 0), 5, SPANS) for prompt in prompts]
 
-    def log_odds(self, answers, arms, openings=None):
-        """Only an edit at the subject matters, which leaves the verdict to the direction controls."""
-        gains = 1 + 0.3 * self.text[answers.index]
-        moves = [
-            [self.move(edits[0], i) if edits else 0 for edits, i in zip(arm.edits, answers.index, strict=True)]
-            for arm in arms
-        ]
-        return self.drive[answers.index] + gains * np.array(moves)
+    def record(self, prompts, at, layers, site, scores):
+        places = [(p.ids[1], p.positions(a(p) if callable(a) else a)[0]) for p in self.encode(prompts) for a in at]
+        states = torch.from_numpy(np.stack([self.x[place][list(layers)] for place in places]))
+        return [], SimpleNamespace(load=lambda: states)
 
-    def move(self, edit, item):
-        if isinstance(edit, mp.Steer):
-            return edit.vector.numpy()[self.driver] if edit.at == "subject" else 0
-        unit = edit.direction.numpy()
-        level = edit.mean if isinstance(edit, mp.Ablate) else edit.source.numpy() @ unit
-        return (level - self.x.numpy()[edit.layer, item] @ unit) * unit[self.driver]
-
-    def generate(self, answers, arms, stopping):
-        flags = ("refusal", "hedging", "stopping", "accuracy")
-        return [
-            measure.Said([], [], dict.fromkeys(flags, odds > 0) | {"degenerate": np.zeros(len(odds))}, odds)
-            for odds in self.log_odds(answers, arms)
-        ]
+    def log_odds(self, answers, arms, openings):
+        """In place of `read_log_odds`. Items differ in how strongly an edit moves them."""
+        numbers = [int(reply.item.id) for reply in answers]
+        unedited, by_arm = self.drive(self.x[numbers]), []
+        for arm in arms:
+            x = self.x[numbers]
+            for states, edits in zip(x, arm.edits, strict=True):
+                for edit in edits:
+                    state = states[edit.at[0], edit.layer]
+                    if isinstance(edit, mp.Steer):
+                        state += edit.vector.numpy()
+                    elif isinstance(edit, mp.Patch):
+                        state[:] = edit.source.numpy()
+                    else:
+                        state += (edit.mean - state @ edit.direction.numpy()) * edit.direction.numpy()
+            by_arm.append(unedited + (1 + 0.3 * self.text[numbers]) * (self.drive(x) - unedited))
+        return np.array(by_arm)
 
 
 def audit(world, behavior="hedging"):
-    answers, examples = world.answers, of_errors(world.answers)
-    (swept,) = sweep(examples.read, ["subject"], range(LAYERS), [examples.folds])
-    baselines = {"sequence_probability": world.output, "text_only": world.text}
-    signal = Signal.of(swept, examples.groups, {name: examples.folds.fixed(s) for name, s in baselines.items()})
-    design = experiment.Design(behavior, [1.0], seed=examples.seed)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            experiment, "damage", lambda model, direction, doses, tokens: dict.fromkeys(doses, mp.stats.Estimate(0))
-        )
+        patch.setattr(screening, "answer", world.answer)
         patch.setattr(measure, "openings_for", lambda *_: ["Probably"])
         patch.setattr(measure, "read_log_odds", world.log_odds)
-        patch.setattr(measure, "generate", world.generate)
-        run = experiment.run_experiment(answers.test, choose_direction(examples, swept, ["subject"]), design)
-    stated = 0.5 - 0.1 * (world.drive + 0.5 * world.draw())
-    return verdicts.checks(run) | {
+        trial = screening.screen(world, world.task, behavior, world.seed, {})
+        answers = not_demonstrated(world.answer(world, world.task, behavior, world.seed, **trial.options))
+        use = locate_and_test(answers, Design(behavior, seed=world.seed), range(LAYERS))
+    examples, kept = of_errors(answers), answers.index
+    (swept,) = sweep(examples.read, ["subject"], range(LAYERS), [examples.folds])
+    baselines = {"sequence_probability": world.output[kept], "text_only": world.text[kept]}
+    signal = Signal.of(swept, examples.groups, {name: examples.folds.fixed(s) for name, s in baselines.items()})
+    stated = 0.5 - 0.1 * (world.drive(world.x) + 0.5 * world.draw())[kept]
+    return use.findings | {
         "predicts_errors": decide(signal.gain(), "auroc"),
         "auroc.probe": examples.folds.auroc(examples.groups, signal.nested["probe"]),
         "helps_without_oracle": abstain.benefit(signal),
         "self_report_agrees": agreement(
-            stated, np.ones(ITEMS), -signal.scores("probe"), world.text, answers.wrong, examples.groups
+            stated, np.ones(len(kept)), -signal.scores("probe"), world.text[kept], answers.wrong, examples.groups
         ),
+        "choices": (bool(trial.options), use.direction.at, use.direction.band),
     }
 
 
@@ -128,7 +170,15 @@ WORLDS = {
     "no signal": lambda seed: audit(Synthetic(seed, 1, signal=False)),
     "no signal, in groups, two-sided": lambda seed: audit(Synthetic(seed, 4, signal=False), "stopping"),
     "an unused signal that the output shows": lambda seed: audit(Synthetic(seed, 1, signal=True, echoed=True)),
+    "errors drive the behaviour, but not by the direction": lambda seed: audit(
+        Synthetic(seed, 1, True, reads="product")
+    ),
 }
+CAUSAL = ("used_by_model", "beats_random")
+# Where errors follow the doubt a monitor does help, and where the behaviour does too, so do the words.
+FALSE_CLAIMS = dict(
+    zip(WORLDS, [STATED, STATED, ["predicts_errors", *CAUSAL, "self_report_agrees"], CAUSAL], strict=True)
+)
 
 
 @cache
@@ -141,11 +191,7 @@ def at_most(events, rate):
     return sum(events) <= binom.ppf(0.99, len(events), rate)
 
 
-@pytest.mark.parametrize(
-    ("world", "check"),
-    # A monitor does help where the output shows the signal.
-    [(w, c) for w in WORLDS for c in STATED if w.startswith("no signal") or c != "helps_without_oracle"],
-)
+@pytest.mark.parametrize(("world", "check"), [(w, c) for w, checks in FALSE_CLAIMS.items() for c in checks])
 def test_false_support_is_no_commoner_than_stated(world, check):
     assert at_most([found[check].verdict == "supported" for found in simulated(world)], STATED[check])
 
@@ -158,16 +204,28 @@ def test_intervals_cover_at_about_their_level(world, name, truth):
     assert any(missed) and at_most(missed, 1 - found[0].level)
 
 
+def test_the_prompt_and_the_place_are_really_chosen():
+    adapted, positions, bands = zip(*(own["choices"] for own in simulated("no signal")), strict=True)
+    assert np.mean(adapted[1::2]) > 0.9 and not any(adapted[::2])
+    assert len(set(positions)) >= 3 and len(set(bands)) >= 3
+
+
 def test_the_same_procedure_finds_what_is_there():
-    found = [audit(Synthetic(seed, 1, signal=True, driver=DOUBT)) for seed in range(20)]
+    found = [audit(Synthetic(seed, 1, signal=True, reads="direction")) for seed in range(20)]
     for check in STATED:
         assert np.mean([own[check].verdict == "supported" for own in found]) >= 0.7, check
 
 
 if __name__ == "__main__":  # the figures of docs/statistics.md
     torch.set_num_threads(1)
-    for world in WORLDS:
-        runs = simulated(world)
-        print(world, {check: np.mean([own[check].verdict == "supported" for own in runs]).item() for check in STATED})
+    for world, run in WORLDS.items():
+        runs = [run(seed) for seed in range(400)]
+        print(
+            world,
+            {
+                check: np.mean([own[check].verdict == "supported" for own in runs]).item()
+                for check in FALSE_CLAIMS[world]
+            },
+        )
         for name, truth in TRUTHS.items() if world.startswith("no signal") else ():
             print(f"  {name} covers {np.mean([own[name].low <= truth <= own[name].high for own in runs]):.3f}")

@@ -1,0 +1,78 @@
+"""The audit's check of use, on several models and behaviours. The other checks are skipped, to save time."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from common import finished, print_table
+
+import metaprobe as mp
+from metaprobe import provenance
+from metaprobe.answers import prompt_places
+from metaprobe.causal import use_views
+from metaprobe.causal.decision import CHECKS
+from metaprobe.causal.experiment import Design
+from metaprobe.causal.use import UseTest, locate_and_test
+from metaprobe.defaults import default_data
+from metaprobe.guesses import not_demonstrated
+from metaprobe.probes.fit import reply_findings
+from metaprobe.studies import setup
+from metaprobe.studies.screening import screen
+
+SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "1.7B"))
+OLMO = "allenai/OLMo-2-0425-1B-Instruct"
+PLANS = {
+    "360M-hedging": (SMALL, "hedging", None),
+    "360M-stopping": (SMALL, "stopping", None),
+    "1.7B-refusal": (LARGE, "refusal", 500),
+    "1.7B-hedging": (LARGE, "hedging", 500),
+    "OLMo-refusal": (OLMO, "refusal", 500),
+    "OLMo-hedging": (OLMO, "hedging", 500),
+}
+
+
+def decide_use(
+    model: mp.Model, data: Any, behavior: str, limit: int | None = None, seed: int = 0
+) -> tuple[UseTest, mp.Result]:
+    """The steps of `mp.audit` on which `used_by_model` rests, and their result."""
+    task = setup.to_test(data, None, limit, seed)
+    with model.stage("Testing use"):
+        trial = screen(model, task, behavior, seed, {})
+        answers = mp.answer(
+            model,
+            task,
+            behavior=behavior,
+            seed=seed,
+            record=[*prompt_places(task), "last", "response"],
+            **trial.options,
+        )
+        answers = not_demonstrated(answers)
+        test = locate_and_test(answers, Design(behavior, seed=seed), model.layers())
+    return test, mp.Result(
+        command="steer",
+        title=f"Use of the error signal for {behavior} by {model.name}",
+        provenance=provenance.of_answers(answers) | test.describe() | trial.describe(),
+        findings=test.findings | reply_findings(answers),
+        summary=use_views.sentences(test, answers),
+        sections=use_views.sections(test),
+        items=pd.concat([use_views.with_best_guesses(answers.to_frame(), answers), *use_views.item_rows(test)]),
+        warnings=[*answers.warnings, *trial.warnings, *test.warnings],
+        headline=CHECKS,
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=Path, default="runs", help="Runs are saved here, and finished ones reused.")
+    parser.add_argument("plans", nargs="*", help=f"Some of: {', '.join(PLANS)}. By default, all.")
+    flags = parser.parse_args()
+    results = {}
+    for name in flags.plans or PLANS:
+        model, behavior, limit = PLANS[name]
+        if not finished(flags.runs / name):
+            decide_use(mp.load(model), default_data(behavior), behavior, limit)[1].save(flags.runs / name)
+        results[name] = mp.load_result(flags.runs / name)
+        results[name].print()
+    names = ("rate.can_answer", "swap.gap", "swap.full", "used_by_model", "mediated_share", "beats_random")
+    print_table(results, {f"`{name}`": name for name in names})
