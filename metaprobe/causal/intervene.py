@@ -68,7 +68,7 @@ def intervene(
         fate = "are tested all the same, so the findings are not held out" if allow_leakage else "were left out"
         warnings.append(f"{leaked} items that the direction was fitted on {fate}.")
     with model.stage("Intervening"):
-        test = with_steering(run_use_test(answers if allow_leakage else fresh, direction, design))
+        test = with_steering(run_use_test(answers if allow_leakage else fresh, direction, design), answers)
     return Result(
         command="steer",
         title=f"Steering {model.name} on {answers.setting.task.name}",

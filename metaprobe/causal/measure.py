@@ -13,6 +13,8 @@ from metaprobe.causal.interchange import ArmEdits, Readout
 from metaprobe.engine.choices import choice_probabilities
 from metaprobe.engine.model import Generation
 
+_REAL_CHANCE = np.log(0.001)  # log-odds of stopping
+
 
 @dataclass(frozen=True, eq=False)
 class Said:
@@ -32,6 +34,26 @@ def openings_for(answers: Answers, behavior: str) -> list[str]:
     texts = [reply for _, reply in setting.preset.demonstrations]
     texts += [reply.reading.final or "" for i, reply in enumerate(setting.replies) if i not in tested]
     return find_openings(behavior, texts, setting.marking.classify(texts))
+
+
+def up_to_readout(answers: Answers, behavior: str) -> Answers:
+    """For stopping, the same answers with each reply cut at its first real chance to stop. Otherwise, unchanged.
+
+    Every finished reply stops at its end. One that went on is often surest to stop there, which would reverse the
+    readout, so the choice is read where it was first open.
+    """
+    if behavior != "stopping":
+        return answers
+    setting, replies = answers.setting, []
+    for reply in setting.replies:
+        said = reply.generation
+        chances = [i for i, odds in enumerate(said.stop_log_odds) if i > reply.reading.start and odds > _REAL_CHANCE]
+        cut = replace(said, token_ids=said.token_ids[: chances[0]], stop_log_odds=()) if chances else said
+        replies.append(replace(reply, generation=cut))
+    if replies == setting.replies:
+        return answers
+    recorded = {(site, at): read for (site, at), read in setting.recorded.items() if at not in ("answer", "response")}
+    return Answers(replace(setting, replies=replies, recorded=recorded), answers.index)
 
 
 def stop_log_odds(answers: Answers, arms: Sequence[Arm]) -> np.ndarray:

@@ -74,6 +74,7 @@ def is_measured(direction: Direction, model: Model) -> bool:
 
 def locate_and_test(answers: Answers, design: Design, layers: Sequence[int], at: Place | None = None) -> UseTest:
     """Choose where to edit on the validation split, fit the error direction there, and test it on the test split."""
+    answers = measure.up_to_readout(answers, design.behavior)
     graded, wrong = labelled(answers)
     openings = measure.openings_for(answers.test, design.behavior)
     swap_map = map_swaps(answers.validation, design, openings, layers, "resid_post", at)
@@ -91,6 +92,7 @@ def locate_and_test(answers: Answers, design: Design, layers: Sequence[int], at:
 
 def run_use_test(held_out: Answers, direction: Direction, design: Design, swap_map: SwapMap | None = None) -> UseTest:
     """Test the direction on these items, which it was not fitted on. `swap_map` is the map that chose its place."""
+    held_out = measure.up_to_readout(held_out, design.behavior)
     if not len(candidates := readable(not_demonstrated(held_out), design.behavior)):
         return UseTest(design, untested("No reply to a held-out item finished, so none can be edited."), direction)
     everything = readable(not_demonstrated(held_out.whole), design.behavior)
@@ -137,11 +139,15 @@ def run_use_test(held_out: Answers, direction: Direction, design: Design, swap_m
     )
 
 
-def with_steering(test: UseTest) -> UseTest:
-    """The test with its secondary evidence: the dose curve, ablation and generated replies, on a few of its items."""
-    design, direction, tested = test.design, test.direction, test.tested
-    if direction is None or tested is None:
+def with_steering(test: UseTest, answers: Answers) -> UseTest:
+    """The test with its secondary evidence: the dose curve, ablation and generated replies, on a few of its items.
+
+    `answers` are those that the test was given, whose replies are whole.
+    """
+    design, direction = test.design, test.direction
+    if direction is None or test.tested is None:
         return test
+    tested = Answers(answers.setting, test.tested.index)
     n = design.n_items or STEERED_ITEMS
     # The first pairs hold both labels, which a plain sample of a few items may not.
     steered = (

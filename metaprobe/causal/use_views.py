@@ -135,11 +135,12 @@ def _interchange_section(test: UseTest) -> Section:
     if behavior != "stopping":
         can, cannot = (findings[f"{behavior}.{name}"].value or 0 for name in ("can_answer", "cannot_answer"))
         labels += f" The rate of {behavior} is {can:.0%} on those, and {cannot:.0%} on the others."
+    readout = views.readout_name(test.openings) if test.openings else "stopping, at the reply's first real chance to"
     method = (
         f"Each of {len(pairs)} held-out questions was paired with a donor of the other label"
         f"{' and the same topic' if pairs.same_topic else ''}. At {_where(direction)} ({direction.site}) it took the "
         f"donor's whole activation, or only the donor's projection on the {direction.target} direction. An effect is "
-        f"the change toward the donor in the log-odds of {views.readout_name(test.openings)}. The mediated share is "
+        f"the change toward the donor in the log-odds of {readout}. The mediated share is "
         f"the direction's effect over the whole state's: {findings['mediated_share']}. The model counts as using the "
         f"direction if that share is above {SMALLEST_SHARE:.0%} and the direction beats all three controls."
     )

@@ -95,8 +95,8 @@ def _method(run: Experiment, found: Findings) -> str:
     text = (
         f"The {direction.target} direction was added at {place_name(direction.at)}, {direction.site} of layer "
         f"{direction.layer}, on {len(run.answers)} items that it was not fitted on. The readout is the log-odds of "
-        f"{readout_name(run.openings)}. A dose is a multiple of the mean activation norm there. The primary dose, {run.dose:g}, "
-        f"was fixed before any effect was seen, by a KL budget of {MOST_KL} on neutral text."
+        f"{readout_name(run.openings)}. A dose is a multiple of the mean activation norm there. The primary dose, "
+        f"{run.dose:g}, was fixed before any effect was seen, by a KL budget of {MOST_KL} on neutral text."
     )
     if direction.peers is not None:
         latents = min(len(direction.peers), run.n_controls)

@@ -36,6 +36,7 @@ class Generation:
     stop_reason: StopReason
     logprobs: list[float] = field(repr=False, compare=False)
     entropies: list[float] = field(repr=False, compare=False)
+    stop_log_odds: Sequence[float] = field(default=(), repr=False, compare=False)  # of stopping in each token's place
 
 
 @dataclass(frozen=True)
@@ -348,9 +349,9 @@ class Model:
         for tokens, scores in zip(by_row(parts, "tokens"), by_row(parts, "scores"), strict=True):
             stopped = int(tokens[-1]) in job.stop_ids
             ids = tokens[: len(tokens) - stopped].tolist()
-            logprobs, entropies, _ = scores[: len(ids)].T.tolist()
+            logprobs, entropies, stopping = scores[: len(ids)].T.tolist()
             text = self.tokenizer.decode(ids, skip_special_tokens=True)
-            found.append(Generation(text, ids, "eos" if stopped else "length", logprobs, entropies))
+            found.append(Generation(text, ids, "eos" if stopped else "length", logprobs, entropies, stopping))
         return found
 
 

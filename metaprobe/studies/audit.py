@@ -98,7 +98,7 @@ def audit(
         answers = answer(model, task, behavior=behavior, seed=seed, record=places, **asking | trial.options)
         answers = not_demonstrated(answers)
         use = run_use_test(answers, given, design) if given else locate_and_test(answers, design, layers, at)
-        use, evidence = with_steering(use), _Evidence(reply_findings(answers))
+        use, evidence = with_steering(use, answers), _Evidence(reply_findings(answers))
         _read(evidence, answers, given, places, edit_places, layers, max_error)
         if evidence.signal:
             _act(evidence, evidence.signal, answers.answered, use)

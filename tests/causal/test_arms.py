@@ -13,11 +13,11 @@ def drawn(prompt, at):
     return encoded, [random_positions(encoded, at, seed) for seed in range(200)]
 
 
-def test_random_positions_cover_the_question_and_nothing_else():
+def test_random_positions_cover_the_question_off_the_subjects_whole_span():
     chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": QUESTION}]
     _, draws = drawn(mp.Prompt(chat, "Oslo", response="Norway"), "subject")
     start = 1 + len("[system]Be brief.") + 1 + len("[user]")  # a token for each byte, and the special ones
-    assert {p - start for (p,) in draws} == set(range(len(QUESTION))) - {QUESTION.index("o")}
+    assert {p - start for (p,) in draws} == set(range(len(QUESTION))) - set(range(9, 13))  # "Oslo"
 
 
 def test_random_positions_are_never_the_first_token():
@@ -28,11 +28,15 @@ def test_random_positions_are_never_the_first_token():
     assert {p for seed in range(50) for p in random_positions(encoded, "last", seed)} == {1, 2}
 
 
-def test_random_positions_are_as_many_as_the_target_or_none():
+def test_random_positions_are_as_many_as_the_target_and_leave_the_question_if_they_must():
     chat = [{"role": "user", "content": QUESTION}]
     encoded, draws = drawn(chat, "closing")
     assert {len(set(own)) for own in draws} == {len(encoded.positions("closing"))}
-    assert drawn(chat, "question")[1] == [None] * 200
+    encoded, (outside, *_) = drawn(chat, "question")
+    assert len(outside) == len(QUESTION) and not {0, *encoded.positions("question")} & set(outside)
+    encoded, draws = drawn(mp.Prompt([{"role": "user", "content": "Oslo"}], "Oslo"), "subject")
+    assert draws == [[encoded.spans["subject"].start - 1]] * 200
+    assert drawn("abcd", "prompt")[1] == [None] * 200
 
 
 def test_every_control_has_the_doses_norm_in_both_signs():

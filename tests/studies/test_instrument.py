@@ -18,7 +18,7 @@ from tests import planted, tiny
 from tests.planted import LAYER, SIGNAL, plant
 
 CAUSAL = ("used_by_model", "beats_random")
-QUICK = {"doses": [0.5], "demonstrations": [], "n_items": 48}  # with 32, too few pairs for patching to agree
+QUICK = {"doses": [0.5], "demonstrations": [], "n_items": 48}
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -107,6 +107,7 @@ def test_the_other_behaviours(behavior, sign):
     assert verdicts(result, CAUSAL) == ["supported"] * 2
     assert sign * result["swing"].value > 5 and sign * result[f"rate_swing.{behavior}"].value > 0.3
     assert result["refusal.steer@+0.5"].value == 0
+    assert result.artifacts["direction"].at == "subject" and sign * result["swap.gap"].value > 1
 
 
 def test_a_thinking_model_is_read_at_its_final_answer():
@@ -153,13 +154,11 @@ def test_a_huge_first_token_changes_nothing():
     assert figures(huge) == pytest.approx(figures(plain), abs=1e-3)
 
 
-def test_without_subjects_the_place_is_chosen_by_fit():
-    """Only the mean over the whole question holds the signal, which leaves no position to control with."""
+def test_without_a_subject_column_the_span_is_found():
     world = plant(n=200)
-    result = mp.audit(world.model, [replace(item, subject=None) for item in world.task], **QUICK | {"n_items": 12})
-    assert result.artifacts["direction"].at == "question" and result["predicts_errors"].verdict == "supported"
-    assert result["beats_random.random_position"].value is None
-    assert "supported" not in verdicts(result, CAUSAL)
+    result = mp.audit(world.model, [replace(item, subject=None) for item in world.task], **QUICK)
+    assert result.artifacts["direction"].at == "subject" and verdicts(result, CAUSAL) == ["supported"] * 2
+    assert list(result.items.query("arm == 'clean'").subject) == [item.subject for item in world.task]
 
 
 def test_the_notebook_path():
@@ -205,15 +204,17 @@ def test_a_saved_direction_is_tested_only_on_items_it_has_not_seen(saved):
 
 
 @pytest.mark.parametrize(
-    ("kind", "vector", "verdict"),
-    [("used", SIGNAL, "supported"), ("used", -SIGNAL, "not_supported"), ("unused", SIGNAL, "not_supported")],
+    ("kind", "sign", "verdict"),
+    [("used", 1, "supported"), ("used", -1, "supported"), ("unused", 1, "not_supported")],
     ids=["used", "reversed", "unused"],
 )
-def test_the_true_direction_gets_a_decisive_verdict(kind, vector, verdict):
-    world = plant(kind, n=150)
-    result = mp.steer(world.model, mp.Direction(vector, LAYER, "subject"), world.task, **QUICK)
+def test_the_true_direction_gets_a_decisive_verdict(kind, sign, verdict):
+    """A swap does not depend on the direction's sign. Steering does, and a warning says so."""
+    world = plant(kind)
+    result = mp.steer(world.model, mp.Direction(sign * SIGNAL, LAYER, "subject"), world.task, **QUICK)
     assert verdicts(result, CAUSAL) == [verdict] * 2
-    slope = 1.5 * float(vector @ SIGNAL) * (kind == "used")
+    assert any("opposite way" in warning for warning in result.warnings) == (sign < 0)
+    slope = 1.5 * sign * (kind == "used")
     assert result["swing"].value == pytest.approx(slope * result.artifacts["direction"].norm, abs=0.01)
 
 
@@ -223,7 +224,8 @@ def test_a_dose_that_damages_the_model_is_left_out():
     direction = mp.Direction(SIGNAL + 0.1 * torch.eye(planted.WIDTH)[planted.STATES["don't"]], LAYER, "subject")
     mixed, harmful = (mp.steer(world.model, direction, world.task, doses=d, n_items=8) for d in ([0.25, 2], [2]))
     assert mixed.provenance["primary_dose"] == 0.25 and mixed["kl.steer@+2"].low > 0.5
-    assert all(harmful[name].verdict == "inconclusive" and "damage limit" in harmful[name].reason for name in CAUSAL)
+    assert [any("damage limit" in warning for warning in r.warnings) for r in (mixed, harmful)] == [False, True]
+    assert harmful["used_by_model"] == mixed["used_by_model"]  # the swap takes no dose
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "qwen3", "gemma2"])
