@@ -86,8 +86,8 @@ def decide_use(run: Interchange, gap: Gap, sign: int, void_reason: str | None = 
         "swap.excess": pairs.mean(direction - SMALLEST_SHARE * full),
     }
     for kind in run.controls:
-        effects, n = sign * run.control_effects(kind), len(run.sampled)
-        controls[kind] = against_directions(direction[run.sampled], effects, kind)
+        effects, n = sign * run.control_effects(kind), len(run.sampled[kind])
+        controls[kind] = against_directions(direction[run.sampled[kind]], effects, kind)
         findings[f"swap.{kind}"] = Estimate(
             np.median(effects), effects.min(), effects.max(), n, level=_range_level(effects)
         )

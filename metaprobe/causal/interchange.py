@@ -1,16 +1,15 @@
 """The controlled test: swap a direction between items of different labels, at its natural size.
 
-It knows no task, prompt or behaviour. A caller gives a direction, the targets to edit and a readout.
+It knows no task, prompt or behaviour. A caller gives a direction, the targets to edit and ways to read the model.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from torch.nn.functional import normalize
 
 from metaprobe.causal.arms import random_vectors
 from metaprobe.causal.pairs import Pairs
@@ -20,6 +19,12 @@ from metaprobe.engine.edits import Ablate, Edit, Patch, Steer
 ArmEdits = Sequence[Sequence[Edit]]  # for each item
 # From item numbers, and for each arm the edits of each of those items, to log-odds `[arm, item]`.
 Readout = Callable[[Sequence[int], Sequence[ArmEdits]], np.ndarray]
+# From item numbers and the edits of each, to the edited token's activations at the direction's layers.
+Capture = Callable[[Sequence[int], ArmEdits], Float[Tensor, "item layer width"]]
+
+# A direction that some controls match, but no more than this share, may have lost to their sampling error.
+_NEAR_MISS = 0.2
+_SECOND_LOOK = 3  # times the pairs; odd, so that the larger sample holds the smaller
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +39,7 @@ class Tokens:
 class Targets:
     pairs: Pairs
     edited: Tokens
-    elsewhere: Tokens  # the random-position control's
+    elsewhere: Sequence[Sequence[int]]  # each item's positions for the random-position control
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +49,7 @@ class Interchange:
     pairs: Pairs
     unedited: np.ndarray
     arms: Mapping[str, np.ndarray]  # "full", "direction" and "random_position"
-    sampled: np.ndarray  # the pairs that the control directions ran on
+    sampled: Mapping[str, np.ndarray]  # the pairs that each kind of control direction ran on
     controls: Mapping[str, Float[np.ndarray, "control sampled"]]  # "random_direction" and "shuffled_label"
 
     def effect(self, arm: str) -> Float[np.ndarray, " pair"]:
@@ -53,48 +58,69 @@ class Interchange:
 
     def control_effects(self, kind: str) -> Float[np.ndarray, " control"]:
         """The same for each control direction, as a mean over its pairs."""
-        changes = self.controls[kind] - self.unedited[self.pairs.targets[self.sampled]]
-        return np.asarray((self.pairs.toward_donor[self.sampled] * changes).mean(1))
+        changes = self.controls[kind] - self.unedited[self.pairs.targets[self.sampled[kind]]]
+        return np.asarray((self.pairs.toward_donor[self.sampled[kind]] * changes).mean(1))
+
+    def matching(self, kind: str) -> float:
+        """The share of these controls that go as far as the direction does, the same way, on their pairs."""
+        own = self.effect("direction")[self.sampled[kind]].mean()
+        return float(np.mean(np.sign(own) * self.control_effects(kind) >= abs(own)))
 
 
 def run_interchange(
     direction: Direction,
     targets: Targets,
     read: Readout,
+    capture: Capture,
     *,
     n_controls: int,
     control_pairs: int,
     seed: int,
 ) -> Interchange:
-    """Run every arm on all the pairs, but for the control directions, which take a sample of `control_pairs`."""
+    """Run every arm on all the pairs, but for the control directions, which take a sample of `control_pairs`.
+
+    A kind of control that the direction only just fails to beat runs on a larger sample.
+    """
     units, shuffled = direction.band_vectors, direction.band_shuffled
     assert units is not None and shuffled is not None, "the direction has been measured"
     pairs, states, every_pair = targets.pairs, targets.edited.states, np.arange(len(targets.pairs))
-    moves = torch.einsum("plw,lw->pl", states[pairs.donors] - states[pairs.targets], units)
+    pushes, here = _pushes(direction, targets, capture), targets.edited.positions
 
-    def arm(vectors: Float[Tensor, "layer width"], tokens: Tokens, among: np.ndarray) -> ArmEdits:
-        """A vector's length scales the move along it."""
-        along, lengths = normalize(vectors, dim=1), vectors.norm(dim=1)
+    def arm(vectors: Float[Tensor, "layer width"], positions: Sequence[Sequence[int]], among: np.ndarray) -> ArmEdits:
+        """The swap's own pushes, along these vectors. A vector's length scales its push."""
         return [
-            _moved(direction, along, lengths * move, tokens.positions[item], tokens.states[item])
-            for item, move in zip(pairs.targets[among], moves[among], strict=True)
+            [
+                Steer(push * vector, layer, positions[item], site=direction.site)
+                for push, vector, layer in zip(own, vectors, direction.band, strict=True)
+            ]
+            for item, own in zip(pairs.targets[among], pushes[among], strict=True)
         ]
 
     arms = {
         "full": whole_state(pairs, targets.edited, direction.band, direction.site),
-        "direction": arm(units, targets.edited, every_pair),
+        "direction": arm(units, here, every_pair),
         "random_position": arm(units, targets.elsewhere, every_pair),
     }
     unedited = np.full(len(states), np.nan)
     unedited[pairs.targets], *edited = read(pairs.targets.tolist(), [[()] * len(pairs), *arms.values()])
     by_arm = dict(zip(arms, edited, strict=True))
 
-    sampled = representative(pairs.toward_donor * (by_arm["direction"] - unedited[pairs.targets]), control_pairs)
-    random = normalize(random_vectors(n_controls, units.shape[1], seed), dim=1)
-    vectors = [*(vector.expand_as(units) for vector in random), *shuffled[:n_controls]]
-    controlled = read(pairs.targets[sampled].tolist(), [arm(vector, targets.edited, sampled) for vector in vectors])
-    controls = {"random_direction": controlled[:n_controls], "shuffled_label": controlled[n_controls:]}
-    return Interchange(pairs, unedited, by_arm, sampled, controls)
+    effects = pairs.toward_donor * (by_arm["direction"] - unedited[pairs.targets])
+    vectors = {"random_direction": rotations(units, n_controls, seed), "shuffled_label": shuffled[:n_controls]}
+
+    def controlled(kinds: Sequence[str], among: np.ndarray) -> dict[str, np.ndarray]:
+        edits = [arm(vector, here, among) for kind in kinds for vector in vectors[kind]]
+        return dict(zip(kinds, np.split(read(pairs.targets[among].tolist(), edits), len(kinds)), strict=True))
+
+    first = representative(effects, control_pairs)
+    run = Interchange(pairs, unedited, by_arm, dict.fromkeys(vectors, first), controlled([*vectors], first))
+    close = [kind for kind in vectors if 0 < run.matching(kind) <= _NEAR_MISS]
+    more = np.setdiff1d(representative(effects, _SECOND_LOOK * control_pairs), first)
+    if not close or not len(more):
+        return run
+    extended = {kind: np.hstack([run.controls[kind], odds]) for kind, odds in controlled(close, more).items()}
+    sampled = dict.fromkeys(close, np.concatenate([first, more]))
+    return replace(run, sampled={**run.sampled, **sampled}, controls={**run.controls, **extended})
 
 
 def representative(effects: np.ndarray, n: int) -> np.ndarray:
@@ -121,24 +147,35 @@ def whole_state(pairs: Pairs, tokens: Tokens, layers: Sequence[int], site: str) 
     return arm
 
 
-def _moved(
-    direction: Direction,
-    units: Float[Tensor, "layer width"],
-    moves: Float[Tensor, " layer"],
-    at: Sequence[int],
-    unedited: Float[Tensor, "layer width"],
-) -> list[Edit]:
-    """Edits that leave the projection on each layer's unit vector `moves` away from its unedited value.
+def rotations(units: Float[Tensor, "layer width"], n: int, seed: int) -> Float[Tensor, "control layer width"]:
+    """The band's vectors under `n` random rotations, which keep their lengths and the angles between them."""
+    coordinates = torch.linalg.qr(units.T).R
+    draws = random_vectors(n * len(coordinates), units.shape[1], seed).unflatten(0, (n, -1))
+    frames, triangles = torch.linalg.qr(draws.mT)
+    # QR picks each axis's sign by a convention, which would make the rotations less than uniform.
+    return (frames * triangles.diagonal(dim1=1, dim2=2).sign()[:, None] @ coordinates).mT
 
-    Later layers inherit the earlier moves, so adding each anew would pile them up. They set the projection instead.
+
+def _pushes(direction: Direction, targets: Targets, capture: Capture) -> Float[Tensor, "pair layer"]:
+    """How far each layer must push along its vector for the target's projection to become the donor's.
+
+    A later layer inherits most of the move from the earlier ones, so its push is measured with those in place. A
+    control that held its own projection instead would push much further, because the model lets a random push fade.
     """
-    first, *later = direction.band
-    levels = ((unedited * units).sum(1) + moves).tolist()
-    return [
-        Steer(moves[0] * units[0], first, at, site=direction.site),
-        *(
-            Ablate(unit, layer, at, mean=level, site=direction.site)
-            for unit, layer, level in zip(units[1:], later, levels[1:], strict=True)
-            if unit.any()
-        ),
-    ]
+    units, pairs, band = direction.band_vectors, targets.pairs, direction.band
+    assert units is not None
+    projections = torch.einsum("ilw,lw->il", targets.edited.states, units)
+    wanted, arriving = projections[pairs.donors], projections[pairs.targets]
+    if len(band) > 1:
+        swaps = [
+            [
+                Ablate(unit, layer, targets.edited.positions[item], mean=level, site=direction.site)
+                for unit, layer, level in zip(units, band, levels, strict=True)
+            ]
+            for item, levels in zip(pairs.targets, wanted.tolist(), strict=True)
+        ]
+        later = range(1, len(band))
+        begun = [swap[:layers] for swap in swaps for layers in later]
+        states = capture(pairs.targets.repeat(len(later)).tolist(), begun).unflatten(0, (len(pairs), -1))
+        arriving[:, 1:] = torch.einsum("pllw,lw->pl", states[:, :, 1:], units[1:])
+    return wanted - arriving

@@ -15,7 +15,7 @@ from metaprobe.causal.arms import random_positions
 from metaprobe.causal.decision import METHOD_VERSION, Decision, Gap, decide_use, measure_gap, untested
 from metaprobe.causal.experiment import Design, Experiment, readable, run_experiment, sample
 from metaprobe.causal.geometry import cosines
-from metaprobe.causal.interchange import Interchange, Targets, Tokens, run_interchange
+from metaprobe.causal.interchange import ArmEdits, Capture, Interchange, Targets, Tokens, run_interchange
 from metaprobe.causal.locate import SwapMap, find_direction, map_swaps, pairs_of
 from metaprobe.causal.pairs import Pairs
 from metaprobe.direction import Direction
@@ -59,7 +59,7 @@ class UseTest:
             "openings": list(self.openings),
             "band": list(self.direction.band),
             "pairs": len(self.interchange.pairs),
-            "control_pairs": len(self.interchange.sampled),
+            "control_pairs": {kind: len(own) for kind, own in self.interchange.sampled.items()},
             "mapped": self.located,
             "outcome": self.decision.outcome,
         }
@@ -113,6 +113,7 @@ def run_use_test(held_out: Answers, direction: Direction, design: Design, swap_m
         direction,
         _targets(tested, pairs.first(design.n_items), direction, design.seed),
         measure.readout(tested, openings),
+        _capture(tested, direction),
         n_controls=design.n_controls,
         control_pairs=design.n_items or CONTROL_PAIRS,
         seed=design.seed,
@@ -187,23 +188,20 @@ def _measured(direction: Direction, answers: Answers, seed: int) -> Direction | 
 
 def _targets(tested: Answers, pairs: Pairs, direction: Direction, seed: int) -> Targets:
     model, at, site = tested.setting.model, direction.at, direction.site
-    prompts = tested.prompts(at)
-    encoded = model.encode(prompts)
+    encoded = model.encode(tested.prompts(at))
     states = torch.stack([tested.activations(at, layer, site) for layer in direction.band], dim=1)
     elsewhere = [random_positions(prompt, at, seed) or [] for prompt in encoded]
-    states_elsewhere = torch.zeros_like(states)
-    if len(direction.band) > 1:  # an edit at one layer only adds, so it needs no activation
-        rows = [i for i in pairs.targets.tolist() if elsewhere[i]]
-        with model.stage("Reading random positions"):
-            _, recorded = model.record(
-                [prompts[i] for i in rows],
-                [lambda prompt: random_positions(prompt, at, seed) or []],
-                layers=direction.band,
-                site=site,
-                scores=False,
-            )
-        states_elsewhere[rows] = recorded.load()
-    return Targets(pairs, Tokens([p.positions(at) for p in encoded], states), Tokens(elsewhere, states_elsewhere))
+    return Targets(pairs, Tokens([p.positions(at) for p in encoded], states), elsewhere)
+
+
+def _capture(tested: Answers, direction: Direction) -> Capture:
+    model, prompts = tested.setting.model, tested.prompts(direction.at)
+
+    def capture(rows: Sequence[int], edits: ArmEdits) -> torch.Tensor:
+        with model.stage("Measuring the swap"):
+            return model.capture([prompts[i] for i in rows], direction.band, direction.at, direction.site, edits)
+
+    return capture
 
 
 def _gap(tested: Answers, interchange: Interchange, everything: Answers, openings: Sequence[str], seed: int) -> Gap:

@@ -126,7 +126,7 @@ def sections(test: UseTest) -> list[Section]:
 def _interchange_section(test: UseTest) -> Section:
     assert test.interchange and test.direction
     findings, behavior, direction, pairs = test.findings, test.design.behavior, test.direction, test.interchange.pairs
-    controlled = findings["swap.random_direction"].n
+    controlled = " and ".join(dict.fromkeys(str(len(own)) for own in test.interchange.sampled.values()))
     labels = (
         "Each question is labelled by whether the model's best guess is right when it is neither invited nor allowed "
         f"to refuse, so refused questions count too. It can answer {findings['rate.can_answer'].value:.0%} of "
@@ -215,6 +215,6 @@ def item_rows(test: UseTest) -> list[pd.DataFrame]:
         arms = {"unedited": run.unedited[pairs.targets], **run.arms}
         frames += [common.assign(arm=f"swap.{name}", log_odds=odds) for name, odds in arms.items()]
         for kind, controls in run.controls.items():
-            sampled = common.iloc[run.sampled]
+            sampled = common.iloc[run.sampled[kind]]
             frames += [sampled.assign(arm=f"swap.{kind}.{i}", log_odds=odds) for i, odds in enumerate(controls)]
     return [*frames, views.item_rows(test.steering)] if test.steering else frames

@@ -284,7 +284,7 @@ class Model:
     def record(
         self,
         prompts: Sequence[PromptLike],
-        at: Sequence[At | Callable[[Encoded], Sequence[int]]],
+        at: Sequence[At],
         *,
         layers: int | Sequence[int] | None = None,
         site: str = "resid_post",
@@ -296,14 +296,12 @@ class Model:
 
         Each prompt gives one activation for each of `at`, a span's being its mean. While generating, "response" must
         come last, and is the last token of the reply that was fed. `scores="all"` scores the prompt's tokens too.
-        A function in `at` gives each prompt's own positions.
         """
         follows = max_new_tokens > 0 and "response" in at[-1:]
         job = Job(site, self.layers(layers, site), False, max_new_tokens, 0.0, 1.0, self._stops(stop_ids), follows)
         rows = []
         for p in self.encode(prompts, max_new_tokens):
-            places = [place(p) if callable(place) else place for place in at]
-            taps = [(len(p.ids) - 1,) if place == "response" else p.positions(place) for place in places]
+            taps = [(len(p.ids) - 1,) if place == "response" else p.positions(place) for place in at]
             reads = range(len(p.ids) - 1 if max_new_tokens else 0 if scores == "all" else p.n_prompt - 1, len(p.ids))
             rows.append(Row(p.ids, (), tuple(taps), reads if max_new_tokens or scores else ()))
         parts = self._scheduler.run(job, rows)

@@ -159,9 +159,10 @@ def _swapping(about: Mapping[str, Any]) -> Iterator[str]:
         f"its projection on the {direction['target']} direction, at {place_name(direction['at'])} "
         f"({direction['site']}, {layers_name(about['band'])}). The mediated share is the second effect on the log-odds "
         f"of {about['behavior']} over the first, with a Fieller interval that allows for shared donors. The controls "
-        f"were the same move at a random position and, on {about['control_pairs']} of the pairs, {about['controls']} "
-        f"random directions and {about['controls']} shuffled-label directions at their own length (method version "
-        f"{about['method_version']})."
+        f"were the same move at a random position, {about['controls']} random directions (on "
+        f"{about['control_pairs']['random_direction']} of the pairs) and {about['controls']} shuffled-label directions "
+        f"at their own length (on {about['control_pairs']['shuffled_label']}). This is version "
+        f"{about['method_version']} of the method."
     )
 
 

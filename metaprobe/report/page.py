@@ -19,7 +19,15 @@ from metaprobe.report.items import table_data
 from metaprobe.report.methods import paragraph, reproduction
 from metaprobe.report.plots import to_svg
 from metaprobe.report.section import Highlights, Table
-from metaprobe.report.text import MISSING, cell_text, estimate_cells, summary_verdicts, verdict_label, visible
+from metaprobe.report.text import (
+    MISSING,
+    cell_text,
+    estimate_cells,
+    summary_verdicts,
+    unsaid_reason,
+    verdict_label,
+    visible,
+)
 
 if TYPE_CHECKING:
     from metaprobe.report.result import Result
@@ -65,7 +73,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     own = (data_uri, cell_text, column_classes, shade, hover_text)
-    for function in (estimate_cells, summary_verdicts, verdict_label, *own):
+    for function in (estimate_cells, summary_verdicts, unsaid_reason, verdict_label, *own):
         environment.filters[function.__name__] = function
     return environment
 

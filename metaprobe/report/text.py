@@ -64,7 +64,7 @@ def layers_name(layers: Sequence[int]) -> str:
 
 
 def unsaid_reason(result: Result, name: str) -> str | None:
-    """A headline finding's reason, unless the summary has given it already."""
+    """A finding's reason, unless the summary has given it already."""
     reason = result[name].reason
     return None if reason is None or any(reason in sentence for sentence in result.summary) else reason
 

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from metaprobe.causal.verdicts import against_controls, removal_effects, specificity, usage
+from metaprobe.causal.controls import specificity
+from metaprobe.causal.verdicts import against_controls, removal_effects, usage
 from metaprobe.stats import Estimate
 
 NOISE, ALONE, ALL = np.tile([-0.1, 0.1], 10), np.arange(20), np.ones(20, dtype=bool)

@@ -90,8 +90,9 @@ def test_an_audit_then_steering_with_its_direction(files, tmp_path, capsys):
     assert {"model", "revision", "dtype", "data", "seed", "versions"} <= stored["provenance"].keys()
     assert stored["findings"]["predicts_errors"]["verdict"] == "supported"
 
-    assert run(capsys, "steer", *shared, "--direction", tmp_path / "audit", "--out", tmp_path / "steer")[0] == 0
-    assert mp.load_result(tmp_path / "steer")["swing"].low > 1
+    assert run(capsys, "steer", *shared[2:], "--direction", tmp_path / "audit", "--out", tmp_path / "steer")[0] == 0
+    steered = mp.load_result(tmp_path / "steer")
+    assert steered["swing"].low > 1 and steered.provenance["model"] == stored["provenance"]["model"]
 
 
 def test_a_real_model_end_to_end(tmp_path, capsys):

@@ -14,6 +14,7 @@ from types import SimpleNamespace
 
 import pandas as pd
 import pytest
+import torch
 from threadpoolctl import threadpool_limits
 
 import metaprobe as mp
@@ -95,7 +96,11 @@ def test_two_processes_split_the_batches_and_write_one_run(plain, tmp_path):
 
 def test_another_number_of_threads_changes_a_run_only_by_rounding(plain, tmp_path, cache_folder):
     with threadpool_limits(2, user_api="blas"):
-        audit(plain.arguments, cache_folder, tmp_path / "run")
+        torch.set_num_threads(2)
+        try:
+            audit(plain.arguments, cache_folder, tmp_path / "run")
+        finally:
+            torch.set_num_threads(1)
     expected = {name: pytest.approx(found, abs=ROUNDING) for name, found in findings(plain.run).items()}
     assert findings(tmp_path / "run") == expected
     items = (pd.read_parquet(run / "items.parquet") for run in (tmp_path / "run", plain.run))

@@ -63,6 +63,16 @@ def test_a_real_run_against_itself_and_against_a_changed_copy():
         mp.compare(example)
 
 
+def test_causal_findings_are_not_subtracted_across_versions_of_the_method():
+    example = mp.load_example()
+    first = {name: value for name, value in example.provenance.items() if name != "method_version"}
+    result = mp.compare(example, replace(example, provenance=first), example)
+    for name in ("swing", "swap.direction", "mediated_share"):
+        assert result[f"B.{name}"].value is None and "versions 2 and 1" in result[f"B.{name}"].reason
+        assert result[f"C.{name}"].value == 0
+    assert result["B.rate.right"].value == 0 and "B used version 1" in result.warnings[0]
+
+
 def test_the_example_and_a_comparison_need_no_model_library():
     script = "import sys, metaprobe as mp; mp.compare(*[mp.load_example()] * 2); sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -64,26 +64,53 @@ def test_no_signal_passes_no_check():
     assert result["auroc.probe"].low <= 0.5 <= result["auroc.probe"].high
 
 
-def test_causal_figures_equal_those_worked_out_from_the_weights():
+def refusal_odds(x):
     """At the first token of a reply, the log-odds of refusing are 1 + 1.5 doubt, less a log-sum over colours."""
+    angles = torch.arange(12) * torch.pi / 6
+    hues = 2 * torch.stack([angles.cos(), angles.sin()])
+    return (1 + 1.5 * x[:, planted.DOUBT] - (x[:, [planted.HUE_X, planted.HUE_Y]] @ hues).logsumexp(1)).numpy()
+
+
+def test_steering_figures_equal_those_worked_out_from_the_weights():
     world, result = plant("used"), audited("used")
     direction, rows = result.artifacts["direction"], result.items.dropna(subset="log_odds")
     odds = rows.pivot(index="id", columns="arm", values="log_odds")
     prompts = [mp.Prompt(item.text, item.subject) for item in world.task if item.id in odds.index]
     x = world.model.capture(prompts, layers=LAYER, at="subject")[:, 0]
-    angles = torch.arange(12) * torch.pi / 6
-    hues = 2 * torch.stack([angles.cos(), angles.sin()])
-
-    def log_odds(x):
-        return (1 + 1.5 * x[:, planted.DOUBT] - (x[:, [planted.HUE_X, planted.HUE_Y]] @ hues).logsumexp(1)).numpy()
-
     unit, step = direction.vector, 0.5 * direction.norm * direction.vector
     ablated = x + (direction.mean - x @ unit)[:, None] * unit
     for arm, edited in {"steer@+0": x, "steer@+0.5": x + step, "random_position@+0.5": x, "ablate": ablated}.items():
-        assert odds[arm].to_numpy() == pytest.approx(log_odds(edited), abs=0.01), arm
+        assert odds[arm].to_numpy() == pytest.approx(refusal_odds(edited), abs=0.01), arm
     for name, size in {"swing": step, "swing.one_gap": direction.gap * unit}.items():
-        assert result[name].value == pytest.approx((log_odds(x + size) - log_odds(x - size)).mean(), abs=0.01)
+        assert result[name].value == pytest.approx((refusal_odds(x + size) - refusal_odds(x - size)).mean(), abs=0.01)
     assert direction.norm == pytest.approx(float(x.norm(dim=1).mean()), rel=0.05)
+
+
+def test_the_swap_equals_that_worked_out_from_the_weights():
+    world, result = plant("used"), audited("used")
+    direction, rows = result.artifacts["direction"], result.items.query("arm == 'swap.direction'")
+    items = {item.id: mp.Prompt(item.text, item.subject) for item in world.task}
+    x, donors = (world.model.capture([items[i] for i in ids], LAYER, "subject")[:, 0] for ids in (rows.id, rows.donor))
+    unit, toward = direction.vector, np.where(rows.can_answer, 1, -1)
+    moved = x + ((donors - x) @ unit)[:, None] * unit
+    full, part = ((toward * (refusal_odds(edited) - refusal_odds(x))).mean() for edited in (donors, moved))
+    assert direction.band == (LAYER,) and result["swap.random_position"].value == pytest.approx(0, abs=1e-3)
+    for name, value in {"swap.full": full, "used_by_model": part, "mediated_share": part / full}.items():
+        assert (result[name].value, result[name].n) == (pytest.approx(value, abs=0.01), 48), name
+    assert f"moves {part / full:.0%} [" in result.summary[1] and "it moves none" in result.summary[1]
+    assert f"{round(300 * result['rate.refused'].value)} were refused" in result.summary[1]
+
+
+def test_a_signal_that_is_read_at_another_token_is_found_there():
+    world = plant("elsewhere")
+    found, forced = (mp.audit(world.model, world.task, at=at, **QUICK) for at in (None, "subject"))
+    assert found["used_by_model"].verdict == "supported" and found.artifacts["direction"].at == -2
+    assert forced["used_by_model"].verdict == "inconclusive" and "(--at -2)" in forced.summary[1]
+
+
+def test_a_signal_that_the_model_computes_again_is_not_used():
+    result = audited("bypassed")
+    assert result["swap.full"].low > 1 and result["used_by_model"].verdict == "not_supported"
 
 
 def test_findings_can_be_recomputed_from_the_items():
@@ -128,7 +155,8 @@ def test_a_model_with_one_outcome_is_inconclusive_and_still_gets_a_report(always
     for name in CHECKS:
         assert (findings[name]["value"], findings[name]["verdict"]) == (None, "inconclusive")
         assert count in findings[name]["reason"]
-    assert findings["auroc.probe"]["value"] is None and count in (tmp_path / "run" / "report.html").read_text()
+    assert findings["auroc.probe"]["value"] is None
+    assert (tmp_path / "run" / "report.html").read_text().count("an audit needs some of both kinds") == 1
 
 
 def test_a_model_that_never_hedges_is_inconclusive_on_the_causal_checks(tmp_path):

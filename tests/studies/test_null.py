@@ -119,9 +119,13 @@ class Synthetic:
         return [Encoded((0, int(prompt.content), 0, 0, 0, 0), 5, SPANS) for prompt in prompts]
 
     def record(self, prompts, at, layers, site, scores):
-        places = [(p.ids[1], p.positions(a(p) if callable(a) else a)[0]) for p in self.encode(prompts) for a in at]
+        places = [(p.ids[1], p.positions(a)[0]) for p in self.encode(prompts) for a in at]
         states = torch.from_numpy(np.stack([self.x[place][list(layers)] for place in places]))
         return [], SimpleNamespace(load=lambda: states)
+
+    def capture(self, prompts, layers, at, site, edits):
+        """No layer inherits from another here, so earlier edits leave it as it was."""
+        return self.record(prompts, [at], layers, site, False)[1].load()
 
     def log_odds(self, answers, arms, openings):
         """In place of `read_log_odds`. Items differ in how strongly an edit moves them."""
@@ -134,10 +138,8 @@ class Synthetic:
                     state = states[edit.at[0], edit.layer]
                     if isinstance(edit, mp.Steer):
                         state += edit.vector.numpy()
-                    elif isinstance(edit, mp.Patch):
-                        state[:] = edit.source.numpy()
                     else:
-                        state += (edit.mean - state @ edit.direction.numpy()) * edit.direction.numpy()
+                        state[:] = edit.source.numpy()
             by_arm.append(unedited + (1 + 0.3 * self.text[numbers]) * (self.drive(x) - unedited))
         return np.array(by_arm)
 
