@@ -20,18 +20,18 @@ def finished(folder: Path) -> mp.Result | None:
     return mp.load_result(folder) if (folder / "results.json").exists() else None
 
 
+def cell(result: mp.Result, name: str) -> str:
+    found = result.findings.get(name)
+    if found is None or found.value is None:
+        return "–"
+    digits = 3 if name.startswith("predicts") else 2
+    interval = "" if found.low is None else f" [{found.low:.{digits}f}, {found.high:.{digits}f}]"
+    verdict = f" {found.verdict.replace('_', ' ')}" if found.verdict else ""
+    return f"{found.value:.{digits}f}{interval}{verdict}"
+
+
 def print_table(results: dict[str, mp.Result], rows: dict[str, str]) -> None:
     """In Markdown: a column for each result, and a row for each finding."""
-
-    def cell(result: mp.Result, name: str) -> str:
-        found = result.findings.get(name)
-        if found is None or found.value is None:
-            return "–"
-        digits = 3 if name.startswith("predicts") else 2
-        interval = "" if found.low is None else f" [{found.low:.{digits}f}, {found.high:.{digits}f}]"
-        verdict = f" {found.verdict.replace('_', ' ')}" if found.verdict else ""
-        return f"{found.value:.{digits}f}{interval}{verdict}"
-
     print("| |", " | ".join(results), "|\n" + "|---" * (1 + len(results)) + "|")
     for label, name in rows.items():
         print("|", label, "|", " | ".join(cell(result, name) for result in results.values()), "|")

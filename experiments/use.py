@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from common import finished, print_table
+from common import cell, finished
 
 import metaprobe as mp
 from metaprobe import provenance
@@ -62,6 +62,21 @@ def decide_use(
     )
 
 
+def print_use(results: dict[str, mp.Result]) -> None:
+    """In Markdown, a row for each result."""
+    names = ("swap.gap", "swap.full", "swap.direction", "mediated_share")
+    header = ["run", "right, wrong, refused", "layers", "pairs", *(f"`{name}`" for name in names), "best control"]
+    print("\n|", " | ".join([*header, "`used_by_model`"]), "|\n" + "|---" * (len(header) + 1) + "|")
+    for label, result in results.items():
+        about, statuses = result.provenance, result.items.query("arm == 'clean'").status
+        counts = ", ".join(str((statuses == status).sum()) for status in ("right", "wrong", "refused"))
+        controls = [result["swap.random_position"].value]
+        controls += [result[f"swap.{kind}"].high for kind in ("random_direction", "shuffled_label")]
+        cells = [label, counts, f"{about['band'][0]}-{about['band'][-1]}", str(about["pairs"])]
+        cells += [*(cell(result, name) for name in names), f"{max(controls):.2f}", result["used_by_model"].verdict]
+        print("|", " | ".join(cells), "|")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=Path, default="runs", help="Runs are saved here, and finished ones reused.")
@@ -74,5 +89,4 @@ if __name__ == "__main__":
             decide_use(mp.load(model), default_data(behavior), behavior, limit)[1].save(flags.runs / name)
         results[name] = mp.load_result(flags.runs / name)
         results[name].print()
-    names = ("rate.can_answer", "swap.gap", "swap.full", "used_by_model", "mediated_share", "beats_random")
-    print_table(results, {f"`{name}`": name for name in names})
+    print_use(results)

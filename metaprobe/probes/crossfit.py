@@ -182,8 +182,8 @@ def sweep(
         for layer in layers
         for candidate in (*(Candidate(at, layer, "logistic", p) for p in PENALTIES), Candidate(at, layer, "mass_mean"))
     ]
-    scores = scores.reshape(len(splits), len(candidates), FOLDS, -1)
-    return [Sweep(split, candidates, own, split.inner_auroc(own)) for split, own in zip(splits, scores, strict=True)]
+    by_split = scores.reshape(len(splits), len(candidates), FOLDS, -1)
+    return [Sweep(split, candidates, own, split.inner_auroc(own)) for split, own in zip(splits, by_split, strict=True)]
 
 
 def _mass_mean(x: Tensor, y: Tensor, masks: Tensor) -> Float[Tensor, "item fit"]:

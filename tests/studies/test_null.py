@@ -193,6 +193,11 @@ def at_most(events, rate):
     return sum(events) <= binom.ppf(0.99, len(events), rate)
 
 
+def misses(runs, name, truth):
+    """For each run that has an interval. Too few independent pairs give none."""
+    return [not own[name].low <= truth <= own[name].high for own in runs if own[name].low is not None]
+
+
 @pytest.mark.parametrize(("world", "check"), [(w, c) for w, checks in FALSE_CLAIMS.items() for c in checks])
 def test_false_support_is_no_commoner_than_stated(world, check):
     assert at_most([found[check].verdict == "supported" for found in simulated(world)], STATED[check])
@@ -201,9 +206,8 @@ def test_false_support_is_no_commoner_than_stated(world, check):
 @pytest.mark.parametrize("world", list(WORLDS)[:2])
 @pytest.mark.parametrize(("name", "truth"), TRUTHS.items())
 def test_intervals_cover_at_about_their_level(world, name, truth):
-    found = [own[name] for own in simulated(world)]
-    missed = [not e.low <= truth <= e.high for e in found]
-    assert any(missed) and at_most(missed, 1 - found[0].level)
+    missed = misses(simulated(world), name, truth)
+    assert len(missed) > RUNS / 2 and any(missed) and at_most(missed, 0.05)
 
 
 def test_the_prompt_and_the_place_are_really_chosen():
@@ -230,4 +234,5 @@ if __name__ == "__main__":  # the figures of docs/statistics.md
             },
         )
         for name, truth in TRUTHS.items() if world.startswith("no signal") else ():
-            print(f"  {name} covers {np.mean([own[name].low <= truth <= own[name].high for own in runs]):.3f}")
+            missed = misses(runs, name, truth)
+            print(f"  {name} covers {1 - np.mean(missed):.3f} of {len(missed)}")
