@@ -25,10 +25,10 @@ OLMO = "allenai/OLMo-2-0425-1B-Instruct"
 PLANS = {
     "360M-hedging": (SMALL, "hedging", None),
     "360M-stopping": (SMALL, "stopping", None),
-    "1.7B-refusal": (LARGE, "refusal", 500),
-    "1.7B-hedging": (LARGE, "hedging", 500),
-    "OLMo-refusal": (OLMO, "refusal", 500),
-    "OLMo-hedging": (OLMO, "hedging", 500),
+    "1.7B-refusal": (LARGE, "refusal", 400),
+    "1.7B-hedging": (LARGE, "hedging", 400),
+    "OLMo-refusal": (OLMO, "refusal", 400),
+    "OLMo-hedging": (OLMO, "hedging", 400),
 }
 
 

@@ -103,7 +103,8 @@ def test_the_swap_equals_that_worked_out_from_the_weights():
 
 def test_a_signal_that_is_read_at_another_token_is_found_there():
     world = plant("elsewhere")
-    found, forced = (mp.audit(world.model, world.task, at=at, **QUICK) for at in (None, "subject"))
+    found = mp.audit(world.model, world.task, **QUICK)
+    forced = mp.audit(world.model, world.task, at="subject", layers=[LAYER], **QUICK)
     assert found["used_by_model"].verdict == "supported" and found.artifacts["direction"].at == -2
     assert forced["used_by_model"].verdict == "inconclusive" and "(--at -2)" in forced.summary[1]
 

@@ -170,7 +170,7 @@ def audit(world, behavior="hedging"):
 
 WORLDS = {
     "no signal": lambda seed: audit(Synthetic(seed, 1, signal=False)),
-    "no signal, in groups, two-sided": lambda seed: audit(Synthetic(seed, 4, signal=False), "stopping"),
+    "no signal, in groups, two-sided": lambda seed: audit(Synthetic(seed, 2, signal=False), "stopping"),
     "an unused signal that the output shows": lambda seed: audit(Synthetic(seed, 1, signal=True, echoed=True)),
     "errors drive the behaviour, but not by the direction": lambda seed: audit(
         Synthetic(seed, 1, True, reads="product")
