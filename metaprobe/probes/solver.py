@@ -49,14 +49,7 @@ def _solve(
     scale = np.where(variance > 1e-5 * square, variance**-0.5, 0)  # a constant feature gets no weight
     penalty = np.vstack([np.tile(1 / c, (x.shape[1], 1)), np.full_like(c, 1e-6)])
     leading = _leading(x * scale.min(1))
-
-    def forward(w: np.ndarray) -> np.ndarray:
-        raw = w[:-1] * scale
-        return np.asarray(x @ raw + (w[-1] - _dot(raw, mean)))
-
-    def backward(r: np.ndarray) -> np.ndarray:
-        total = r.sum(0)
-        return np.vstack([(x.T @ r - mean * total) * scale, total])
+    forward, backward = partial(_forward, x, mean, scale), partial(_backward, x, mean, scale)
 
     def loss(w: np.ndarray, z: np.ndarray) -> np.ndarray:
         each = np.maximum(z, 0) + np.log1p(np.exp(-np.abs(z))) - y * z
@@ -74,20 +67,8 @@ def _solve(
         if not (active := size > enough).any():
             break
         curvature = masks * p * (1 - p)
-        # Conjugate gradients, only as far as this step deserves.
-        precondition = partial(_precondition, *leading, curvature.sum(0), c)
-        step, residual = np.zeros_like(w), -gradient * active
-        search = precondition(residual)
-        energy, goal = _dot(residual, search), np.square(np.maximum(0.1 * size, enough / 2))
-        for _ in range(_CG_STEPS):
-            if not (going := _dot(residual, residual) > goal).any():
-                break
-            bent = backward(curvature * forward(search)) + penalty * search
-            length = np.where(going, energy / _dot(search, bent), 0)
-            step, residual = step + length * search, residual - length * bent
-            eased = precondition(residual)
-            energy, before = _dot(residual, eased), energy
-            search = eased * going + np.where(going, energy / before, 0) * search
+        goal = np.square(np.maximum(0.1 * size, enough / 2))  # only as far as this step deserves
+        step = _newton_step(x, leading, -gradient * active, goal, mean, scale, curvature, penalty, c)
         move, length, current = forward(step), np.ones_like(c), loss(w, z)
         for _ in range(_HALVINGS):
             if not (worse := loss(w + length * step, z + length * move) > current * (1 + 1e-6)).any():
@@ -95,6 +76,46 @@ def _solve(
             length = np.where(worse, length / 2, length)
         w, z = w + length * step, z + length * move
     return z - w[-1], w
+
+
+def _forward(x: np.ndarray, mean: np.ndarray, scale: np.ndarray, w: np.ndarray) -> np.ndarray:
+    raw = w[:-1] * scale
+    return np.asarray(x @ raw + (w[-1] - _dot(raw, mean)))
+
+
+def _backward(x: np.ndarray, mean: np.ndarray, scale: np.ndarray, r: np.ndarray) -> np.ndarray:
+    total = r.sum(0)
+    return np.vstack([((r.T @ x).T - mean * total) * scale, total])
+
+
+def _newton_step(
+    x: np.ndarray,
+    leading: tuple[np.ndarray, np.ndarray],
+    residual: np.ndarray,
+    goal: np.ndarray,
+    *by_column: np.ndarray,
+) -> np.ndarray:
+    """Conjugate gradients, until each column's squared residual is within its goal.
+
+    A column that is done leaves the products: the strongly penalised ones need a fraction of the others' steps.
+    """
+    step, columns = np.zeros_like(residual), np.arange(len(goal))
+    search, energy = np.zeros_like(residual), np.ones_like(goal)
+    for _ in range(_CG_STEPS):
+        if not (going := _dot(residual, residual) > goal).any():
+            break
+        if not going.all():
+            columns, goal, residual, search, energy = (a[..., going] for a in (columns, goal, residual, search, energy))
+            by_column = tuple(a[..., going] for a in by_column)
+        mean, scale, curvature, penalty, c = by_column
+        eased = _precondition(*leading, curvature.sum(0), c, residual)
+        energy, before = _dot(residual, eased), energy
+        search = eased + energy / before * search
+        bent = _backward(x, mean, scale, curvature * _forward(x, mean, scale, search)) + penalty * search
+        length = energy / _dot(search, bent)
+        step[:, columns] += length * search
+        residual = residual - length * bent
+    return step
 
 
 def _dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
