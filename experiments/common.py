@@ -25,9 +25,9 @@ def cell(result: mp.Result, name: str) -> str:
     if found is None or found.value is None:
         return "–"
     digits = 3 if name.startswith("predicts") else 2
-    interval = "" if found.low is None else f" [{found.low:.{digits}f}, {found.high:.{digits}f}]"
+    interval = "" if found.low is None else f" [{found.low:z.{digits}f}, {found.high:z.{digits}f}]"
     verdict = f" {found.verdict.replace('_', ' ')}" if found.verdict else ""
-    return f"{found.value:.{digits}f}{interval}{verdict}"
+    return f"{found.value:z.{digits}f}{interval}{verdict}"
 
 
 def print_table(results: dict[str, mp.Result], rows: dict[str, str]) -> None:

@@ -94,7 +94,7 @@ def _specificity(findings: Findings) -> str:
 
 
 def _signed(estimate: Estimate) -> str:
-    numbers = [f"{round(x, 2) + 0.0:.2f}" for x in (estimate.value, estimate.low, estimate.high) if x is not None]
+    numbers = [f"{x:z.2f}" for x in (estimate.value, estimate.low, estimate.high) if x is not None]
     return "{} [{}, {}]".format(*numbers) if len(numbers) == 3 else next(iter(numbers), "an unknown amount")
 
 

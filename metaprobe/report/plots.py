@@ -235,7 +235,7 @@ def _draw_heatmap(heatmap: Heatmap, ax: Axes) -> None:
         # A missing cell is marked even in a large map, where it would pass for the scale's white centre.
         if math.isnan(value) or numbered:
             color = "white" if offsets[row, column] > 0.6 * reach else "black"
-            text = MISSING if math.isnan(value) else f"{value:.2f}"
+            text = MISSING if math.isnan(value) else f"{value:z.2f}"
             ax.text(column, row, text, ha="center", va="center", color=color, fontsize="small", in_layout=False)
 
 
