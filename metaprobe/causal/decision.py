@@ -134,6 +134,11 @@ def _outcome(
         return "not_mediated", None
     if excess_low > 0 and not beaten:
         return "controls_not_beaten", f"The swap does not beat every control. {specific.reason or ''}".strip()
+    if full_low <= 0:
+        return "unclear_share", (
+            "The whole state here is not shown to move the behaviour, so no share of it can be measured. Give more "
+            "items, or try another position with --at."
+        )
     needed = items_needed(findings["swap.excess"], abs(excess))
     return "unclear_share", (
         f"The share may be above or below {SMALLEST_SHARE:.0%}. About {needed:,} held-out items would settle it if the "

@@ -23,7 +23,8 @@ Findings = Mapping[str, Estimate]
 def sentences(test: UseTest, answers: Answers) -> list[str]:
     """One for `used_by_model`, with the counts of these answers, and one for `beats_random`."""
     findings, counts = test.findings, {"right": 0, "wrong": 0, "refused": 0} | answers.counts
-    replies = f"Of {len(answers):,} replies, {listed([f'{n:,} were {status}' for status, n in counts.items()])}."
+    counted = [f"{n:,} {'was' if n == 1 else 'were'} {status}" for status, n in counts.items()]
+    replies = f"Of {len(answers):,} replies, {listed(counted)}."
     if test.interchange is None:
         return [
             f"Whether the model uses an error signal could not be tested. {findings['used_by_model'].reason} {replies}",

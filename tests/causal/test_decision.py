@@ -58,3 +58,10 @@ def test_with_no_predicted_sign_the_gap_gives_it():
     assert up["used_by_model"] == down["used_by_model"] and up["mediated_share"].value == pytest.approx(0.5)
     assert (up["swap.gap"].value, down["swap.gap"].value) == (2, -2)
     assert decided(sign=0, turn=-1, direction=-1.0).outcome == "not_mediated"
+
+
+def test_no_number_of_items_is_promised_where_the_whole_state_may_move_nothing():
+    unclear_whole = decided(gap=(0.14, 0.1), full=0.02, direction=0.0).findings
+    unclear_part = decided(direction=0.3, noise=1.0).findings
+    assert "no share of it can be measured" in unclear_whole["used_by_model"].reason
+    assert "held-out items would settle it" in unclear_part["used_by_model"].reason
