@@ -29,7 +29,16 @@ PLANS = {
     "1.7B-hedging": (LARGE, "hedging", 400),
     "OLMo-refusal": (OLMO, "refusal", 400),
     "OLMo-hedging": (OLMO, "hedging", 400),
+    "OLMo-popqa": (OLMO, "refusal", 600),
 }
+
+
+def bare_popqa(data: Path, runs: Path) -> Path:
+    """PopQA as a file of questions and answers alone, so that no subject or topic is given."""
+    runs.mkdir(parents=True, exist_ok=True)
+    rows = pd.read_json(data / "popqa/popqa.json")[["question", "possible_answers"]]
+    rows.to_csv(runs / "popqa.csv", header=["question", "answers"], index=False)
+    return runs / "popqa.csv"
 
 
 def decide_use(
@@ -80,13 +89,15 @@ def print_use(results: dict[str, mp.Result]) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=Path, default="runs", help="Runs are saved here, and finished ones reused.")
+    parser.add_argument("--data", type=Path, default="benchmarks", help="The folder that holds popqa/popqa.json.")
     parser.add_argument("plans", nargs="*", help=f"Some of: {', '.join(PLANS)}. By default, all.")
     flags = parser.parse_args()
     results = {}
     for name in flags.plans or PLANS:
         model, behavior, limit = PLANS[name]
         if not finished(flags.runs / name):
-            decide_use(mp.load(model), default_data(behavior), behavior, limit)[1].save(flags.runs / name)
+            data = bare_popqa(flags.data, flags.runs) if name.endswith("popqa") else default_data(behavior)
+            decide_use(mp.load(model), data, behavior, limit)[1].save(flags.runs / name)
         results[name] = mp.load_result(flags.runs / name)
         results[name].print()
     print_use(results)

@@ -1,7 +1,7 @@
 """Many L2 logistic regressions on one matrix, solved together.
 
-Each column has its own training rows, scaling, penalty and stopping point, and is untouched by the others. The
-matrix is shared, so a whole layer's folds and penalties cost a few dozen matrix products.
+Each column has its own training rows, scaling, penalty and stopping point, and the others touch it only by
+rounding. The matrix is shared, so a whole layer's folds and penalties cost a few dozen matrix products.
 """
 
 from functools import partial

@@ -48,7 +48,7 @@ def test_a_paired_auroc_uses_each_runs_own_labels_on_the_shared_items():
 def test_a_real_run_against_itself_and_against_a_changed_copy():
     example = mp.load_example()
     items = example.items.copy()
-    items.loc[items.arm == f"steer@+{example.provenance['primary_dose']}", "log_odds"] += 1
+    items.loc[items.arm == f"steer@{example.provenance['primary_dose']:+g}", "log_odds"] += 1
     hedging = replace(example, provenance=example.provenance | {"behavior": "hedging"})
     moved = example.findings | {"swing": replace(example["swing"], value=example["swing"].value + 1)}
     result = mp.compare(example, replace(example, items=items, findings=moved), hedging, replace(example, items=items))

@@ -91,7 +91,9 @@ def test_scrambling_the_test_labels_changes_no_decision(max_error):
     again = mp.answer(planted.model, flipped, behavior=None)
     assert (again.test.wrong != answers.test.wrong).all()
     other = mp.fit_monitor(planted.model, again, max_error=max_error)
-    assert other.generate(flipped) == monitor.generate(planted.task.items)
+    scrambled, original = other.generate(flipped), monitor.generate(planted.task.items)
+    # Fits that are solved together share their rounding.
+    assert scrambled == [replace(reply, score=pytest.approx(reply.score, abs=1e-6)) for reply in original]
     assert other.certificate == monitor.certificate
 
 

@@ -23,9 +23,9 @@ def test_the_three_verdicts(scale, smallest, low, high, verdict):
     assert bool(found.reason) == (verdict == "inconclusive")
 
 
-@pytest.mark.parametrize(("value", "needed"), [(0.03, "400"), (-0.01, "400"), (0.01, "3,600")])
+@pytest.mark.parametrize(("value", "needed"), [(0.03, "820"), (-0.01, "820"), (0.01, "7,400")])
 def test_inconclusive_says_how_many_items_would_settle_it(value, needed):
-    """Four times the items halve a margin of 0.06."""
+    """Four times the items halve a margin of 0.06, and 80% power takes (2.80 / 1.96)² times as many again."""
     assert f"About {needed} items" in decide(Estimate(value, value - 0.06, value + 0.06, 100), "auroc").reason
 
 
