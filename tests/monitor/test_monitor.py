@@ -2,7 +2,7 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pandas as pd
@@ -93,7 +93,8 @@ def test_scrambling_the_test_labels_changes_no_decision(max_error):
     other = mp.fit_monitor(planted.model, again, max_error=max_error)
     scrambled, original = other.generate(flipped), monitor.generate(planted.task.items)
     # Fits that are solved together share their rounding.
-    assert scrambled == [replace(reply, score=pytest.approx(reply.score, abs=1e-6)) for reply in original]
+    near = partial(pytest.approx, abs=1e-6)
+    assert scrambled == [replace(r, score=near(r.score), token_scores=near(r.token_scores)) for r in original]
     assert other.certificate == monitor.certificate
 
 

@@ -91,7 +91,7 @@ def test_text_stays_text_and_the_page_fetches_nothing():
     assert image["alt"] == SHOWN
     assert svg_texts(base64.b64decode(image["src"].partition(",")[2])).count(SHOWN) == 2
 
-    terminal = printed(replace(result, findings={"a": findings[ODD]}, headline=["a"]))
+    terminal = printed(replace(result, findings={"a": Estimate(None, reason=f"{ODD}!")}, headline=["a"]))
     assert terminal.count(SHOWN) == 4 and "\x1b" not in terminal + printed(result)
 
 
