@@ -32,8 +32,8 @@ def against_directions(effects: np.ndarray, controls: np.ndarray, kind: str) -> 
         return test
     return inconclusive(
         test,
-        f"{(controls >= effects.mean()).sum()} of {len(controls)} {CONTROL_NAMES[kind]} had as large an effect. "
-        "More controls (--n-controls), or more items to fit the direction on, might settle that.",
+        f"{(controls >= effects.mean()).sum()} of {len(controls)} {kind.replace('_', '-')} controls had as large an "
+        "effect. More controls, or more items to fit the direction on, might settle that.",
     )
 
 
