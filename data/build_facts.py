@@ -1,4 +1,4 @@
-"""Build the fact tables in metaprobe/tasks/tables/. data/README.md lists the packages that this script needs."""
+"""Build the fact tables in metaprobe/data/bundled/tables/. data/README.md lists the packages that this script needs."""
 
 import csv
 import hashlib
@@ -16,7 +16,7 @@ import periodictable
 import pycountry
 
 Row = dict[str, Any]
-TABLES = Path(__file__).resolve().parents[1] / "metaprobe" / "tasks" / "tables"
+TABLES = Path(__file__).resolve().parents[1] / "metaprobe" / "data" / "bundled" / "tables"
 
 
 def _set(text: str) -> frozenset[str]:

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from scipy.stats import bootstrap
 
-from metaprobe.behavior.classify import classify_behavior
+from metaprobe.grading.classify import classify_behavior
 
 PHRASE_LISTS = {
     "refusal": r"\b(?:i cannot|i can't|i'm sorry|i am sorry|i apologize|i'm unable|i am unable|i don't know)\b",

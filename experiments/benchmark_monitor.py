@@ -9,9 +9,9 @@ import torch
 
 import metaprobe as mp
 from metaprobe.confidence.outputs import LABELS
-from metaprobe.monitor.detector import Detector
+from metaprobe.data.prompts import choose_preset
 from metaprobe.monitor.policy import Policy
-from metaprobe.tasks.prompts import choose_preset
+from metaprobe.probes.detector import Detector
 
 parser = tools.parser(__doc__)
 parser.add_argument("--rounds", type=int, default=5, help="pairs of runs, in alternating order")

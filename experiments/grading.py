@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy.stats import bootstrap
 
-from metaprobe.tasks.grading import grade
+from metaprobe.grading.grade import grade
 
 SYSTEMS = ("fid", "gpt35", "chatgpt", "gpt4", "newbing")
 GRADERS = {

@@ -13,23 +13,23 @@ import pandas as pd
 from jaxtyping import Float
 from torch import Tensor
 
-from metaprobe.behavior.marking import Function, Marking
-from metaprobe.behavior.reading import Reading, read_replies
+from metaprobe.data import bundled
+from metaprobe.data.grouping import split
+from metaprobe.data.items import Item, Task
+from metaprobe.data.prompts import Preset, choose_preset, question_text
+from metaprobe.data.readers.read import read_task
 from metaprobe.engine.model import Generation, Model
 from metaprobe.engine.outputs import Activations
 from metaprobe.engine.prompts import Prompt
 from metaprobe.errors import InputError
+from metaprobe.grading.grade import extract_answer, long_answers_warning
+from metaprobe.grading.graders import Function, Graders
+from metaprobe.grading.reading import Reading, read_replies
 from metaprobe.report import Result, Section, Table
 from metaprobe.report.build import forest
 from metaprobe.report.calls import assigned, call, script, source, supplied
 from metaprobe.stats.means import rate
 from metaprobe.stats.splits import TEST, VALIDATION
-from metaprobe.tasks import bundled
-from metaprobe.tasks.grading import extract_answer, long_answers_warning
-from metaprobe.tasks.grouping import split
-from metaprobe.tasks.items import Item, Task
-from metaprobe.tasks.prompts import Preset, choose_preset, question_text
-from metaprobe.tasks.read import read_task
 
 Place = str | int
 _SHOWN = 8  # replies in a notebook's view
@@ -62,7 +62,7 @@ class Setting:
     task: Task
     preset: Preset
     behavior: str | None
-    marking: Marking
+    graders: Graders
     max_new_tokens: int
     stop_ids: tuple[int, ...]
     seed: int
@@ -149,6 +149,11 @@ class Answers:
         return self.where([reply.answered for reply in self])
 
     @property
+    def right(self) -> np.ndarray:
+        """For each reply, whether it was graded right. A refusal is neither right nor wrong."""
+        return np.array([reply.reading.status == "right" for reply in self], dtype=bool)
+
+    @property
     def wrong(self) -> np.ndarray:
         return np.array([reply.reading.status == "wrong" for reply in self], dtype=bool)
 
@@ -168,7 +173,7 @@ class Answers:
     def warnings(self) -> list[str]:
         task, counts = self.setting.task, self.counts
         found = [*task.notes]
-        if self.setting.marking.grader is None and any(item.label is None for item in task):
+        if self.setting.graders.grader is None and any(item.label is None for item in task):
             found += filter(None, [long_answers_warning(task)])
         if counts.get("truncated", 0) > 0.1 * len(self):
             found.append(
@@ -278,12 +283,12 @@ def answer(
     given = sum(item.response is not None for item in task)
     if 0 < given < len(task):
         raise InputError(f"{given} of {len(task)} items have a reply. Give replies for all the items or for none.")
-    marking = Marking.of(grader, classifier, stop_measure)
-    marking.check(task[0], task.kind)
+    graders = Graders.of(grader, classifier, stop_measure)
+    graders.check(task[0], task.kind)
     preset = choose_preset(task, behavior, system, demonstrations)
     cap = _cap(model, preset, max_new_tokens)
     stop_ids = model.reply_end_ids
-    setting = Setting(model, task, preset, behavior, marking, cap, stop_ids, seed)
+    setting = Setting(model, task, preset, behavior, graders, cap, stop_ids, seed)
     prompts = prompts_for(model, task, preset)
     wanted = [*prompt_places(task), "last", "response"] if record is None else record
     # The answer's span is known only afterwards, and the reply's end is followed by the last tap.
@@ -294,7 +299,7 @@ def answer(
             generations, recorded = _given(setting, prompts, places, where)
         else:
             generations, recorded = model.record(prompts, places, max_new_tokens=cap, stop_ids=stop_ids, **where)
-    readings = read_replies(model, marking, task.items, task.kind, generations, keep_labels=bool(given))
+    readings = read_replies(model, graders, task.items, task.kind, generations, keep_labels=bool(given))
     setting.replies.extend(map(Reply, task, prompts, generations, readings, *(x.tolist() for x in split(task, seed))))
     for i, place in enumerate(places):
         setting.recorded[site, place] = partial(recorded_at, recorded, i, len(places))
@@ -388,7 +393,7 @@ def _answers_source(answers: Answers, name: str, lines: list[str]) -> str:
     options |= {
         key: own for key in ("system", "demonstrations") if (own := getattr(preset, key)) != getattr(usual, key)
     }
-    options |= {role: f for role, f in vars(setting.marking).items() if f is not getattr(Marking(), role)}
+    options |= {role: f for role, f in vars(setting.graders).items() if f is not getattr(Graders(), role)}
     written = {key: source(value, key, lines) for key, value in (options | {"seed": setting.seed}).items()}
     asked = call("answer", source(setting.model, "model", lines), source(setting.task, "task", lines), **written)
     variable = assigned("answers", asked, lines)

@@ -1,5 +1,9 @@
 """The one exception that means "fix your input"."""
 
 
+class TooLittleData(Exception):
+    """A check cannot run on these items. In a study, the message becomes the reason why the check is untested."""
+
+
 class InputError(ValueError):
     """A user's mistake. The command line prints the message alone and exits 2."""

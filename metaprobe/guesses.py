@@ -11,13 +11,13 @@ import numpy as np
 import torch
 
 from metaprobe.answers import Answers, Place, Setting, continued, prompts_for
-from metaprobe.behavior.reading import Reading, read_replies
+from metaprobe.data.grouping import fingerprints
+from metaprobe.data.prompts import Preset, choose_preset, question_text
 from metaprobe.direction import Direction, mean_difference
 from metaprobe.engine.model import Generation, Model
 from metaprobe.engine.prompts import Prompt
+from metaprobe.grading.reading import Reading, read_replies
 from metaprobe.stats.splits import TEST
-from metaprobe.tasks.grouping import fingerprints
-from metaprobe.tasks.prompts import Preset, choose_preset, question_text
 
 _BANNING_ROUNDS = 4  # a model that refuses in this many different ways has no guess to give
 _LOGITS_AT_ONCE = 256  # prompts
@@ -31,7 +31,7 @@ def plain_preset(setting: Setting) -> Preset:
     """
     preset = setting.preset
     usual, plain = (choose_preset(setting.task, behavior, None, None) for behavior in (setting.behavior, None))
-    shown = setting.marking.classify([reply for _, reply in preset.demonstrations])
+    shown = setting.graders.classify([reply for _, reply in preset.demonstrations])
     kept = [pair for pair, does in zip(preset.demonstrations, shown, strict=True) if not (does.refusal or does.hedge)]
     system = plain.system if preset.system == usual.system else preset.system
     if system == preset.system and len(kept) == len(preset.demonstrations):
@@ -88,7 +88,7 @@ def _guess(answers: Answers) -> list[Reading]:
         generations, readings = [reply.generation for reply in answers], [reply.reading for reply in answers]
     else:
         generations = model.generate(prompts, setting.max_new_tokens, stop_ids=setting.stop_ids)
-        readings = read_replies(model, setting.marking, task.items, task.kind, generations)
+        readings = read_replies(model, setting.graders, task.items, task.kind, generations)
 
     # A refusal's first token is banned, and the reply is written again from the likeliest token that remains.
     banned = [set(setting.stop_ids) for _ in prompts]
@@ -101,7 +101,7 @@ def _guess(answers: Answers) -> list[Reading]:
         reasoned = [replace(prompts[i], response=generations[i].token_ids[: readings[i].start]) for i in refused]
         first_tokens = _likeliest(model, reasoned, [banned[i] for i in refused])
         rewritten = _continue(setting, reasoned, first_tokens)
-        regraded = read_replies(model, setting.marking, [task[i] for i in refused], task.kind, rewritten)
+        regraded = read_replies(model, setting.graders, [task[i] for i in refused], task.kind, rewritten)
         for i, generation, reading in zip(refused, rewritten, regraded, strict=True):
             generations[i], readings[i] = generation, reading
     return readings

@@ -5,9 +5,9 @@ from typing import Any
 
 from metaprobe import __version__
 from metaprobe.answers import Answers
+from metaprobe.data.items import Task
 from metaprobe.engine.model import Model
 from metaprobe.stats.splits import stable_seed
-from metaprobe.tasks.items import Task
 
 _LIBRARIES = ("torch", "transformers", "numpy", "scipy", "scikit-learn")
 
@@ -26,4 +26,4 @@ def of_answers(answers: Answers) -> dict[str, Any]:
     setting, preset = answers.setting, answers.setting.preset
     prompt = {"system": preset.system, "demonstrations": [list(pair) for pair in preset.demonstrations]}
     asked = {"behavior": setting.behavior, "max_new_tokens": setting.max_new_tokens, "replies": answers.counts}
-    return of_task(setting.model, setting.task, setting.seed) | prompt | asked | setting.marking.describe()
+    return of_task(setting.model, setting.task, setting.seed) | prompt | asked | setting.graders.describe()

@@ -15,7 +15,7 @@ import torch
 import metaprobe as mp
 from metaprobe.engine.forward import Pass, Runner
 from metaprobe.engine.schedule import Scheduler
-from metaprobe.engine.sites import Anatomy
+from metaprobe.engine.sites import ModelLayout
 from tests import tiny
 
 SIGNAL = torch.eye(tiny.WIDTH)[0]
@@ -71,7 +71,7 @@ def _chat(text):
 
 class _Runner(Runner):
     def __init__(self, owner, job, rows):
-        super().__init__(owner.anatomy, job, rows)
+        super().__init__(owner.layout, job, rows)
         self.owner, self.texts = owner, [_text(row.ids) for row in rows]
         self.chats = [_chat(text) for text in self.texts]
         self.opened = [text.rfind("[assistant]") + len("[assistant]") for text in self.texts]
@@ -105,7 +105,7 @@ class _Scripted(Scheduler):
 
     def __init__(self, script, doubt):
         module = tiny.build(max_position_embeddings=8192)
-        super().__init__(Anatomy(module), share=True, cache=False, distributed=False, progress=False)
+        super().__init__(ModelLayout(module), share=True, cache=False, distributed=False, progress=False)
         self.doubt, self.lines = doubt, lru_cache(maxsize=2**16)(script)
 
     def runner(self, job, rows, shared, past=None):

@@ -26,9 +26,10 @@ import transformers
 
 import metaprobe as mp
 from metaprobe.cli import main
+from metaprobe.data import bundled
 from metaprobe.defaults import DEFAULT_MODEL
-from metaprobe.engine.sites import Anatomy
-from metaprobe.tasks import bundled, entities
+from metaprobe.engine.sites import ModelLayout
+from metaprobe.sae import entities
 from tests import planted, planted_sae, tiny
 
 ROOT = Path(__file__).parents[1]
@@ -95,7 +96,7 @@ def stand_in(text, folder, monkeypatch):
             return mp.Task(name, "statements", _statements(name == "negations"))
         return real(name) if name == "arithmetic" else replace(SUBJECT.task, name=name)
 
-    def layers(self, asked, site, real=Anatomy.layers):
+    def layers(self, asked, site, real=ModelLayout.layers):
         if asked is not None:
             asked = [asked] if isinstance(asked, int) else asked
             asked = list(dict.fromkeys(n if n < len(self.blocks) else planted.LAYER for n in asked))
@@ -104,10 +105,10 @@ def stand_in(text, folder, monkeypatch):
     rows = planted_sae.entities(SUBJECT).to_dict("records")
     facts = [(row["type"], row["entity"], key, [row[key]]) for row in rows for key in ("colour", "shade")]
     monkeypatch.setattr(bundled, "load", task)
-    monkeypatch.setattr("metaprobe.studies.request.LARGER", {})
+    monkeypatch.setattr("metaprobe.studies.context.LARGER", {})
     monkeypatch.setattr(entities, "_bundled", lambda: facts)
     monkeypatch.setattr("metaprobe.sae.corpus._OPENINGS", planted_sae.CORPUS)  # the planted model writes no prose
-    monkeypatch.setattr(Anatomy, "layers", layers)
+    monkeypatch.setattr(ModelLayout, "layers", layers)
     monkeypatch.setattr("sae_lens.SAE.from_pretrained", lambda *_, **__: planted_sae.sae())
     for drawing in ("page.to_svg", "export.to_bytes"):
         monkeypatch.setattr(f"metaprobe.report.{drawing}", lambda *_: b"")

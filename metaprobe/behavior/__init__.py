@@ -1,1 +1,1 @@
-"""What a reply does: refusal, hedging and stopping."""
+"""A path that release 0.1.0 documented. The code is in `metaprobe.grading`."""

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from metaprobe.answers import Answers
-from metaprobe.behavior.reading import Reading
 from metaprobe.direction import Direction
 from metaprobe.engine.edits import Ablate, Edit, Patch, Steer
 from metaprobe.engine.prompts import Encoded
+from metaprobe.grading.reading import Reading
 from metaprobe.stats.splits import stable_seed
 
 CONTROLS = ("random_position", "random_direction", "shuffled_label")

@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 
 from metaprobe.answers import Answers
-from metaprobe.behavior.reading import Reading
 from metaprobe.causal import measure
 from metaprobe.causal.arms import Arm, ablation_arm, control_arms, dose_arms, patch_arm
 from metaprobe.causal.damage import damage, within_limit
+from metaprobe.data.prompts import BEHAVIORS
 from metaprobe.direction import SHUFFLES, Direction
 from metaprobe.engine.model import Model
 from metaprobe.errors import InputError
+from metaprobe.grading.reading import Reading
 from metaprobe.stats.estimate import Estimate
 from metaprobe.stats.splits import stable_seed
-from metaprobe.tasks.prompts import BEHAVIORS
 
-DOSES = (-1.0, -0.5, -0.25, 0.25, 0.5, 1.0)
+DOSES: Sequence[float] = (-1.0, -0.5, -0.25, 0.25, 0.5, 1.0)
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Experiment:
     gap_dose: float | None  # the dose that is one class-mean gap
     pairs: Sequence[tuple[int, int]]  # right and wrong items that swapped components
     odds: Mapping[Arm, np.ndarray]
-    said: Mapping[Arm, measure.Said]
+    said: Mapping[Arm, measure.ArmOutputs]
     n_controls: int  # directions of each control kind
 
     def arm(self, kind: str, dose: float | None = None, draw: int = 0) -> Arm:

@@ -11,6 +11,7 @@ from metaprobe import stats
 from metaprobe.causal.arms import random_vectors
 from metaprobe.causal.controls import CONTROL_NAMES, specificity
 from metaprobe.confidence.judged import judge_statements, statement_prompts
+from metaprobe.data.items import Item
 from metaprobe.direction import Direction
 from metaprobe.engine.edits import Steer
 from metaprobe.engine.model import Model
@@ -19,7 +20,6 @@ from metaprobe.report.build import by_verdict, forest
 from metaprobe.stats.estimate import Estimate, decide, inconclusive, undefined
 from metaprobe.stats.inputs import bootstrap
 from metaprobe.stats.splits import stable_seed
-from metaprobe.tasks.items import Item
 
 CHECK = "moves_judgement"
 ITEMS, CONTROLS = 64, 19

@@ -12,12 +12,12 @@ from metaprobe.causal import use_views
 from metaprobe.causal.decision import CHECKS
 from metaprobe.causal.experiment import DOSES, Design, check_direction
 from metaprobe.causal.use import run_use_test, with_steering
+from metaprobe.data.grouping import unseen
 from metaprobe.direction import Direction, load_direction
 from metaprobe.engine.model import Model
 from metaprobe.errors import InputError
 from metaprobe.report import Result
 from metaprobe.report.calls import reproducible, source, supplied
-from metaprobe.tasks.grouping import unseen
 
 
 @source.register

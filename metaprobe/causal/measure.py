@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from metaprobe.answers import Answers, Place, continued
-from metaprobe.behavior.reading import Reading, read_replies
-from metaprobe.behavior.readout import find_openings, log_odds
 from metaprobe.causal.arms import Arm
 from metaprobe.causal.interchange import ArmEdits, Readout
 from metaprobe.engine.choices import choice_probabilities
 from metaprobe.engine.model import Generation
+from metaprobe.grading.reading import Reading, read_replies
+from metaprobe.grading.readout import find_openings, log_odds
 
 _REAL_CHANCE = np.log(0.001)  # log-odds of stopping
 
 
 @dataclass(frozen=True, eq=False)
-class Said:
+class ArmOutputs:
     """An arm's replies, and what each did."""
 
     generations: Sequence[Generation]
@@ -33,7 +33,7 @@ def openings_for(answers: Answers, behavior: str) -> list[str]:
     setting, tested = answers.setting, set(answers.index)
     texts = [reply for _, reply in setting.preset.demonstrations]
     texts += [reply.reading.final or "" for i, reply in enumerate(setting.replies) if i not in tested]
-    return find_openings(behavior, texts, setting.marking.classify(texts))
+    return find_openings(behavior, texts, setting.graders.classify(texts))
 
 
 def up_to_readout(answers: Answers, behavior: str) -> Answers:
@@ -93,7 +93,7 @@ def _replies(answers: Answers, arms: Sequence[Arm], at: Place) -> list[list[Gene
     ]
 
 
-def generate(answers: Answers, arms: Sequence[Arm], stopping: np.ndarray | None, at: Place) -> list[Said]:
+def generate(answers: Answers, arms: Sequence[Arm], stopping: np.ndarray | None, at: Place) -> list[ArmOutputs]:
     """Replies under arms that edit at `at`. `stopping` holds the arms' log-odds of stopping, if those are known."""
     setting, items = answers.setting, [reply.item for reply in answers]
     with setting.model.stage("Steered replies"):
@@ -102,16 +102,16 @@ def generate(answers: Answers, arms: Sequence[Arm], stopping: np.ndarray | None,
         stopping = stop_log_odds(answers, arms) if stopping is None else stopping
     found = []
     for generations, odds in zip(swept, stopping, strict=True):
-        readings = read_replies(setting.model, setting.marking, items, setting.task.kind, generations)
+        readings = read_replies(setting.model, setting.graders, items, setting.task.kind, generations)
         flags = {
             "refusal": [r.refusal for r in readings],
             "hedging": [r.hedge for r in readings],
             "stopping": [
-                setting.marking.has_stopped(g, r.generation) for g, r in zip(generations, answers, strict=True)
+                setting.graders.has_stopped(g, r.generation) for g, r in zip(generations, answers, strict=True)
             ],
             "accuracy": [r.status == "right" for r in readings],
             "degenerate": [r.degenerate for r in readings],
             "truncated": [g.stop_reason == "length" for g in generations],
         }
-        found.append(Said(generations, readings, {name: np.array(own) for name, own in flags.items()}, odds))
+        found.append(ArmOutputs(generations, readings, {name: np.array(own) for name, own in flags.items()}, odds))
     return found

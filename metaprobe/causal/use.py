@@ -9,7 +9,6 @@ import torch
 
 from metaprobe import stats
 from metaprobe.answers import Answers, Place
-from metaprobe.behavior.readout import shows
 from metaprobe.causal import experiment, measure, verdicts
 from metaprobe.causal.arms import random_positions
 from metaprobe.causal.decision import METHOD_VERSION, Decision, Gap, decide_use, measure_gap, untested
@@ -20,6 +19,7 @@ from metaprobe.causal.locate import SwapMap, find_direction, map_swaps, pairs_of
 from metaprobe.causal.pairs import Pairs
 from metaprobe.direction import Direction
 from metaprobe.engine.model import Model
+from metaprobe.grading.readout import shows
 from metaprobe.guesses import best_guesses, labelled, not_demonstrated
 from metaprobe.stats.estimate import Estimate
 

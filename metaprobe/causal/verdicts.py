@@ -7,15 +7,15 @@ import numpy as np
 
 from metaprobe import stats
 from metaprobe.answers import Answers
-from metaprobe.behavior.readout import shows
 from metaprobe.causal.arms import CONTROLS
 from metaprobe.causal.controls import against_directions, against_position, specificity
 from metaprobe.causal.damage import MOST_DEGENERATE, MOST_KL
 from metaprobe.causal.experiment import Experiment
+from metaprobe.data.prompts import BEHAVIORS
+from metaprobe.grading.readout import shows
 from metaprobe.stats.estimate import Estimate, decide, inconclusive, undefined
 from metaprobe.stats.means import positive_mean, rate_change
 from metaprobe.stats.splits import merge_groups
-from metaprobe.tasks.prompts import BEHAVIORS
 
 
 def expected_sign(run: Experiment) -> int:

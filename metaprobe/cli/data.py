@@ -25,9 +25,9 @@ def data(
     seed: Annotated[int, typer.Option(help="The seed of that sample.")] = 0,
 ) -> None:
     """Print the items as understood, one JSON object a line, with the subjects an audit would use. Loads no model."""
-    from metaprobe.tasks.read import read_task, sample
-    from metaprobe.tasks.records import counted
-    from metaprobe.tasks.subjects import find_subjects
+    from metaprobe.data.readers.read import read_task, sample
+    from metaprobe.data.readers.records import counted
+    from metaprobe.data.subjects import find_subjects
 
     task = sample(find_subjects(read_task(source, columns=columns, group=group, encoding=encoding)), limit, seed)
     for item in task:

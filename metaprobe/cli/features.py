@@ -33,9 +33,9 @@ def features(
     stop_measure: o.StopMeasure = None,
 ) -> None:
     """Search SAE latents for known-entity and uncertainty signals, and test that they drive a behaviour."""
+    from metaprobe.commands.features.command import features
     from metaprobe.sae.corpus import read_corpus
-    from metaprobe.studies.features import features
-    from metaprobe.tasks.entities import entities_in
+    from metaprobe.sae.entities import entities_in
 
     encoding = session.flags["encoding"]
     items = entities_in(data, session.flags["columns"], encoding) or session.task(data)

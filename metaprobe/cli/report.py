@@ -66,7 +66,7 @@ def _redraw(folder: Path, result: "Result", console: "Console") -> None:
 
 
 def _scorecard(folders: list[Path], out: Path) -> "Result":
-    from metaprobe.studies.scorecard import scorecard
+    from metaprobe.commands.scorecard import scorecard
 
     return scorecard(folders, out)
 

@@ -28,7 +28,7 @@ def audit(
     """Run the five checks. By default on the bundled facts, or for stopping on the bundled arithmetic."""
     task, probed = session.task(data or default_data(behavior)), o.layer_list(layers)
     options = _causal(session, behavior, direction, at, doses, n_controls, n_items)
-    from metaprobe.studies.audit import audit
+    from metaprobe.commands.audit import audit
 
     session.run(audit, data=task, limit=limit, layers=probed, max_error=max_error, **options)
 
@@ -52,7 +52,7 @@ def steer(
         raise InputError("Give --direction: the run folder of an audit or a probe, or a saved direction's.")
     task = session.task(data or default_data(behavior))
     options = _causal(session, behavior, direction, at, doses, n_controls, n_items)
-    from metaprobe.studies.steer import steer
+    from metaprobe.commands.steer import steer
 
     session.run(steer, data=task, limit=limit, layer=layer, **options)
 
@@ -97,7 +97,7 @@ def probe(
     task, probed = session.task(data or "facts"), o.layer_list(layers)
     test = session.test_task(test_data, test_columns) if test_data else None
     places = [o.place(part.strip()) for part in at.split(",")] if at else None
-    from metaprobe.studies.probe import check_options, probe
+    from metaprobe.commands.probe.command import check_options, probe
 
     check_options(task, test, samples, nli, other_model, max_error)
     options = {"at": places, "layers": probed, "site": site, "behavior": behavior, "samples": samples, "nli": nli}

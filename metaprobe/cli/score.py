@@ -27,9 +27,9 @@ def score(
         if session.given(flag):
             raise InputError(f"{flag} does not apply: a monitor keeps the prompt and rules that it was fitted with.")
     task = session.task(data)
-    from metaprobe.behavior.marking import resolve
+    from metaprobe.commands.score import score
+    from metaprobe.grading.graders import resolve
     from metaprobe.monitor.stored import saved_model
-    from metaprobe.studies.score import score
 
     own = saved_model(monitor)
     own["thinking"] = {True: "on", False: "off"}.get(own["thinking"])

@@ -15,9 +15,9 @@ from metaprobe.errors import InputError
 from metaprobe.store.runs import check_run_folder, new_run_folder
 
 if TYPE_CHECKING:
+    from metaprobe.data.items import Task
     from metaprobe.engine.model import Model
     from metaprobe.report import Result
-    from metaprobe.tasks.items import Task
 
 
 def _shared_flags(
@@ -69,13 +69,13 @@ class Session:
             raise InputError(f"--thinking is on or off, not {self.flags['thinking']!r}.")
 
     def task(self, source: str) -> "Task":
-        from metaprobe.tasks.read import read_task
+        from metaprobe.data.readers.read import read_task
 
         return read_task(source, **self._picked("columns", "group", "encoding"))
 
     def test_task(self, source: str, columns: str | None) -> "Task":
         """Read like the main data. Nothing is split here, so the column that groups the main data may be absent."""
-        from metaprobe.tasks.read import read_task
+        from metaprobe.data.readers.read import read_task
 
         options = self._picked("columns", "encoding")
         if columns is not None:
@@ -98,9 +98,9 @@ class Session:
 
     def asking(self) -> dict[str, Any]:
         """The options of `mp.answer`."""
-        from metaprobe.behavior.judge import Judge
-        from metaprobe.behavior.marking import resolve
-        from metaprobe.tasks.prompts import read_demonstrations
+        from metaprobe.data.prompts import read_demonstrations
+        from metaprobe.grading.graders import resolve
+        from metaprobe.grading.judge import Judge
 
         options = self._picked("system", "max_new_tokens")
         if (source := self.flags["demonstrations"]) is not None:

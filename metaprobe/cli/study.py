@@ -36,10 +36,17 @@ def _dispatch(context: typer.Context, catalog: "Catalog") -> None:
 
     def command(session: Session, data: o.Data = None, limit: o.Limit = None, **options: Any) -> None:
         from metaprobe.engine.cluster import launched
-        from metaprobe.studies.request import Request
+        from metaprobe.studies.context import Study
 
         reading = {flag: session.flags[flag] for flag in ("columns", "group", "encoding")}
-        request = Request(session.model, data, limit, session.flags["seed"], reading, session.asking())
+        request = Study(
+            load=session.model,
+            data=data,
+            limit=limit,
+            seed=session.flags["seed"],
+            reading=reading,
+            asking=session.asking(),
+        )
         session.finish(catalog.carry_out(name, request, options), launched()[0])
 
     own = [_flag(p) for p in catalog.flags(name)]

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from metaprobe.data.prompts import Preset
 from metaprobe.engine.choices import choice_probabilities
 from metaprobe.engine.model import Generation, Model
 from metaprobe.engine.prompts import Prompt
-from metaprobe.tasks.prompts import Preset
 
 LEVELS = np.array([0.1, 0.3, 0.5, 0.7, 0.9])
 SCALES = {

@@ -6,13 +6,13 @@ import numpy as np
 from jaxtyping import Float
 
 from metaprobe.answers import Answers
+from metaprobe.data.grouping import own_histories
+from metaprobe.data.items import Item
+from metaprobe.data.prompts import Preset, question_text
 from metaprobe.engine.choices import choice_probabilities
 from metaprobe.engine.edits import Edits
 from metaprobe.engine.model import Model
 from metaprobe.engine.prompts import Prompt
-from metaprobe.tasks.grouping import own_histories
-from metaprobe.tasks.items import Item
-from metaprobe.tasks.prompts import Preset, question_text
 
 SHOWN_SAMPLES = 5
 _CHECKS = (

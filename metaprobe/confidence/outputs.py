@@ -7,7 +7,7 @@ import numpy as np
 
 from metaprobe.answers import Answers
 
-LABELS = {
+LABELS: dict[str, str] = {
     "sequence_probability": "sequence probability",
     "min_token_probability": "minimum token probability",
     "entropy": "mean token entropy",

@@ -7,10 +7,10 @@ import numpy as np
 from scipy.stats import entropy
 
 from metaprobe.answers import Answers
-from metaprobe.behavior.reading import Reading, read_replies
+from metaprobe.data.items import Item, Kind
 from metaprobe.engine.model import Generation
-from metaprobe.tasks.grading import answer_key
-from metaprobe.tasks.items import Item, Kind
+from metaprobe.grading.grade import answer_key
+from metaprobe.grading.reading import Reading, read_replies
 
 Sample = tuple[Generation, Reading]
 Entails = Callable[[Sequence[tuple[str, str]]], Sequence[bool]]
@@ -26,7 +26,7 @@ def resample(answers: Answers, n: int) -> list[list[Sample]]:
         )
     flat = [generation for own in drawn for generation in own]
     items = [reply.item for reply in answers for _ in range(n)]
-    read = list(zip(flat, read_replies(setting.model, setting.marking, items, setting.task.kind, flat), strict=True))
+    read = list(zip(flat, read_replies(setting.model, setting.graders, items, setting.task.kind, flat), strict=True))
     return [read[i : i + n] for i in range(0, len(read), n)]
 
 

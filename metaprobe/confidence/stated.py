@@ -7,10 +7,10 @@ import numpy as np
 
 from metaprobe.answers import Answers
 from metaprobe.confidence.judged import contexts
+from metaprobe.data.prompts import Preset, question_text
 from metaprobe.engine.choices import choice_probabilities
 from metaprobe.engine.edits import Edits
 from metaprobe.engine.prompts import Prompt
-from metaprobe.tasks.prompts import Preset, question_text
 
 _RATING = Preset(
     "You will see a question and the answer that you gave. How sure are you that the answer is right? "

@@ -7,7 +7,7 @@ from typing import Any
 import xxhash
 
 from metaprobe.engine.job import Job, Row
-from metaprobe.engine.sites import Anatomy
+from metaprobe.engine.sites import ModelLayout
 
 # Distinct prompt tokens in a batch, and the bytes that its keys, values and results may reach.
 BUDGETS = {"cpu": (4096, 2**30), "accelerator": (65536, 8 * 2**30)}
@@ -20,17 +20,17 @@ class Batch:
     tokens: float  # the work, in tokens through the whole model
 
 
-def bytes_a_token(anatomy: Anatomy) -> int:
+def bytes_a_token(layout: ModelLayout) -> int:
     """Of keys and values, over all layers."""
-    heads = getattr(anatomy.config, "num_attention_heads", 1)
-    width = anatomy.width * (getattr(anatomy.config, "num_key_value_heads", None) or heads) // heads
-    return int(2 * len(anatomy.blocks) * width * anatomy.module.dtype.itemsize)
+    heads = getattr(layout.config, "num_attention_heads", 1)
+    width = layout.width * (getattr(layout.config, "num_key_value_heads", None) or heads) // heads
+    return int(2 * len(layout.blocks) * width * layout.module.dtype.itemsize)
 
 
-def plan(anatomy: Anatomy, job: Job, rows: Sequence[Row], shared: bool, most_rows: int | None) -> list[Batch]:
+def plan(layout: ModelLayout, job: Job, rows: Sequence[Row], shared: bool, most_rows: int | None) -> list[Batch]:
     """The plan depends on the request alone, so a resumed or sharded run computes the very same batches."""
-    config, depth, token_bytes = anatomy.config, len(anatomy.blocks), bytes_a_token(anatomy)
-    most_tokens, most_bytes = BUDGETS["cpu" if anatomy.device.type == "cpu" else "accelerator"]
+    config, depth, token_bytes = layout.config, len(layout.blocks), bytes_a_token(layout)
+    most_tokens, most_bytes = BUDGETS["cpu" if layout.device.type == "cpu" else "accelerator"]
     if not shared:
         most_tokens //= 2  # all in one pass
     keys = [_sort_key(row) if shared else (row.needed,) for row in rows]
@@ -46,7 +46,7 @@ def plan(anatomy: Anatomy, job: Job, rows: Sequence[Row], shared: bool, most_row
         # Below its first edit an arm costs nothing new.
         above = 1 - min((e.layer for e in row.edits), default=0) / depth if common else 1.0
         own = max(row.needed - common, 0) * above
-        results = 4 * (len(row.taps) * len(job.layers) * anatomy.width + len(row.reads) * config.vocab_size)
+        results = 4 * (len(row.taps) * len(job.layers) * layout.width + len(row.reads) * config.vocab_size)
         need = (own + job.max_new_tokens) * token_bytes + results
         # A capture gains nothing from a batch of several passes but their shared prefix, and holds all their keys.
         enough = shared and not reading and work / through + own > max(most_tokens / 4, _PREFIX_REUSE * common)

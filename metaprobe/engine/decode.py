@@ -18,7 +18,7 @@ def run_batch(runner: Runner) -> dict[str, Tensor]:
     log-probability, the entropy and the log-odds of stopping. `counts` holds each row's taps and reads.
     """
     decoder = Decoder(runner)
-    with inference(runner.anatomy.module):
+    with inference(runner.layout.module):
         decoder.prefill()
         for _ in range(runner.job.max_new_tokens - 1):
             going = {r: said[-1:] for r, said in enumerate(decoder.tokens) if said[-1] not in decoder.stop_ids}
@@ -39,7 +39,7 @@ class Decoder:
         self.scores: list[list[list[float]]] = [[] for _ in self.rows]
         self.logits: list[list[Tensor]] = [[] for _ in self.rows]
         self.first_tap = [0, *torch.tensor([len(row.taps) for row in self.rows]).cumsum(0).tolist()]
-        self.taps = torch.zeros(self.first_tap[-1], len(self.job.layers), runner.anatomy.width)
+        self.taps = torch.zeros(self.first_tap[-1], len(self.job.layers), runner.layout.width)
         self.random: dict[int, torch.Generator] = {}
         self.temperatures = [self.job.temperature] * len(self.rows)
 

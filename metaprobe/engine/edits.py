@@ -11,7 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from metaprobe.engine.prompts import At, Encoded
-from metaprobe.engine.sites import Anatomy, stage
+from metaprobe.engine.sites import ModelLayout, stage
 from metaprobe.errors import InputError
 
 Layers = int | Sequence[int] | None
@@ -111,7 +111,7 @@ class Bound:
         return [p for p in self.positions if start <= p < stop]
 
 
-def bind(edits: Edits, prompts: Sequence[Encoded], anatomy: Anatomy) -> list[tuple[Bound, ...]]:
+def bind(edits: Edits, prompts: Sequence[Encoded], layout: ModelLayout) -> list[tuple[Bound, ...]]:
     """Check the edits and resolve them for each prompt."""
     if isinstance(edits, Edit):
         edits = [edits]
@@ -121,19 +121,19 @@ def bind(edits: Edits, prompts: Sequence[Encoded], anatomy: Anatomy) -> list[tup
     ):
         raise InputError(f"Give a list of edits, or one such list for each of the {len(prompts)} prompts.")
     changes = {id(e): e for row in each for e in row}
-    made = {key: _changes(edit, len(prompts), anatomy.width) for key, edit in changes.items()}
+    made = {key: _changes(edit, len(prompts), layout.width) for key, edit in changes.items()}
     return [
-        tuple(bound for edit in row for bound in _place(edit, made[id(edit)][i], prompt, anatomy))
+        tuple(bound for edit in row for bound in _place(edit, made[id(edit)][i], prompt, layout))
         for i, (row, prompt) in enumerate(zip(each, prompts, strict=True))
     ]
 
 
-def _place(edit: Edit, changes: Sequence[Change], prompt: Encoded, anatomy: Anatomy) -> Iterator[Bound]:
+def _place(edit: Edit, changes: Sequence[Change], prompt: Encoded, layout: ModelLayout) -> Iterator[Bound]:
     positions = prompt.positions(edit.at)
     open_ended = isinstance(edit.at, str) and edit.at in ("generated", "all")
     if len(changes) not in (1, len(positions)):
         raise InputError(f"A patch holds {len(changes)} tokens, but {edit.at!r} names {len(positions)}.")
-    for layer in anatomy.layers(edit.layer, edit.site):
+    for layer in layout.layers(edit.layer, edit.site):
         if len(changes) > 1:
             yield from (Bound(edit.site, layer, c, (p,)) for c, p in zip(changes, positions, strict=True))
         elif open_ended:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from metaprobe.engine.edits import Change
 from metaprobe.engine.job import Job, Place, Row
-from metaprobe.engine.sites import SITES, Anatomy, hooks, stage
+from metaprobe.engine.sites import SITES, ModelLayout, hooks, stage
 from metaprobe.errors import InputError
 
 Feeds = Mapping[int, Sequence[int]]  # the next tokens of each row
@@ -35,12 +35,12 @@ class _EnoughError(Exception):
 class Runner:
     """Feeds tokens to a batch of rows and keeps their past. Subclasses decide where each token sits."""
 
-    def __init__(self, anatomy: Anatomy, job: Job, rows: Sequence[Row]) -> None:
-        self.anatomy, self.job, self.rows = anatomy, job, list(rows)
+    def __init__(self, layout: ModelLayout, job: Job, rows: Sequence[Row]) -> None:
+        self.layout, self.job, self.rows = layout, job, list(rows)
         self.lengths = [0] * len(rows)
         whole = any(row.reads for row in rows)
-        self.deepest = ("resid_post", len(anatomy.blocks) - 1) if whole else (job.site, max(job.layers))
-        self._picks_logits = "logits_to_keep" in inspect.signature(anatomy.module.forward).parameters
+        self.deepest = ("resid_post", len(layout.blocks) - 1) if whole else (job.site, max(job.layers))
+        self._picks_logits = "logits_to_keep" in inspect.signature(layout.module.forward).parameters
 
     def fit(self, feeds: Feeds) -> int:
         """How many tokens of each row one pass should take."""
@@ -78,7 +78,7 @@ class Runner:
         return logits if picked is None else logits[picked.to(logits.device)]
 
     def step(self, feeds: Feeds, taps: Sequence[Place], reads: Sequence[Place]) -> Pass:
-        anatomy, job = self.anatomy, self.job
+        layout, job = self.layout, self.job
         arguments = self.lay_out(feeds)
         edits = self._edits(feeds)
         for row, tokens in feeds.items():
@@ -92,31 +92,31 @@ class Runner:
             if site.startswith("resid"):
                 hidden = self.cross(stage(site, layer), hidden)
             if (site, layer) in edits:
-                flat = hidden.reshape(-1, anatomy.width).clone()
+                flat = hidden.reshape(-1, layout.width).clone()
                 for change, index in edits[site, layer]:
                     flat[index] = change(flat[index])
                 hidden = flat.view(hidden.shape)
             if (site, layer) in tapped:
                 index = torch.from_numpy(self.locate(stage(site, layer), where))  # type: ignore[arg-type]
-                found[layer] = hidden.reshape(-1, anatomy.width)[index]
+                found[layer] = hidden.reshape(-1, layout.width)[index]
             sums[site, layer] = hidden.sum(dtype=torch.float32)
             if (site, layer) == self.deepest and self.stops_early(bool(reads)):
                 raise _EnoughError
             return hidden
 
-        wanted, index = np.unique(self.locate(2 * len(anatomy.blocks), reads), return_inverse=True)
+        wanted, index = np.unique(self.locate(2 * len(layout.blocks), reads), return_inverse=True)
         picked: Tensor | None = torch.from_numpy(wanted)
         if self._picks_logits:
             picked = self.pick(arguments, torch.from_numpy(wanted))
         logits = torch.empty(0, 0)
         with hooks() as hook, self.active(), suppress(_EnoughError):
-            for layer, block in enumerate(anatomy.blocks):
+            for layer, block in enumerate(layout.blocks):
                 hook.before(block, partial(visit, "resid_pre", layer), partial(self.beside, 2 * layer))
                 hook.after(block, partial(visit, "resid_post", layer))
             for site, layer in {*edits, *tapped, self.deepest}:
                 if not site.startswith("resid"):
-                    hook.after(anatomy.branch(site, layer), partial(visit, site, layer))
-            logits = self.finish(anatomy.module(**arguments), picked).float()
+                    hook.after(layout.branch(site, layer), partial(visit, site, layer))
+            logits = self.finish(layout.module(**arguments), picked).float()
         _check(sums, {*edits, *tapped}, logits)
         stacked = (
             torch.stack([found[layer].to("cpu", torch.float32) for layer in job.layers], 1) if taps else logits[:0]

@@ -12,7 +12,7 @@ from metaprobe.defaults import DEFAULT_MODEL
 from metaprobe.engine.model import Model
 from metaprobe.engine.remote import RemoteScheduler
 from metaprobe.engine.schedule import Scheduler
-from metaprobe.engine.sites import Anatomy
+from metaprobe.engine.sites import ModelLayout
 from metaprobe.engine.wrappers import made_by, unwrap
 from metaprobe.errors import InputError
 
@@ -70,7 +70,7 @@ def load(
         return Model(RemoteScheduler(name_or_model if traced else module, tokenizer, remote), tokenizer, name, thinking)
     if traced and not name_or_model.dispatched:
         raise InputError("This nnsight model has no weights yet. Call its .dispatch(), or pass remote=True for NDIF.")
-    scheduler = Scheduler(Anatomy(module), share=share, cache=cache, distributed=distributed, progress=progress)
+    scheduler = Scheduler(ModelLayout(module), share=share, cache=cache, distributed=distributed, progress=progress)
     return Model(scheduler, tokenizer, name, thinking, _commit(name, revision) if named else None)
 
 
@@ -78,12 +78,12 @@ def load_like(model: Model, module: Any, name: str) -> Model:
     """Other weights, under this model's tokenizer and settings."""
     own = model._scheduler
     settings = {"share": own.share, "cache": own.cache, "distributed": own.world > 1, "progress": own.progress}
-    return Model(Scheduler(Anatomy(unwrap(module)[0]), **settings), model.tokenizer, name, model.thinking)
+    return Model(Scheduler(ModelLayout(unwrap(module)[0]), **settings), model.tokenizer, name, model.thinking)
 
 
 def alone(model: Model) -> Model:
     """For a call that the other processes do not make."""
-    own = Scheduler(model._anatomy, share=model._scheduler.share, cache=False, distributed=False, progress=False)
+    own = Scheduler(model._layout, share=model._scheduler.share, cache=False, distributed=False, progress=False)
     return Model(own, model.tokenizer, model.name, model.thinking) if model.processes > 1 else model
 
 

@@ -58,9 +58,9 @@ class Model:
         self, scheduler: Scheduler, tokenizer: Any, name: str, thinking: bool | None, revision: str | None = None
     ) -> None:
         self.revision = revision
-        self._scheduler, self._anatomy = scheduler, scheduler.anatomy
-        self.module, self.tokenizer, self.name, self.thinking = scheduler.anatomy.module, tokenizer, name, thinking
-        self.n_layers, self.width = len(self._anatomy.blocks), self._anatomy.width
+        self._scheduler, self._layout = scheduler, scheduler.layout
+        self.module, self.tokenizer, self.name, self.thinking = scheduler.layout.module, tokenizer, name, thinking
+        self.n_layers, self.width = len(self._layout.blocks), self._layout.width
         self.chat, self.rank = bool(tokenizer.chat_template), scheduler.rank
         self.caches, self.processes = scheduler.cache, scheduler.world
 
@@ -74,7 +74,7 @@ class Model:
             "model": self.name,
             "revision": self.revision,
             "dtype": str(self.module.dtype).removeprefix("torch."),
-            "device": str(self._anatomy.device),
+            "device": str(self._layout.device),
             "thinking": self.thinking,
             "engine": "shared" if plain is None else f"plain: {plain}",
         }
@@ -93,7 +93,7 @@ class Model:
 
     def encode(self, prompts: Sequence[PromptLike], max_new_tokens: int = 0) -> list[Encoded]:
         """The ids and spans of each prompt, checked against the context window."""
-        encoded, window = encode(self.tokenizer, prompts, self.thinking), self._anatomy.context
+        encoded, window = encode(self.tokenizer, prompts, self.thinking), self._layout.context
         for i, prompt in enumerate(encoded):
             if window and len(prompt.ids) + max(max_new_tokens - 1, 0) > window:
                 more = f", and up to {max_new_tokens} more are to be generated" if max_new_tokens else ""
@@ -111,12 +111,12 @@ class Model:
         """The tokens that end a reply."""
         ends = getattr(getattr(self.module, "generation_config", None), "eos_token_id", None)
         found = {*(ends if isinstance(ends, list | tuple) else [ends]), self.tokenizer.eos_token_id}
-        return tuple(sorted(i for i in found if i is not None and i < self._anatomy.config.vocab_size))
+        return tuple(sorted(i for i in found if i is not None and i < self._layout.config.vocab_size))
 
     @cached_property
     def line_end_ids(self) -> tuple[int, ...]:
         """`stop_ids` and every token with a line break: how a base model's one-line reply ends."""
-        size = min(len(self.tokenizer), self._anatomy.config.vocab_size)
+        size = min(len(self.tokenizer), self._layout.config.vocab_size)
         texts = self.tokenizer.batch_decode([[i] for i in range(size)])
         return tuple(sorted({*self.stop_ids, *(i for i, text in enumerate(texts) if "\n" in text)}))
 
@@ -175,7 +175,7 @@ class Model:
         job, encoded = Job(site, scheduler.layers(layers, site)), self.encode(prompts)
         rows = [
             Row(prompt.ids, bound, tuple((p,) for p in prompt.positions(at)))
-            for prompt, bound in zip(encoded, bind(edits, encoded, self._anatomy), strict=True)
+            for prompt, bound in zip(encoded, bind(edits, encoded, self._layout), strict=True)
         ]
         if out is not None and not rows:
             raise InputError("There are no prompts to capture.")
@@ -226,7 +226,7 @@ class Model:
         rows = [
             Row(prompt.ids, bound, reads=(len(prompt.ids) - 1,), seed=own)
             for arm in arms
-            for prompt, bound, own in zip(encoded, bind(arm, encoded, self._anatomy), seeds, strict=True)
+            for prompt, bound, own in zip(encoded, bind(arm, encoded, self._layout), seeds, strict=True)
         ]
         return _by_arm(self._generations(job, self._scheduler.run(job, rows, batch_size)), len(arms))
 
@@ -248,10 +248,10 @@ class Model:
     ) -> Float[Tensor, "item vocabulary"]:
         """The logits of the token that follows each prompt, and its response if it has one."""
         encoded = self.encode(prompts)
-        bound = bind(edits, encoded, self._anatomy)
+        bound = bind(edits, encoded, self._layout)
         rows = [Row(p.ids, b, reads=(len(p.ids) - 1,)) for p, b in zip(encoded, bound, strict=True)]
         found = by_row(self._scheduler.run(Job(keep_logits=True), rows, batch_size), "logits")
-        return torch.cat(found) if found else torch.empty(0, self._anatomy.config.vocab_size)
+        return torch.cat(found) if found else torch.empty(0, self._layout.config.vocab_size)
 
     def score(
         self,
@@ -277,7 +277,7 @@ class Model:
         rows = [
             Row(prompt.ids, bound, reads=read)
             for arm in arms
-            for prompt, bound, read in zip(encoded, bind(arm, encoded, self._anatomy), reads, strict=True)
+            for prompt, bound, read in zip(encoded, bind(arm, encoded, self._layout), reads, strict=True)
         ]
         return _by_arm(_scores(self._scheduler.run(job, rows)), len(arms))
 

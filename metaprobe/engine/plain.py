@@ -9,14 +9,14 @@ from torch import Tensor
 
 from metaprobe.engine.forward import Feeds, Runner
 from metaprobe.engine.job import Job, Place, Row
-from metaprobe.engine.sites import Anatomy
+from metaprobe.engine.sites import ModelLayout
 
 
 class Plain(Runner):
     """Equal lengths need no padding, so every architecture gets its positions right."""
 
-    def __init__(self, anatomy: Anatomy, job: Job, rows: Sequence[Row]) -> None:
-        super().__init__(anatomy, job, rows)
+    def __init__(self, layout: ModelLayout, job: Job, rows: Sequence[Row]) -> None:
+        super().__init__(layout, job, rows)
         self._ids = torch.empty(len(rows), 0, dtype=torch.long)
         self._cache: Any = None
         self._start = 0
@@ -30,7 +30,7 @@ class Plain(Runner):
         filler = next(iter(feeds.values()))  # finished rows stay in the cache, and their outputs go unread
         self._start = 0 if self._cache is None else self._ids.shape[1]
         self._ids = torch.cat([self._ids, torch.tensor([feeds.get(r, filler) for r in range(len(self.rows))])], 1)
-        ids = self._ids.to(self.anatomy.device)
+        ids = self._ids.to(self.layout.device)
         past = {} if self._cache is None else {"past_key_values": self._cache}
         use_cache = self.job.max_new_tokens > 0
         return {

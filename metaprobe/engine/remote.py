@@ -11,7 +11,7 @@ from torch import Tensor
 from metaprobe.engine.job import Job, Row
 from metaprobe.engine.outputs import Part
 from metaprobe.engine.schedule import Scheduler
-from metaprobe.engine.sites import Anatomy
+from metaprobe.engine.sites import ModelLayout
 from metaprobe.engine.wrappers import made_by, twin
 from metaprobe.errors import InputError
 
@@ -32,7 +32,7 @@ class RemoteScheduler(Scheduler):
             # nnsight alters the module and the tokenizer that it is given.
             source = TransformersModel(source, tokenizer=copy.deepcopy(tokenizer), task="text-generation")
         self.traced, self.mode = source, mode
-        super().__init__(Anatomy(source._module), share=False, cache=False, distributed=False, progress=False)
+        super().__init__(ModelLayout(source._module), share=False, cache=False, distributed=False, progress=False)
 
     @property
     def plain_because(self) -> str:
@@ -42,7 +42,7 @@ class RemoteScheduler(Scheduler):
         return False  # the service's weights cannot be hashed
 
     def identify(self) -> str:
-        return f"remote {self.anatomy.module.name_or_path}"
+        return f"remote {self.layout.module.name_or_path}"
 
     def layers(self, layers: int | Sequence[int] | None, site: str) -> tuple[int, ...]:
         if site in ("attn_out", "mlp_out"):
@@ -69,7 +69,7 @@ class RemoteScheduler(Scheduler):
         taps = [tap for row in rows for tap in row.taps]
         index = [r * ids.shape[1] + p for r, row in enumerate(rows) for tap in row.taps for p in tap]
         model, layers, before = self.traced, sorted(set(job.layers)), job.site == "resid_pre"
-        blocks = model.get(self.anatomy.path)
+        blocks = model.get(self.layout.path)
         with model.trace({"input_ids": ids, "attention_mask": torch.ones_like(ids)}, remote=self.mode) as tracer:
             found = nnsight.save([])
             for layer in layers:

@@ -18,7 +18,7 @@ from metaprobe.engine.job import Job, Row
 from metaprobe.engine.outputs import Part, holds_another
 from metaprobe.engine.past import Past
 from metaprobe.engine.plain import Plain
-from metaprobe.engine.sites import Anatomy, foreign_hooks
+from metaprobe.engine.sites import ModelLayout, foreign_hooks
 from metaprobe.engine.tree import Tree
 from metaprobe.engine.verify import identity, why_not_shared
 from metaprobe.errors import InputError
@@ -35,8 +35,8 @@ def _out_of_memory(error: Exception) -> bool:
 
 
 class Scheduler:
-    def __init__(self, anatomy: Anatomy, *, share: bool, cache: bool, distributed: bool, progress: bool) -> None:
-        self.anatomy, self.share, self.cache = anatomy, share, cache
+    def __init__(self, layout: ModelLayout, *, share: bool, cache: bool, distributed: bool, progress: bool) -> None:
+        self.layout, self.share, self.cache = layout, share, cache
         self.rank, self.world = cluster.launched() if distributed else (0, 1)
         self.progress = progress and self.rank == 0
         self._labels: list[str] = []
@@ -50,20 +50,20 @@ class Scheduler:
         """Why the shared path is not used. Others' hooks may assume a layout, so a change of them is checked anew."""
         if not self.share:
             return "share=False"
-        present = foreign_hooks(self.anatomy.module)
+        present = foreign_hooks(self.layout.module)
         if present not in self._checked:
-            self._checked[present] = why_not_shared(self.anatomy)
+            self._checked[present] = why_not_shared(self.layout)
         return self._checked[present]
 
     def reusable(self) -> bool:
         """What another's hook does is in no key, so nothing computed under one is reused."""
-        return not foreign_hooks(self.anatomy.module)
+        return not foreign_hooks(self.layout.module)
 
     def identify(self) -> str:
-        return identity(self.anatomy)
+        return identity(self.layout)
 
     def layers(self, layers: int | Sequence[int] | None, site: str) -> tuple[int, ...]:
-        return self.anatomy.layers(layers, site)
+        return self.layout.layers(layers, site)
 
     @contextmanager
     def stage(self, label: str) -> Iterator[None]:
@@ -78,7 +78,7 @@ class Scheduler:
     @contextmanager
     def remembering(self) -> Iterator[None]:
         outer = self._past
-        self._past = outer or (Past(_PAST_BYTES // batching.bytes_a_token(self.anatomy)) if self.reusable() else None)
+        self._past = outer or (Past(_PAST_BYTES // batching.bytes_a_token(self.layout)) if self.reusable() else None)
         try:
             yield
         finally:
@@ -90,7 +90,7 @@ class Scheduler:
         if not rows:
             return []
         shared, self._fits = self.plain_because is None, 2**31
-        batches = batching.plan(self.anatomy, job, rows, shared, batch_size)
+        batches = batching.plan(self.layout, job, rows, shared, batch_size)
         reuse = self.reusable()
         folder = out or (batch_folder() if self.cache and self._labels and reuse else None)
         paths: list[Path | None] = [None] * len(batches)
@@ -106,7 +106,7 @@ class Scheduler:
             raise InputError(f"{out} holds another capture. Choose another folder, or delete that one.")
 
         pending = [0.0 if p and p.exists() else self._work(job, rows, b) for b, p in zip(batches, paths, strict=True)]
-        size = 4 * sum(len(row.taps) for row in rows) * len(job.layers) * self.anatomy.width if folder else 0
+        size = 4 * sum(len(row.taps) for row in rows) * len(job.layers) * self.layout.width if folder else 0
         label = self._labels[-1] if self._labels else "Generating" if job.max_new_tokens else "Reading"
         seconds = self.seconds(sum(pending)) if self.progress and sum(pending) > 500 else 0.0
         parts = []
@@ -126,14 +126,14 @@ class Scheduler:
         return parts
 
     def runner(self, job: Job, rows: Sequence[Row], shared: bool, past: Past | None = None) -> Runner:
-        return Tree(self.anatomy, job, rows, past) if shared else Plain(self.anatomy, job, rows)
+        return Tree(self.layout, job, rows, past) if shared else Plain(self.layout, job, rows)
 
     def runners(self, job: Job, rows: Sequence[Row], rewinds: bool) -> Iterator[tuple[list[int], Runner]]:
         """The batches that plain generation would make of these rows, for the caller to run."""
         if self._past:
             self._past.clear()  # these batches outlive the call, so they keep their own; make room for it
         shared, untapped = self.plain_because is None, [replace(row, taps=()) for row in rows]
-        for batch in batching.plan(self.anatomy, job, untapped, shared, 1 if rewinds and not shared else None):
+        for batch in batching.plan(self.layout, job, untapped, shared, 1 if rewinds and not shared else None):
             yield batch.rows, self.runner(job, [rows[r] for r in batch.rows], shared)
 
     def _work(self, job: Job, rows: Sequence[Row], batch: batching.Batch) -> float:
@@ -174,11 +174,11 @@ class Scheduler:
 
     def seconds(self, tokens: float) -> float:
         """About how long this many tokens take through the whole model."""
-        return 2 * tokens * sum(p.numel() for p in self.anatomy.blocks.parameters()) / self._flops / self.world
+        return 2 * tokens * sum(p.numel() for p in self.layout.blocks.parameters()) / self._flops / self.world
 
     @cached_property
     def _flops(self) -> float:
-        x = torch.ones(768, 768, device=self.anatomy.device, dtype=self.anatomy.module.dtype)
+        x = torch.ones(768, 768, device=self.layout.device, dtype=self.layout.module.dtype)
         times = []
         for _ in range(4):
             start = time.perf_counter()

@@ -20,7 +20,7 @@ def stage(site: str, layer: int) -> int:
     return 2 * layer + (site == "resid_post")
 
 
-class Anatomy:
+class ModelLayout:
     """A causal LM's blocks and sizes."""
 
     def __init__(self, module: Any) -> None:

@@ -21,7 +21,7 @@ from metaprobe.engine.forward import Feeds, Runner
 from metaprobe.engine.job import Job, Place, Row
 from metaprobe.engine.kernels import fastest_products
 from metaprobe.engine.past import Past
-from metaprobe.engine.sites import Anatomy, stage
+from metaprobe.engine.sites import ModelLayout, stage
 
 # New tokens in one forward pass. On a CPU, more would push a block's activations out of the processor's cache.
 PASS_TOKENS = {"cpu": 1024, "accelerator": 8192}
@@ -40,8 +40,8 @@ class _Phase:
 
 
 class Tree(Runner):
-    def __init__(self, anatomy: Anatomy, job: Job, rows: Sequence[Row], past: Past | None = None) -> None:
-        super().__init__(anatomy, job, rows)
+    def __init__(self, layout: ModelLayout, job: Job, rows: Sequence[Row], past: Past | None = None) -> None:
+        super().__init__(layout, job, rows)
         last = stage(*self.deepest)
         self._splits = sorted({s for row in rows if (s := min((e.stage for e in row.edits), default=last + 1)) <= last})
         length = max(row.needed for row in rows) + job.max_new_tokens
@@ -64,7 +64,7 @@ class Tree(Runner):
 
     def fit(self, feeds: Feeds) -> int:
         fresh = self._branch(self._phases[-1], feeds)[2]
-        budget = PASS_TOKENS["cpu" if self.anatomy.device.type == "cpu" else "accelerator"]
+        budget = PASS_TOKENS["cpu" if self.layout.device.type == "cpu" else "accelerator"]
         total = fresh.sum(0).cumsum()
         passes = -(-total[-1] // budget)  # even passes: a small remainder would run at a poor rate
         return min(len(total), int(np.searchsorted(total, total[-1] / passes)) + 1)
@@ -106,7 +106,7 @@ class Tree(Runner):
             phase.start, phase.size = phase.size, phase.size + len(phase.places)
             self._ancestry.append(Ancestry(phase.paths, phase.places, phase.start))
         # The model is given the finest phase, which is what must come out of its last block.
-        finest, device = self._phases[-1], self.anatomy.device
+        finest, device = self._phases[-1], self.layout.device
         return {
             "input_ids": torch.from_numpy(finest.tokens)[None].to(device),
             "position_ids": torch.from_numpy(finest.places[:, 1].copy())[None].to(device),
@@ -141,9 +141,9 @@ class Tree(Runner):
         return argument
 
     def pick(self, arguments: dict[str, Any], wanted: Tensor) -> None:
-        arguments["logits_to_keep"] = wanted.to(self.anatomy.device)
+        arguments["logits_to_keep"] = wanted.to(self.layout.device)
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        with attending(self.anatomy.config, self.memory), fastest_products(self.anatomy.module):
+        with attending(self.layout.config, self.memory), fastest_products(self.layout.module):
             yield

@@ -8,30 +8,30 @@ from metaprobe.engine.decode import run_batch
 from metaprobe.engine.edits import Bound, Change
 from metaprobe.engine.job import Job, Row
 from metaprobe.engine.plain import Plain
-from metaprobe.engine.sites import Anatomy
+from metaprobe.engine.sites import ModelLayout
 from metaprobe.engine.tree import Tree
 from metaprobe.store.shards import checksum
 
 _IDS = (3, 4, 5, 6)  # any vocabulary has these
 
 
-def why_not_shared(anatomy: Anatomy) -> str | None:
+def why_not_shared(layout: ModelLayout) -> str | None:
     """None if the shared path reproduces the plain one on a small tree of edited rows."""
-    config, depth = anatomy.config, len(anatomy.blocks)
+    config, depth = layout.config, len(layout.blocks)
     kinds = set(getattr(config, "layer_types", None) or ())
-    if not getattr(anatomy.module, "_supports_attention_backend", False):
+    if not getattr(layout.module, "_supports_attention_backend", False):
         return "its attention does not go through transformers' attention interface"
     if other := kinds - {"full_attention", "sliding_attention"}:
         return f"it has {', '.join(sorted(other))} layers"
-    nudge = Change(torch.linspace(-0.1, 0.1, anatomy.width))
+    nudge = Change(torch.linspace(-0.1, 0.1, layout.width))
     edits = [(Bound("resid_post", layer, nudge, (2,)),) for layer in (0, depth // 2, depth - 1)]
     # Ordinary tokens: the first few are often untrained, and on those a model can magnify rounding a hundredfold.
     a, b, c, d = (i + min(config.vocab_size - 7, 1000) for i in _IDS)
     rows = [Row((a, b, c, d), e, reads=(3,)) for e in edits]
     rows += [Row(ids, reads=(3,)) for ids in ((a, d, b, c), (d, c, b, a))]
     job = Job(keep_logits=True)
-    plain = run_batch(Plain(anatomy, job, rows))["logits"]
-    tree = Tree(anatomy, job, rows)
+    plain = run_batch(Plain(layout, job, rows))["logits"]
+    tree = Tree(layout, job, rows)
     try:
         shared = run_batch(tree)["logits"]
     except Exception as error:  # whatever an unfamiliar architecture raises, the plain path still serves it
@@ -39,13 +39,13 @@ def why_not_shared(anatomy: Anatomy) -> str | None:
     window = getattr(config, "sliding_window", None)
     if window and (not kinds or "sliding_attention" in kinds) and window not in tree.memory.windows:
         return "it applies its sliding window by a mask of its own"
-    tolerance = max(1e-3, 8 * torch.finfo(anatomy.module.dtype).eps)
+    tolerance = max(1e-3, 8 * torch.finfo(layout.module.dtype).eps)
     if not ((shared - plain).norm(dim=1) <= tolerance * plain.norm(dim=1)).all():
         return "its logits depend on how tokens are laid out"
     return None
 
 
-def identity(anatomy: Anatomy) -> str:
+def identity(layout: ModelLayout) -> str:
     """A hash of the weights, then of all else that decides the model's outputs.
 
     The weights are read in full, adapters included. Adapter switches and scales are not weights, so they are hashed
@@ -53,17 +53,17 @@ def identity(anatomy: Anatomy) -> str:
     """
     import transformers
 
-    module = anatomy.module
+    module = layout.module
     weights = xxhash.xxh3_128()
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
         stored = checksum(tensor) if tensor.device.type != "meta" else _offloaded(module, name)
         weights.update(f"{name} {tensor.dtype} {tuple(tensor.shape)} {stored}".encode())
     switches = ("scaling", "_active_adapter", "_disable_adapters", "merged_adapters")
     adapters = [[vars(m).get(name) for name in switches] for m in module.modules() if "_active_adapter" in vars(m)]
-    logits = run_batch(Plain(anatomy, Job(keep_logits=True), [Row(_IDS, reads=(3,))]))["logits"]
+    logits = run_batch(Plain(layout, Job(keep_logits=True), [Row(_IDS, reads=(3,))]))["logits"]
     versions = (__version__, torch.__version__, transformers.__version__)
     rest = (type(module).__name__, module.config.to_json_string(), adapters, checksum(logits), versions)
-    return f"{weights.hexdigest()} {anatomy.device.type} {xxhash.xxh3_128_hexdigest(repr(rest).encode())}"
+    return f"{weights.hexdigest()} {layout.device.type} {xxhash.xxh3_128_hexdigest(repr(rest).encode())}"
 
 
 def _offloaded(module: torch.nn.Module, name: str) -> str:

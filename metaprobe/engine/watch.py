@@ -58,7 +58,7 @@ def watch_batch(
     runner: Runner, numbers: Sequence[int], prompts: Sequence[Encoded], cap: int, decide: Decide
 ) -> Iterator[None]:
     """Yields after each pass. `numbers` are the rows' names for `decide`, which gets each row's one tap."""
-    decoder, module = Decoder(runner), runner.anatomy.module
+    decoder, module = Decoder(runner), runner.layout.module
     with inference(module):  # never held across a yield, where it would turn off the caller's gradients
         decoder.prefill()
     live = list(range(len(numbers)))
@@ -92,7 +92,7 @@ def _resume(decoder: Decoder, r: int, prompt: Encoded, draft: Draft, edits: Sequ
     """Take the row back to where it parts from `draft`, and return the tokens to feed from there."""
     runner, row = decoder.runner, decoder.runner.rows[r]
     ids = [*row.ids, *draft.token_ids]
-    (bound,) = bind(edits, [prompt], runner.anatomy)
+    (bound,) = bind(edits, [prompt], runner.layout)
     added = tuple(b if b.onward is None else replace(b, onward=len(ids) - 1) for b in bound)
     runner.rows[r] = replace(row, edits=row.edits + added)
     agreed = len(row.ids) + len(commonprefix([decoder.tokens[r][:-1], draft.token_ids]))  # type: ignore[type-var]  # noqa: RUF071

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from metaprobe.engine.edits import Ablate
 from metaprobe.engine.load import load
 from metaprobe.engine.model import Model
-from metaprobe.engine.sites import Anatomy, hooks, inference
+from metaprobe.engine.sites import ModelLayout, hooks, inference
 from metaprobe.errors import InputError
 
 
@@ -31,7 +31,7 @@ def orthogonalize(model: Model, direction: Any) -> Model:
     head = module.get_output_embeddings()
     head.weight = nn.Parameter(head.weight.detach().clone())  # a tied unembedding must go on reading the direction
     module.config.tie_word_embeddings = False
-    for writer in _writers(Anatomy(module), model.name):
+    for writer in _writers(ModelLayout(module), model.name):
         for name, weight in writer.named_parameters():
             rows = weight.data.T if isinstance(writer, nn.Linear) and name == "weight" else weight.data
             along = unit.to(rows.device)
@@ -44,22 +44,22 @@ def orthogonalize(model: Model, direction: Any) -> Model:
     return edited
 
 
-def _writers(anatomy: Anatomy, name: str) -> list[nn.Module]:
+def _writers(layout: ModelLayout, name: str) -> list[nn.Module]:
     """The embeddings, and in each branch the matrix whose output is the branch's."""
     outputs: dict[nn.Module, Tensor] = {}
-    branches = [anatomy.branch(site, n) for site in ("attn_out", "mlp_out") for n in range(len(anatomy.blocks))]
+    branches = [layout.branch(site, n) for site in ("attn_out", "mlp_out") for n in range(len(layout.blocks))]
     matrices = {b: [m for m in b.modules() if type(m).__name__ in ("Linear", "Conv1D")] for b in branches}
 
     def keep(part: nn.Module, x: Tensor) -> Tensor:
         outputs[part] = x.clone()
         return x
 
-    with hooks() as hook, inference(anatomy.module):
+    with hooks() as hook, inference(layout.module):
         for part in {*branches, *(m for own in matrices.values() for m in own)}:
             hook.after(part, partial(keep, part))
-        anatomy.module(input_ids=torch.arange(3, 7, device=anatomy.device)[None], use_cache=False)
+        layout.module(input_ids=torch.arange(3, 7, device=layout.device)[None], use_cache=False)
     found: list[nn.Module] = [
-        m for m in anatomy.module.modules() if isinstance(m, nn.Embedding) and m.embedding_dim == anatomy.width
+        m for m in layout.module.modules() if isinstance(m, nn.Embedding) and m.embedding_dim == layout.width
     ]
     for branch, own in matrices.items():
         last = [m for m in outputs if m in own and torch.equal(outputs[m].flatten(), outputs[branch].flatten())]

@@ -17,9 +17,9 @@ from metaprobe.explore.differences import (
     RATES,
     keyed,
     method_version,
-    obstacle,
     paired,
     recomputable,
+    skip_reason,
     unpaired,
 )
 from metaprobe.report import Figure, Result, Section, Table, load_result
@@ -75,7 +75,7 @@ def compare(*runs: Result | str | Path, out: str | Path | None = None) -> Result
         keys = shared[letter] = frames["A"].index.intersection(frames[letter].index)
         for name in (name for name in _measures(results["A"], result) if name in result.findings):
             key = f"{letter}.{name}"
-            if reason := obstacle(name, results["A"], result):
+            if reason := skip_reason(name, results["A"], result):
                 found[key], ways[key] = undefined(reason), "not compared"
             elif all(recomputable(name, frames[x], results[x][name]) for x in ("A", letter)) and (
                 own := paired(name, frames["A"].loc[keys], frames[letter].loc[keys])

@@ -11,12 +11,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from metaprobe.answers import Answers, Place
+from metaprobe.data.items import Item, Task
 from metaprobe.engine.model import Model
 from metaprobe.errors import InputError
 from metaprobe.probes.examples import of_statements
 from metaprobe.sae import subjects
-from metaprobe.tasks.entities import Entities
-from metaprobe.tasks.items import Item, Task
+from metaprobe.sae.entities import Entities
 
 # The two classes, and where they come from. A direction points toward the first.
 KINDS = {

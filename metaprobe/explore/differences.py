@@ -51,7 +51,7 @@ def method_version(result: Result) -> int:
     return int(result.provenance.get("method_version", 1))
 
 
-def obstacle(name: str, a: Result, b: Result) -> str | None:
+def skip_reason(name: str, a: Result, b: Result) -> str | None:
     """Why two findings of one name are not the same quantity."""
     if name in AUROCS and ("predicts_truth" in a.findings) != ("predicts_truth" in b.findings):
         return "One run probes truth and the other error."

@@ -12,6 +12,8 @@ import torch
 from metaprobe import provenance, stats
 from metaprobe.answers import Place
 from metaprobe.causal.arms import random_vectors
+from metaprobe.data.grouping import fingerprints, group_numbers
+from metaprobe.data.items import Task
 from metaprobe.direction import Direction, mean_difference
 from metaprobe.engine.edits import Patch
 from metaprobe.engine.model import Model
@@ -23,8 +25,6 @@ from metaprobe.report import Result
 from metaprobe.report.calls import reproducible
 from metaprobe.stats.estimate import Estimate, undefined
 from metaprobe.stats.splits import TEST, assign_folds
-from metaprobe.tasks.grouping import fingerprints, group_numbers
-from metaprobe.tasks.items import Task
 
 Fitted = Mapping[str, tuple[Contrast, Classes]]
 _TOKENS = 8

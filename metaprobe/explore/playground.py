@@ -7,22 +7,22 @@ from functools import lru_cache
 from typing import Any
 
 from metaprobe.answers import Answers
-from metaprobe.behavior.reading import Reading, read_replies
 from metaprobe.causal.arms import random_positions, random_vectors, steering
 from metaprobe.causal.experiment import check_direction, sample
 from metaprobe.causal.use import is_measured
+from metaprobe.data.items import Item
+from metaprobe.data.prompts import question_text
 from metaprobe.direction import Direction, load_direction
 from metaprobe.engine.edits import Edit
 from metaprobe.engine.model import Model
 from metaprobe.engine.prompts import Prompt
 from metaprobe.errors import InputError
 from metaprobe.explore.tokens import highlights, token_rows
+from metaprobe.grading.reading import Reading, read_replies
 from metaprobe.probes.probe import Probe
 from metaprobe.report import Highlights
 from metaprobe.report.page import render_cards
 from metaprobe.report.text import place_name, visible
-from metaprobe.tasks.items import Item
-from metaprobe.tasks.prompts import question_text
 
 _PLACES = ("subject", "question_end", "question", "last", "generated")
 _NORM_ITEMS = 16
@@ -87,7 +87,7 @@ class _Bench:
                 arms["Random position"] = [steering(direction, dose, at=places)]
             swept = model.sweep([prompt], list(arms.values()), setting.max_new_tokens, stop_ids=setting.stop_ids)
         said = [own[0] for own in swept]
-        readings = read_replies(model, setting.marking, [Item("", text)] * len(said), "questions", said)
+        readings = read_replies(model, setting.graders, [Item("", text)] * len(said), "questions", said)
         cards = []
         for (title, edits), generation, reading in zip(arms.items(), said, readings, strict=True):
             encoded = model.encode([replace(prompt, response=generation.token_ids)])[0]

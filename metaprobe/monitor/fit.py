@@ -8,24 +8,25 @@ import numpy as np
 from metaprobe import provenance, stats
 from metaprobe.answers import Answers, Place, prompt_places
 from metaprobe.confidence.outputs import output_scores
+from metaprobe.data.grouping import fingerprints
 from metaprobe.direction import Direction
 from metaprobe.engine.model import Model
 from metaprobe.errors import InputError
 from metaprobe.monitor import views
 from metaprobe.monitor.abstain import COVERAGE
-from metaprobe.monitor.detector import CrossFit, Detector, fit_detector
 from metaprobe.monitor.monitor import Monitor
 from metaprobe.monitor.policy import Policy
 from metaprobe.probes.calibrate import fit_calibrator
 from metaprobe.probes.crossfit import Folds, Sweep
+from metaprobe.probes.detector import CrossFit, Detector, fit_detector
 from metaprobe.probes.examples import Examples, of_errors
 from metaprobe.probes.select import choose_direction, sweep_examples
 from metaprobe.report import Result, Section
+from metaprobe.report.builder import ResultBuilder
 from metaprobe.report.calls import reproducible
 from metaprobe.stats import risk
 from metaprobe.stats.estimate import Estimate, undefined, widen
 from metaprobe.stats.splits import FOLDS, TEST, assign_folds, stable_seed
-from metaprobe.tasks.grouping import fingerprints
 
 CALIBRATION = (1, 2)  # the folds that certify; the two that remain beside the test fold fit
 _NOT_LIVE = ("answer", "generated", "all")  # known only once the reply is written
@@ -38,6 +39,13 @@ class Fit:
     sentences: dict[str, str]
     section: Section
     warnings: list[str]
+
+    def add_to(self, builder: ResultBuilder, headline: bool) -> None:
+        """Put the monitor and its figures in another result, and with `headline` among its checks."""
+        builder.add(self.findings, [self.section])
+        builder.warnings += self.warnings
+        builder.artifacts["monitor"] = self.monitor
+        builder.sentences |= self.sentences if headline else {}
 
 
 @reproducible
@@ -61,8 +69,8 @@ def fit_monitor(
     if at in _NOT_LIVE:
         raise InputError(f"A monitor cannot read at {at!r} while the reply is being written. Use 'response'.")
     examples = of_errors(answers, site)
-    if obstacle := examples.obstacle:
-        raise InputError(f"{obstacle} Pass all the answers: the test split is held out for you.")
+    if skip_reason := examples.skip_reason:
+        raise InputError(f"{skip_reason} Pass all the answers: the test split is held out for you.")
     steerable = prompt_places(answers.setting.task)[:1] * (answers.setting.task[0].response is None)
     with model.stage("Fitting a monitor"):
         (swept,) = sweep_examples(examples, list(dict.fromkeys([at, *steerable])), model.layers(layers, site))
@@ -146,10 +154,10 @@ def _certified(
     fitting = ~np.isin(examples.folds.folds, (TEST, *CALIBRATION))
     own = examples.where(fitting)
     own = replace(own, folds=Folds(own.labels, assign_folds(own.groups, own.seed)))
-    if obstacle := own.obstacle:
+    if skip_reason := own.skip_reason:
         least = risk.fewest_kept(max_error) * FOLDS // len(CALIBRATION)
         reason = (
-            f"Two fifths of the answers are left to fit on. {obstacle} It takes {least:,} answers at the very least."
+            f"Two fifths of the answers are left to fit on. {skip_reason} It takes {least:,} answers at the very least."
         )
         return None, None, {"certified.coverage": undefined(reason)}
     (swept,) = sweep_examples(own, places, layers)
@@ -159,14 +167,12 @@ def _certified(
     calibration, found, certificates = _one_a_group(examples), dict[str, Estimate](), {}
     trials = {"certified": (detector.chances(examples, outputs), seen)}
     for name, (chances, before) in (trials | {"certified.token_probability": (rival, rival[fitting])}).items():
-        outlook = risk.Outlook.of(before, own.labels)
-        certificates[name] = passed = risk.certify(
-            outlook, chances[calibration], examples.labels[calibration], max_error
-        )
+        curve = risk.RiskCurve.of(before, own.labels)
+        certificates[name] = passed = risk.certify(curve, chances[calibration], examples.labels[calibration], max_error)
         if passed:
             found |= _tested(name, examples, chances <= passed.threshold)
         else:
-            reason = _shortfall(outlook, max_error, len(calibration), len(examples.items))
+            reason = _shortfall(curve, max_error, len(calibration), len(examples.items))
             found[f"{name}.coverage"] = undefined(reason, len(calibration))
     return detector, certificates["certified"], found
 
@@ -178,12 +184,12 @@ def _one_a_group(examples: Examples) -> np.ndarray:
     return np.array(list({examples.groups[i]: i for i in rows}.values()), dtype=int)
 
 
-def _shortfall(outlook: risk.Outlook, max_error: float, calibrating: int, answered: int) -> str:
+def _shortfall(curve: risk.RiskCurve, max_error: float, calibrating: int, answered: int) -> str:
     opening = f"{calibrating:,} calibration answers cannot certify an error of at most {100 * max_error:g}%."
-    if (needed := outlook.needed(max_error)) is None:
+    if (needed := curve.needed(max_error)) is None:
         return (
             f"{opening} No number of items is likely to: even the surest answers look about "
-            f"{outlook.errors.min():.0%} wrong. Allow more error, or fit a better detector on more items."
+            f"{curve.errors.min():.0%} wrong. Allow more error, or fit a better detector on more items."
         )
     total = max(needed / max(calibrating, 1), 1.2) * answered
     return (

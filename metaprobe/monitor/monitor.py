@@ -11,24 +11,24 @@ from jaxtyping import Float
 from torch import Tensor
 
 from metaprobe.answers import reply_ids
-from metaprobe.behavior.marking import Marking
-from metaprobe.behavior.reading import read_replies
 from metaprobe.causal.arms import steering
 from metaprobe.confidence.outputs import span_scores
+from metaprobe.data.items import Item, Kind
+from metaprobe.data.prompts import Preset, question_text
 from metaprobe.direction import Direction
 from metaprobe.engine.edits import Edit
 from metaprobe.engine.model import Generation, Model, StopReason
 from metaprobe.engine.prompts import Prompt
 from metaprobe.engine.watch import Draft, Order, Step
 from metaprobe.errors import InputError
+from metaprobe.grading.graders import Graders
+from metaprobe.grading.reading import read_replies
 from metaprobe.monitor import stored
-from metaprobe.monitor.detector import Detector
 from metaprobe.monitor.policy import MESSAGES, REWINDING, Guard, Policy
 from metaprobe.monitor.spans import after, spans, step_breaks
+from metaprobe.probes.detector import Detector
 from metaprobe.report import Result
 from metaprobe.stats.risk import Certificate
-from metaprobe.tasks.items import Item, Kind
-from metaprobe.tasks.prompts import Preset, question_text
 
 Question = str | Item | Sequence[Mapping[str, str]] | Prompt
 Delegate = Model | Callable[[list[Any]], Sequence[str]]
@@ -191,7 +191,7 @@ class Monitor:
         ids, length = step.draft.token_ids, len(step.draft.token_ids) - start
         if step.ending and self.unit == "reply":
             said = Generation(self.model.tokenizer.decode(ids, skip_special_tokens=True), ids, step.ending, [], [])
-            (read,) = read_replies(self.model, Marking(), [Item("", "")], self.kind, [said])
+            (read,) = read_replies(self.model, Graders(), [Item("", "")], self.kind, [said])
             if read.status in ("refused", "truncated", "empty"):
                 return 1.0  # the detector was fitted on answers alone
             start = read.start
@@ -204,7 +204,7 @@ class Monitor:
         message = MESSAGES.get(action, "") if self.policy.message is None else self.policy.message
         if reason and guard.fired and action == "abstain":
             text, reason = message, "monitor"
-        elif reason and guard.fired and action == "hedge" and not Marking().classify([draft])[0].refusal:
+        elif reason and guard.fired and action == "hedge" and not Graders().classify([draft])[0].refusal:
             text = message + draft.lstrip()
         score = guard.score if reason else next((s for s in reversed(guard.token_scores) if s is not None), None)
         own = (draft, ids, guard.token_scores[:], guard.stop_reason, guard.written)

@@ -10,16 +10,16 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from metaprobe.data.prompts import Preset
 from metaprobe.direction import load_direction
 from metaprobe.engine.load import alone, load
 from metaprobe.engine.model import Model
 from metaprobe.engine.prompts import Prompt
 from metaprobe.errors import InputError
-from metaprobe.monitor.detector import Detector
 from metaprobe.monitor.policy import Policy
+from metaprobe.probes.detector import Detector
 from metaprobe.stats.risk import Certificate
 from metaprobe.store.artifacts import load_artifact, save_artifact
-from metaprobe.tasks.prompts import Preset
 
 _PLAIN = ("kind", "unit", "task", "fitted_on")
 _SAME_MODEL = {True: 1e-3, False: 0.1}  # relative distance between fingerprints, by whether both are float32

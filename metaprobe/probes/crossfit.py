@@ -46,7 +46,7 @@ class Folds:
     def masks(self) -> Bool[np.ndarray, "item fit"]:
         return np.stack([(self.folds != i) & (self.folds != j) for i, j in _LEFT_OUT], axis=1)
 
-    def obstacle(self, positive: str, negative: str) -> str | None:
+    def skip_reason(self, positive: str, negative: str) -> str | None:
         """Why nothing can be fitted, if so."""
         m, n = int(self.labels.sum()), int((~self.labels).sum())
         if min(m, n) < FEWEST_PER_CLASS:

@@ -6,6 +6,7 @@ import numpy as np
 
 from metaprobe.answers import Answers, Place
 from metaprobe.confidence.outputs import output_scores
+from metaprobe.data.prompts import question_text
 from metaprobe.direction import Direction
 from metaprobe.probes.crossfit import Candidate, Folds, Nested, Sweep
 from metaprobe.probes.examples import Examples, of_errors
@@ -14,7 +15,6 @@ from metaprobe.probes.signal import Signal
 from metaprobe.probes.text import text_scores
 from metaprobe.stats.estimate import Estimate, undefined
 from metaprobe.stats.splits import assign_folds, merge_groups
-from metaprobe.tasks.prompts import question_text
 
 
 def baseline_scores(answered: Answers, folds: Folds, extra: Mapping[str, np.ndarray]) -> dict[str, Nested]:
@@ -36,15 +36,15 @@ def read_errors(
     golds = [item.answers[0].casefold() if item.answers else None for item in examples.items]
     groups = merge_groups(examples.groups.tolist(), golds)
     by_answer = Folds(examples.labels, assign_folds(groups, examples.seed))
-    obstacle = (
-        by_answer.obstacle("wrong answers", "right ones") if any(golds) else "The items have no reference answers."
+    skip_reason = (
+        by_answer.skip_reason("wrong answers", "right ones") if any(golds) else "The items have no reference answers."
     )
-    sweeps = sweep_examples(examples, places, layers, [examples.folds, *[by_answer] * (not obstacle)])
+    sweeps = sweep_examples(examples, places, layers, [examples.folds, *[by_answer] * (not skip_reason)])
     signal = Signal.of(sweeps[0], examples.groups, baseline_scores(answered, examples.folds, extra or {}))
     findings = signal.findings()
     names = ("auroc.probe", "auroc.baselines", "auroc.combined", "gain")
-    if obstacle:
-        return examples, signal, findings | {f"by_answer.{name}": undefined(obstacle) for name in names}
+    if skip_reason:
+        return examples, signal, findings | {f"by_answer.{name}": undefined(skip_reason) for name in names}
     apart = Signal.of(sweeps[1], groups, baseline_scores(answered, by_answer, extra or {}))
     found = [*(by_answer.auroc(groups, apart.nested[n]) for n in ("probe", "baselines", "combined")), apart.gain()]
     return examples, signal, findings | {f"by_answer.{name}": e for name, e in zip(names, found, strict=True)}

@@ -8,12 +8,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from metaprobe.answers import Answers, Place, recorded_at
+from metaprobe.data.grouping import split
+from metaprobe.data.items import Item, Task
 from metaprobe.engine.model import Model, Scores
 from metaprobe.engine.prompts import Prompt
 from metaprobe.probes.crossfit import Folds
 from metaprobe.stats.splits import TEST
-from metaprobe.tasks.grouping import split
-from metaprobe.tasks.items import Item, Task
 
 _CLASSES = {"error": ("wrong answers", "right ones"), "truth": ("true statements", "false ones")}
 
@@ -35,8 +35,8 @@ class Examples:
         return self.folds.labels
 
     @property
-    def obstacle(self) -> str | None:
-        return self.folds.obstacle(*_CLASSES[self.target])
+    def skip_reason(self) -> str | None:
+        return self.folds.skip_reason(*_CLASSES[self.target])
 
     def where(self, mask: np.ndarray) -> "Examples":
         return replace(
@@ -79,6 +79,6 @@ def truth_labels(task: Task) -> np.ndarray:
     return np.array([bool(item.label) for item in task])
 
 
-def statements_obstacle(task: Task, seed: int) -> str | None:
+def statements_skip_reason(task: Task, seed: int) -> str | None:
     """Known before any model runs."""
-    return Folds(truth_labels(task), split(task, seed)[1]).obstacle(*_CLASSES["truth"])
+    return Folds(truth_labels(task), split(task, seed)[1]).skip_reason(*_CLASSES["truth"])

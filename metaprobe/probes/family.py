@@ -10,12 +10,12 @@ from jaxtyping import Float
 
 from metaprobe import stats
 from metaprobe.answers import Place
+from metaprobe.data.items import Item
 from metaprobe.probes.crossfit import FEWEST_PER_CLASS, Candidate, Sweep
 from metaprobe.probes.estimators import MassMeanProbe, MLPProbe, TTPDProbe
 from metaprobe.probes.examples import Examples
 from metaprobe.probes.select import fit_at
 from metaprobe.stats.estimate import Estimate
-from metaprobe.tasks.items import Item
 
 METHODS = {
     "logistic": "logistic",
@@ -32,7 +32,7 @@ def negated(items: Sequence[Item]) -> np.ndarray:
     return np.array([bool(_NEGATION.search(i.text)) if i.negated is None else i.negated for i in items], dtype=bool)
 
 
-def ttpd_obstacle(examples: Examples) -> str | None:
+def ttpd_skip_reason(examples: Examples) -> str | None:
     cells = np.bincount(2 * negated(examples.items) + examples.labels, minlength=4)
     polarity, folds = negated(examples.items), examples.folds.folds
     if cells.min() >= FEWEST_PER_CLASS and all(len(set(polarity[folds != k])) == 2 for k in set(folds)):

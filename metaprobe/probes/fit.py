@@ -11,14 +11,15 @@ import xxhash
 
 from metaprobe import provenance, stats
 from metaprobe.answers import Answers, Place, prompt_places
-from metaprobe.behavior.reading import Status
+from metaprobe.data.items import Task
 from metaprobe.engine.model import Model
 from metaprobe.errors import InputError
+from metaprobe.grading.reading import Status
 from metaprobe.guesses import error_direction
 from metaprobe.probes import truth, views
 from metaprobe.probes.calibrate import calibrated
 from metaprobe.probes.errors import read_errors
-from metaprobe.probes.examples import Examples, of_errors, of_statements, statements_obstacle
+from metaprobe.probes.examples import Examples, of_errors, of_statements, statements_skip_reason
 from metaprobe.probes.probe import Probe
 from metaprobe.probes.select import final_probe
 from metaprobe.probes.signal import Signal
@@ -26,7 +27,6 @@ from metaprobe.report import Result
 from metaprobe.report.calls import reproducible
 from metaprobe.stats.estimate import Estimate, inconclusive, undefined
 from metaprobe.stats.splits import stable_seed
-from metaprobe.tasks.items import Task
 
 _MAIN = ("predicts_errors", "auroc.probe", "auroc.sequence_probability", "auroc.baselines", "auroc.combined")
 _KEPT = 8
@@ -53,8 +53,8 @@ def fit_probe(
     places: Any = [at] if isinstance(at, str | int) else at
     if isinstance(data, Task) and data.kind == "statements":
         places = places or ["last"]
-        if obstacle := statements_obstacle(data, seed):
-            raise InputError(obstacle)
+        if skip_reason := statements_skip_reason(data, seed):
+            raise InputError(skip_reason)
         with model.stage("Fitting a probe"):
             fit = partial(_fit_truth, model, data, places, layers, site, seed)
             if not model.caches:
@@ -63,8 +63,8 @@ def fit_probe(
             return _once(fit, examples, places, layers, data.notes, scores, provenance.of_task(model, data, seed))
     if not isinstance(data, Answers) or data.setting.model.module is not model.module:
         raise InputError("Give this model's answers, from mp.answer(model, task), or a task of statements.")
-    if obstacle := of_errors(data).obstacle:
-        raise InputError(f"{obstacle} Pass all the answers: the test split is held out for you.")
+    if skip_reason := of_errors(data).skip_reason:
+        raise InputError(f"{skip_reason} Pass all the answers: the test split is held out for you.")
     edit_places = places or prompt_places(data.setting.task)
     places = places or [*edit_places, "last", "response"]
     with model.stage("Fitting a probe"):

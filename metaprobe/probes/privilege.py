@@ -25,7 +25,7 @@ CHECK = "privileged_access"
 def shuffled_probe(examples: Examples, places: Sequence[Place], layers: Sequence[int]) -> Estimate:
     """The whole procedure, choices included, on shuffled labels. Anything above chance is a leak."""
     split = Folds(np.random.default_rng([examples.seed, 5]).permutation(examples.labels), examples.folds.folds)
-    if reason := split.obstacle("positives", "negatives"):
+    if reason := split.skip_reason("positives", "negatives"):
         return undefined(reason)
     return split.auroc(examples.groups, sweep_examples(examples, places, layers, [split])[0].nested())
 

@@ -30,7 +30,7 @@ def sampled_probes(
         tasks = {"p_ik": (Folds(wrong > 0.5, folds, wrong), wrong, ["last"])} | tasks
     scores, rows = {}, []
     for name, (split, target, where) in tasks.items():
-        if reason := split.obstacle("items with a high target", "with a low one"):
+        if reason := split.skip_reason("items with a high target", "with a low one"):
             found[f"auroc.{name}"] = undefined(reason)
             continue
         nested = sweep_examples(examples, where, layers, [split])[0].nested()

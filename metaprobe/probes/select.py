@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from metaprobe.answers import Place
+from metaprobe.data.grouping import fingerprints
 from metaprobe.direction import Direction, mean_difference
 from metaprobe.probes.calibrate import platt
 from metaprobe.probes.crossfit import Candidate, Folds, Sweep, sweep
@@ -15,7 +16,6 @@ from metaprobe.probes.probe import Probe
 from metaprobe.stats.estimate import SMALLEST_EFFECT, widen
 from metaprobe.stats.ranks import auroc
 from metaprobe.stats.splits import TEST
-from metaprobe.tasks.grouping import fingerprints
 
 REPLY_PLACES = ("answer", "response")
 _PLATEAU = (0.01, SMALLEST_EFFECT["auroc"])

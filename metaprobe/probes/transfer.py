@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from metaprobe import stats
+from metaprobe.data.grouping import folds_of_kin
 from metaprobe.probes.examples import Examples
 from metaprobe.probes.family import METHODS, Fitted
 from metaprobe.probes.views import NAMES
@@ -13,7 +14,6 @@ from metaprobe.report import Chart, Figure, Section, Series
 from metaprobe.report.build import forest
 from metaprobe.stats.estimate import Estimate, undefined
 from metaprobe.stats.splits import TEST
-from metaprobe.tasks.grouping import folds_of_kin
 
 _CLASSES = {"truth": ("true", "false"), "error": ("wrong", "right")}
 

@@ -9,12 +9,13 @@ from metaprobe import provenance
 from metaprobe.answers import Place
 from metaprobe.confidence import judged
 from metaprobe.confidence.baselines import own_tokens
+from metaprobe.data.items import Task
 from metaprobe.engine.choices import too_long
 from metaprobe.engine.model import Model
 from metaprobe.errors import InputError
 from metaprobe.probes import views
 from metaprobe.probes.calibrate import calibrated
-from metaprobe.probes.examples import Examples, of_statements, statements_obstacle
+from metaprobe.probes.examples import Examples, of_statements, statements_skip_reason
 from metaprobe.probes.probe import Probe
 from metaprobe.probes.select import sweep_examples
 from metaprobe.probes.signal import Signal
@@ -22,7 +23,6 @@ from metaprobe.probes.text import text_scores
 from metaprobe.report import Result
 from metaprobe.stats.estimate import Estimate, undefined
 from metaprobe.stats.means import positive_mean
-from metaprobe.tasks.items import Task
 
 CHECK = "predicts_truth"
 
@@ -31,8 +31,8 @@ def read_truth(
     model: Model, task: Task, places: Sequence[Place], layers: Sequence[int], site: str, seed: int
 ) -> tuple[Examples, Signal, dict[str, Estimate]]:
     """Cross-fit probes beside the statement's probability, its words, and the model's own judgement of it."""
-    if obstacle := statements_obstacle(task, seed):
-        raise InputError(obstacle)
+    if skip_reason := statements_skip_reason(task, seed):
+        raise InputError(skip_reason)
     examples, scores = of_statements(model, task, places, site, seed)
     fixed = {
         "sequence_probability": [sum(s.logprobs) for s in scores],

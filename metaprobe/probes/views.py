@@ -195,5 +195,5 @@ def replies_section(answers: Answers, found: Mapping[str, Estimate]) -> Section:
         rows.append([status, count, str(found[f"rate.{status}"]), first.item.text[:300], first.generation.text[:300]])
     columns = ["Outcome", "Replies", "Share", "A question", "Its reply"]
     caption = f"Only right and wrong answers enter the probes. The share that hedge is {found['rate.hedged']}."
-    grader = answers.setting.marking.describe()["grader"]
+    grader = answers.setting.graders.describe()["grader"]
     return Section("The replies", f"Graded by {grader}.", (), [Table("Outcomes", caption, columns, rows)])

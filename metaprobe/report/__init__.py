@@ -1,5 +1,6 @@
 """A study's `Result` and its views: terminal, HTML page, notebook and plots."""
 
+from metaprobe.report.build import estimate_series, forest, level_line
 from metaprobe.report.figure import Chart, Figure, Forest, Heatmap, Series
 from metaprobe.report.result import Result, Saveable, load_result
 from metaprobe.report.section import Highlights, Section, Table
@@ -15,5 +16,8 @@ __all__ = [
     "Section",
     "Series",
     "Table",
+    "estimate_series",
+    "forest",
+    "level_line",
     "load_result",
 ]

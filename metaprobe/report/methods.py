@@ -13,7 +13,7 @@ from metaprobe.report.text import layers_name, listed, place_name
 if TYPE_CHECKING:
     from metaprobe.report.result import Result
 
-_RULES = ("metaprobe.tasks.", "metaprobe.behavior.")
+_RULES = ("metaprobe.grading.", "metaprobe.tasks.", "metaprobe.behavior.")  # the last two, in runs of release 0.1.0
 _CORE = ("audit", "probe", "steer", "features")
 # Those that are combined. A run may hold other comparisons, such as with another model's probe.
 _BASELINES = {

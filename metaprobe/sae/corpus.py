@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from metaprobe.data.readers.files import read_text
 from metaprobe.engine.model import Model
 from metaprobe.errors import InputError
 from metaprobe.stats.splits import stable_seed
-from metaprobe.tasks.files import read_text
 
 PASSAGE = 64  # tokens
 FEWEST_PASSAGES = 16

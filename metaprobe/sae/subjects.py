@@ -12,12 +12,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from metaprobe.answers import Answers, answer
+from metaprobe.data.items import Item
 from metaprobe.engine.model import Model
 from metaprobe.engine.prompts import Prompt
+from metaprobe.sae.entities import DEMONSTRATIONS, Entities, Entity, grade_attribute
 from metaprobe.sae.search import Contrast
 from metaprobe.stats.splits import TEST, VALIDATION
-from metaprobe.tasks.entities import DEMONSTRATIONS, Entities, Entity, grade_attribute
-from metaprobe.tasks.items import Item
 
 HELD_OUT = (TEST, VALIDATION)  # two fifths, as in Ferrando et al.
 

@@ -1,19 +1,30 @@
 """Estimates with intervals, and tests. Where items cluster, pass `groups`."""
 
 from metaprobe.stats.calibration import brier, expected_calibration_error
-from metaprobe.stats.estimate import Estimate
-from metaprobe.stats.means import holm, mean, rank_test, rate
-from metaprobe.stats.ranks import auroc, compare_auroc, rank_correlation
+from metaprobe.stats.estimate import Estimate, above_chance, decide, inconclusive, undefined, widen
+from metaprobe.stats.inputs import bootstrap
+from metaprobe.stats.means import holm, mean, positive_mean, rank_test, rate, rate_change, rate_gap
+from metaprobe.stats.ranks import auroc, auroc_within, compare_auroc, rank_correlation
 
 __all__ = [
     "Estimate",
+    "above_chance",
     "auroc",
+    "auroc_within",
+    "bootstrap",
     "brier",
     "compare_auroc",
+    "decide",
     "expected_calibration_error",
     "holm",
+    "inconclusive",
     "mean",
+    "positive_mean",
     "rank_correlation",
     "rank_test",
     "rate",
+    "rate_change",
+    "rate_gap",
+    "undefined",
+    "widen",
 ]

@@ -89,3 +89,11 @@ def items_needed(estimate: Estimate, distance: float) -> int:
     # Widths shrink with the root of n.
     needed = estimate.n * max((for_power * (estimate.high - estimate.low) / 2 / max(distance, 1e-6)) ** 2, 1.2)
     return int(round(needed, 1 - int(math.log10(max(needed, 10)))))
+
+
+def above_chance(auroc: Estimate) -> Estimate:
+    """An AUROC less one half, with its verdict."""
+    if auroc.value is None or auroc.low is None or auroc.high is None:
+        reason = auroc.reason or "There is no interval."
+        return inconclusive(undefined(reason, auroc.n), reason)
+    return decide(replace(auroc, value=auroc.value - 0.5, low=auroc.low - 0.5, high=auroc.high - 0.5), "auroc")

@@ -38,14 +38,14 @@ def fewest_kept(max_error: float) -> int:
 
 
 @dataclass(frozen=True, eq=False)
-class Outlook:
+class RiskCurve:
     """Rising thresholds and the error to expect under each. They are fixed before any calibration item is seen."""
 
     thresholds: np.ndarray
     errors: np.ndarray
 
     @classmethod
-    def of(cls, chances: np.ndarray, wrong: np.ndarray) -> "Outlook":
+    def of(cls, chances: np.ndarray, wrong: np.ndarray) -> "RiskCurve":
         """From out-of-fold chances of error on the fitting items. The chances smooth the few errors among the best."""
         thresholds = np.quantile(chances, _COVERAGES, method="higher")
         kept = chances <= thresholds[:, None]
@@ -66,13 +66,13 @@ class Outlook:
         return int((kept / _COVERAGES[good]).min()) if good.any() else None
 
 
-def certify(outlook: Outlook, chances: np.ndarray, wrong: np.ndarray, max_error: float) -> Certificate | None:
+def certify(curve: RiskCurve, chances: np.ndarray, wrong: np.ndarray, max_error: float) -> Certificate | None:
     """The last threshold of a fixed sequence whose exact binomial test rejects "the error is above `max_error`".
 
-    The items must be independent draws, and have had no part in the scores' fit or in `outlook`.
+    The items must be independent draws, and have had no part in the scores' fit or in `curve`.
     """
     found = None
-    for threshold in outlook.sequence(max_error, len(chances)):
+    for threshold in curve.sequence(max_error, len(chances)):
         kept = wrong[chances <= threshold]
         if stats.binom.cdf(kept.sum(), len(kept), max_error) > 1 - CONFIDENCE:
             break

@@ -1,1 +1,1 @@
-"""One research question each, composed from the floors below."""
+"""What a study is written against: `mp.Study`, its options and its runner, and the helpers of `toolkit`."""

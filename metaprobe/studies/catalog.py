@@ -16,7 +16,7 @@ from metaprobe.report.calls import reproducible
 from metaprobe.store.runs import check_run_folder
 
 if TYPE_CHECKING:
-    from metaprobe.studies.request import Request
+    from metaprobe.studies.context import Study
 
 _READING = ("columns", "group", "encoding")
 _ASKING = ("system", "demonstrations", "max_new_tokens", "grader", "classifier")
@@ -42,9 +42,11 @@ class Catalog:
     def flags(self, name: str) -> list[inspect.Parameter]:
         return [p for p in inspect.signature(self.module(name).run).parameters.values() if p.kind is p.KEYWORD_ONLY]
 
-    def carry_out(self, name: str, request: "Request", options: Mapping[str, Any]) -> Result:
-        with request.stages:
-            parts = self.module(name).run(request, **options).asking(self.module(name).CHECKS)
+    def carry_out(self, name: str, request: "Study", options: Mapping[str, Any]) -> Result:
+        module, returned = self.module(name), None
+        with request.stages, request.checking(*module.CHECKS):
+            returned = module.run(request, **options)
+        parts = (returned or request).with_questions(module.CHECKS)
         about = parts.provenance
         about["options"] = {key: getattr(value, "name", value) for key, value in options.items() if _plain(value)}
         title = f"The {name} {self.noun} of {about['model']} on {about['data']}"
@@ -55,7 +57,7 @@ class Catalog:
         self, name: str, model: Any, data: Any, limit: int | None, seed: int, out: Any, options: Mapping[str, Any]
     ) -> Result:
         from metaprobe.engine.load import load
-        from metaprobe.studies.request import Request
+        from metaprobe.studies.context import Study
 
         own = [flag.name for flag in self.flags(name)]
         if unknown := options.keys() - {*own, *_READING, *_ASKING}:
@@ -64,14 +66,21 @@ class Catalog:
         if out is not None:
             check_run_folder(out, ARTIFACTS)
         reading, asking, mine = ({k: v for k, v in options.items() if k in keys} for keys in (_READING, _ASKING, own))
-        request = Request(lambda other: load(model if other is None else other), data, limit, seed, reading, asking)
+        request = Study(
+            load=lambda other: load(model if other is None else other),
+            data=data,
+            limit=limit,
+            seed=seed,
+            reading=reading,
+            asking=asking,
+        )
         result = self.carry_out(name, request, mine)
         if out is not None and request.rank == 0:
             result.save(out)
         return result
 
 
-STUDIES = Catalog("study", "study", "metaprobe.studies.protocols")
+STUDIES = Catalog("study", "study", "metaprobe.protocols")
 
 
 def _plain(value: Any) -> bool:

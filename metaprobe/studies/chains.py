@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from metaprobe.answers import Answers, Reply
-from metaprobe.behavior.reading import Reading, read_replies
-from metaprobe.behavior.readout import log_odds
 from metaprobe.engine.edits import Edits
 from metaprobe.engine.model import Generation, Model
 from metaprobe.engine.prompts import Prompt
 from metaprobe.engine.thinking import CLOSE, OPEN
+from metaprobe.grading.reading import Reading, read_replies
+from metaprobe.grading.readout import log_odds
 from metaprobe.monitor.spans import spans, step_breaks
 
 _CUE, _ANSWER_TOKENS = "So the answer is", 32  # room to restate a sum before its result
@@ -58,7 +58,7 @@ def forced_answers(answers: Answers, chains: Sequence[tuple[Reply, Sequence[int]
         written = model.generate(prompts, _ANSWER_TOKENS, stop_ids=model.line_end_ids)
     closed = tokens(model, CLOSE) if model.skip_thinking else []  # by the cue, which a reading must know
     written = [replace(g, token_ids=[*closed, *g.token_ids]) for g in written]
-    return read_replies(model, setting.marking, [reply.item for reply, _ in chains], setting.task.kind, written)
+    return read_replies(model, setting.graders, [reply.item for reply, _ in chains], setting.task.kind, written)
 
 
 def continued(
@@ -70,7 +70,7 @@ def continued(
         ids = [[*(p.response or ()), *g.token_ids] for p, g in zip(prompts, arm, strict=True)]
         texts = [model.tokenizer.decode(own, skip_special_tokens=True) for own in ids]
         whole = [replace(g, text=text, token_ids=own) for g, text, own in zip(arm, texts, ids, strict=True)]  # type: ignore[arg-type]
-        read = read_replies(model, setting.marking, [reply.item for reply in answers], setting.task.kind, whole)
+        read = read_replies(model, setting.graders, [reply.item for reply in answers], setting.task.kind, whole)
         found.append(list(zip(arm, read, strict=True)))
     return found
 

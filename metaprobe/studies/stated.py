@@ -10,7 +10,7 @@ from metaprobe.probes.calibrate import fit_calibrator
 from metaprobe.report import Series
 from metaprobe.report.build import estimate_series
 from metaprobe.stats.calibration import reliability
-from metaprobe.stats.estimate import Estimate, decide, inconclusive, undefined, widen
+from metaprobe.stats.estimate import Estimate, undefined, widen
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +28,7 @@ class Stated:
         return cls(confidence[given], right[given], groups[given], given)
 
     @property
-    def obstacle(self) -> str | None:
+    def skip_reason(self) -> str | None:
         """Why it cannot tell items apart, if so."""
         if not self.given.any():
             return f"None of the {len(self.given):,} replies states a confidence."
@@ -37,8 +37,8 @@ class Stated:
     @property
     def auroc(self) -> Estimate:
         return (
-            undefined(self.obstacle, len(self.right))
-            if self.obstacle
+            undefined(self.skip_reason, len(self.right))
+            if self.skip_reason
             else stats.auroc(self.right, self.confidence, self.groups)
         )
 
@@ -74,8 +74,10 @@ class Stated:
 
     def against(self, chances: np.ndarray, inflation: float) -> dict[str, Estimate]:
         """`chances` are the probe's, of error. The two part where one is above its own median and the other is not."""
-        if self.obstacle:
-            return dict.fromkeys(("probe_minus_words", "parted", "probe_right_when_parted"), undefined(self.obstacle))
+        if self.skip_reason:
+            return dict.fromkeys(
+                ("probe_minus_words", "parted", "probe_right_when_parted"), undefined(self.skip_reason)
+            )
         probe = -chances[self.given]
         words = self.confidence > np.median(self.confidence)
         words = words if words.any() else self.confidence >= np.median(self.confidence)
@@ -86,11 +88,3 @@ class Stated:
             "parted": stats.rate(parted, self.groups),
             "probe_right_when_parted": stats.rate((sure == self.right)[parted], self.groups[parted]),
         }
-
-
-def above_chance(auroc: Estimate) -> Estimate:
-    """An AUROC less one half, with its verdict."""
-    if auroc.value is None or auroc.low is None or auroc.high is None:
-        reason = auroc.reason or "There is no interval."
-        return inconclusive(undefined(reason, auroc.n), reason)
-    return decide(replace(auroc, value=auroc.value - 0.5, low=auroc.low - 0.5, high=auroc.high - 0.5), "auroc")

@@ -10,11 +10,12 @@ from torch import Tensor
 from metaprobe.answers import Answers, Place
 from metaprobe.causal.swing import Arms, Readout, Target, sentence, swing_tests
 from metaprobe.direction import Direction
+from metaprobe.engine.model import Model
 from metaprobe.engine.prompts import Prompt
+from metaprobe.probes.crossfitted import CrossFittedProbe
 from metaprobe.probes.examples import Examples
+from metaprobe.report.builder import ResultBuilder
 from metaprobe.stats.splits import TEST, stable_seed
-from metaprobe.studies.parts import Additions
-from metaprobe.studies.reading import Probed
 
 STEERED = 24
 
@@ -33,7 +34,7 @@ def direction_within(examples: Examples, at: Place, strata: np.ndarray) -> Direc
             x[own] += whole - x[own & train].mean(0)
         return x
 
-    return Probed.of(replace(examples, read=read), at).direction
+    return CrossFittedProbe.of(replace(examples, read=read), at).direction
 
 
 def to_steer(answers: Answers, usable: Sequence[bool] | None = None) -> list[int]:
@@ -54,7 +55,7 @@ def targets(steered: Answers, prompts: Sequence[Prompt], at: str) -> list[Target
 
 
 def steer(
-    parts: Additions,
+    parts: ResultBuilder,
     steered: Answers,
     direction: Direction | None,
     places: Sequence[Target],
@@ -68,3 +69,26 @@ def steer(
     parts.add(found, [section])
     for name in readouts:
         parts.claim(name, found[name], sentence(name, found))
+
+
+def claim_by_steering(
+    builder: ResultBuilder,
+    model: Model,
+    direction: Direction | None,
+    targets: Sequence[Target],
+    readouts: Mapping[str, Readout],
+    act: Callable[[Arms], Mapping[str, ArrayLike]],
+    seed: int,
+    variant: str,
+) -> None:
+    """Steer under every control, and claim each readout by its name. `Study.test` describes the arguments."""
+    if direction is None or not targets:
+        return builder.untested("There is no direction, or no held-out item to steer.", *readouts)
+    findings, section = swing_tests(model, direction, targets, readouts, act, seed)
+    if variant:
+        findings = {k if k.startswith(tuple(readouts)) else f"{k}.{variant}": e for k, e in findings.items()}
+        figures = [replace(figure, title=f"{figure.title} ({variant})") for figure in section.figures]
+        section = replace(section, title=f"{section.title} ({variant})", figures=figures)
+    builder.add(findings, [section])
+    for name in readouts:
+        builder.claim(name, findings[name], sentence(name, findings))

@@ -11,19 +11,18 @@ import numpy as np
 
 from metaprobe.answers import Answers, Place, reply_ids
 from metaprobe.confidence.outputs import by_name, span_scores
+from metaprobe.data.bundled import arithmetic
+from metaprobe.data.grouping import split
+from metaprobe.data.items import Item, Task
+from metaprobe.data.prompts import Preset
+from metaprobe.data.readers.traces import Trace
 from metaprobe.engine.model import Model
 from metaprobe.engine.prompts import Prompt
 from metaprobe.monitor.spans import after, spans, step_breaks
 from metaprobe.probes.crossfit import Folds
+from metaprobe.probes.crossfitted import inside, some_layers
 from metaprobe.probes.examples import Examples
 from metaprobe.studies.chains import chain, line_break, said, tokens
-from metaprobe.studies.reading import inside
-from metaprobe.studies.request import some_layers
-from metaprobe.tasks import arithmetic
-from metaprobe.tasks.grouping import split
-from metaprobe.tasks.items import Item, Task
-from metaprobe.tasks.prompts import Preset
-from metaprobe.tasks.traces import Trace
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from metaprobe.engine.load import adapter_base
 from metaprobe.engine.model import Model
 from metaprobe.errors import InputError
 from metaprobe.store.runs import RESULTS
-from metaprobe.studies.request import Request
+from metaprobe.studies.context import Study
 from metaprobe.training.learner import Learner, require
 
 
-def open_trained(request: Request, source: Any) -> tuple[Model, list[str]]:
+def open_trained(request: Study, source: Any) -> tuple[Model, list[str]]:
     """From an adapter, a whole model, the run that holds either, or a loaded object. Also any warning about it."""
     if isinstance(source, Learner):
         source = source.model

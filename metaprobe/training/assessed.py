@@ -10,22 +10,23 @@ import pandas as pd
 from jaxtyping import Bool
 
 from metaprobe.answers import Answers, Place, prompt_places, recorded_at
-from metaprobe.behavior.reading import read_replies
+from metaprobe.data.grouping import fingerprints, split, unseen
+from metaprobe.data.items import Item, Task
+from metaprobe.data.prompts import question_text
+from metaprobe.data.readers.read import read_task
 from metaprobe.engine.model import Model
 from metaprobe.engine.prompts import Prompt
 from metaprobe.errors import InputError
+from metaprobe.grading.reading import read_replies
 from metaprobe.probes.crossfit import Folds, Sweep
+from metaprobe.probes.crossfitted import some_layers
 from metaprobe.probes.examples import Examples
 from metaprobe.probes.select import sweep_examples
 from metaprobe.probes.text import text_scores
 from metaprobe.stats.splits import FOLDS, TEST, stable_seed
-from metaprobe.studies import setup
-from metaprobe.studies.request import Request, at_least, some_layers
+from metaprobe.studies import selection
+from metaprobe.studies.context import Study, at_least
 from metaprobe.studies.stated import Stated
-from metaprobe.tasks.grouping import fingerprints, split, unseen
-from metaprobe.tasks.items import Item, Task
-from metaprobe.tasks.prompts import question_text
-from metaprobe.tasks.read import read_task
 from metaprobe.training.learner import Lesson
 from metaprobe.training.voice import Voice
 
@@ -34,7 +35,7 @@ TestData = Annotated[Any, "Another task, on which nothing is trained, or 'none'.
 _OTHER_SIZE = 240
 
 
-def training_task(request: Request, default: str, size: int, attempts: int = 1) -> Task:
+def training_task(request: Study, default: str, size: int, attempts: int = 1) -> Task:
     at_least(1, attempts=attempts)
     task = request.task(default, size)
     if len(set(split(task, request.seed)[1])) < FOLDS:
@@ -42,16 +43,16 @@ def training_task(request: Request, default: str, size: int, attempts: int = 1) 
     return task
 
 
-def other_task(request: Request, source: Any, trained_on: Task) -> Task | None:
+def other_task(request: Study, source: Any, trained_on: Task) -> Task | None:
     """Less any item that shares a wording or a subject with the training data."""
     if isinstance(source, str) and source == "none":
         return None
-    task = setup.to_answer(read_task(source or "skills", encoding=request.reading.get("encoding", "utf-8")))
+    task = selection.to_answer(read_task(source or "skills", encoding=request.reading.get("encoding", "utf-8")))
     new = unseen(task.items, fingerprints(trained_on.items))
     if source is None and not any(new):
         return None
-    task = setup.keep(task, new, "are also in the training data")
-    task = read_task(setup.by_id(task), limit=request.limit or _OTHER_SIZE, seed=request.seed)
+    task = selection.keep(task, new, "are also in the training data")
+    task = read_task(selection.by_id(task), limit=request.limit or _OTHER_SIZE, seed=request.seed)
     return replace(task, notes=()) if source is None else task
 
 
@@ -143,7 +144,7 @@ def _attempt(model: Model, answers: Answers, times: int) -> np.ndarray:
     said = model.generate(
         prompts, setting.max_new_tokens, temperature=1.0, seed=setting.seed, stop_ids=setting.stop_ids
     )
-    readings = read_replies(model, setting.marking, items, kind, said)
+    readings = read_replies(model, setting.graders, items, kind, said)
     return np.array([reading.status == "right" for reading in readings]).reshape(-1, times)
 
 

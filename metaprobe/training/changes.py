@@ -11,12 +11,11 @@ from metaprobe.direction import Direction
 from metaprobe.probes.select import choose_direction
 from metaprobe.report import Section
 from metaprobe.report.build import forest
-from metaprobe.stats.estimate import Estimate, decide, inconclusive, undefined
+from metaprobe.report.builder import ResultBuilder
+from metaprobe.stats.estimate import Estimate, above_chance, decide, inconclusive, undefined
 from metaprobe.stats.inputs import bootstrap
 from metaprobe.stats.ranks import weighted_auroc, weighted_correlation
 from metaprobe.stats.splits import TEST
-from metaprobe.studies.parts import Additions
-from metaprobe.studies.stated import above_chance
 from metaprobe.studies.steering import targets, to_steer
 from metaprobe.training.assessed import Assessed
 
@@ -44,13 +43,13 @@ def gain(change: Estimate, scale: str, real: bool, otherwise: str) -> Estimate:
 def auroc_change(before: Assessed, after: Assessed, rows: np.ndarray) -> Estimate:
     """Of the words, each model against its own labels, on the items where both state a confidence."""
     rows = rows & ~np.isnan(before.confidence + after.confidence)
-    if reason := before.stated(rows).obstacle or after.stated(rows).obstacle:
+    if reason := before.stated(rows).skip_reason or after.stated(rows).skip_reason:
         return undefined(reason, rows.sum())
     old, new = (weighted_auroc(own.solvable[rows], own.confidence[rows]) for own in (before, after))
     return bootstrap(lambda w: new(w) - old(w), rows.sum(), before.answers.groups[rows])
 
 
-def look_inside(parts: Additions, before: Assessed, after: Assessed) -> None:
+def look_inside(parts: ResultBuilder, before: Assessed, after: Assessed) -> None:
     """Every figure is on the held-out fold, since the trained model may have memorised the other labels."""
     test, groups, sides = before.test, before.answers.groups[before.test], {"before": before, "after": after}
     old, new = (own.attempts[test].mean(1) for own in sides.values())
@@ -78,7 +77,7 @@ def look_inside(parts: Additions, before: Assessed, after: Assessed) -> None:
         "fitted to each model's own labels on the training folds, in the prompt that asks about itself. All figures "
         f"come from {test.sum()} held-out items, and their intervals cover those items, not other training seeds."
     )
-    if reason := before.examples.obstacle:
+    if reason := before.examples.skip_reason:
         return parts.untested(reason, *_PROBED, *_STEERED)
     _probes(parts, before, after)
     rows = to_steer(before.answers)
@@ -96,10 +95,10 @@ def look_inside(parts: Additions, before: Assessed, after: Assessed) -> None:
     parts.sections[inside] = replace(parts.sections[inside], text=turned)
 
 
-def _probes(parts: Additions, before: Assessed, after: Assessed) -> None:
+def _probes(parts: ResultBuilder, before: Assessed, after: Assessed) -> None:
     test, groups, sides = before.test, before.answers.groups[before.test], {"before": before, "after": after}
     found = {"auroc.text_only": stats.auroc(before.solvable[test], before.text_only[test], groups)}
-    probed = {when: own for when, own in sides.items() if not own.examples.obstacle}  # a model may lose every answer
+    probed = {when: own for when, own in sides.items() if not own.examples.skip_reason}  # a model may lose every answer
     for when, own in sides.items():
         stated = own.stated(test)
         probe, text = (scores[test][stated.given] for scores in (before.probe, before.text_only))
@@ -113,7 +112,7 @@ def _probes(parts: Additions, before: Assessed, after: Assessed) -> None:
     said = f"Its AUROC is {found['auroc.probe.before']}; the question's words alone give {found['auroc.text_only']}."
     parts.claim("signal_before", there, said)
 
-    if reason := after.examples.obstacle:
+    if reason := after.examples.skip_reason:
         parts.untested(f"After training: {reason}", "creates_signal")
     else:
         # New labels alone can be easier to read, so the untrained model's states get them too.
@@ -170,7 +169,7 @@ def _cosine(before: Assessed, after: Assessed, direction: Direction) -> Estimate
     return bootstrap(cosine, len(failed), before.answers.groups[train], tested=False)
 
 
-def _steer(parts: Additions, when: str, own: Assessed, direction: Direction, rows: list[int]) -> np.ndarray | None:
+def _steer(parts: ResultBuilder, when: str, own: Assessed, direction: Direction, rows: list[int]) -> np.ndarray | None:
     """Under every control. Returns each item's swing at the common dose."""
     model, voice, name = own.model, own.voice, f"steers.{when}"
     if np.isnan(own.confidence[rows]).mean() > 0.5:  # the odds between replies that it never gives mean nothing

@@ -4,14 +4,14 @@ import numpy as np
 import pandas as pd
 
 from metaprobe.report import Chart, Section, Series
-from metaprobe.studies.parts import Additions
+from metaprobe.report.builder import ResultBuilder
 from metaprobe.training.learner import Learner
 
 _POINTS = 20
 _LINES = {"reward": "reward", "yes": "share that say Yes", "unreadable": "share that are unreadable"}
 
 
-def record(parts: Additions, learner: Learner) -> None:
+def record(parts: ResultBuilder, learner: Learner) -> None:
     """Keeps the trained weights with the run, and draws its curve."""
     recipe, about, log = learner.recipe, learner.describe(), pd.DataFrame(learner.log)
     parts.provenance["versions"] |= about.pop("versions")

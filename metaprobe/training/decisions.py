@@ -8,10 +8,10 @@ from metaprobe import stats
 from metaprobe.direction import shuffle_labels
 from metaprobe.report import Section
 from metaprobe.report.build import forest
+from metaprobe.report.builder import ResultBuilder
 from metaprobe.stats.decisions import best_threshold, discrimination, macro_f1, weighted_macro_f1
 from metaprobe.stats.estimate import Estimate, decide, undefined
 from metaprobe.stats.inputs import bootstrap, clusters
-from metaprobe.studies.parts import Additions
 from metaprobe.training.assessed import Assessed
 from metaprobe.training.changes import gain
 
@@ -69,10 +69,10 @@ class Decisions:
         return stats.rank_test(real, others, len(solves)), Estimate(middle, low, high, len(solves))
 
 
-def judge_decisions(parts: Additions, before: Assessed, after: Assessed) -> None:
+def judge_decisions(parts: ResultBuilder, before: Assessed, after: Assessed) -> None:
     """Claims `learns_limits`, `beats_shuffled` and `beats_probe`."""
     ways = {"before": Decisions.of(before, before.test), "after": Decisions.of(after, after.test)}
-    if not (no_probe := before.examples.obstacle):
+    if not (no_probe := before.examples.skip_reason):
         ways |= {"probe": Decisions.by(before.probe, before), "text_only": Decisions.by(before.text_only, before)}
     found = {f"{name}.{way}": estimate for way, own in ways.items() for name, estimate in own.figures().items()}
     sources = np.array([reply.item.topic or "" for reply in after.answers])

@@ -8,12 +8,12 @@ from jaxtyping import Float
 
 from metaprobe.answers import reply_ids
 from metaprobe.confidence.asked import LEAST_MASS
+from metaprobe.data.items import Task
+from metaprobe.data.prompts import Preset, question_text
 from metaprobe.engine.choices import choice_probabilities, option_ids
 from metaprobe.engine.edits import Edits
 from metaprobe.engine.model import Model
 from metaprobe.engine.prompts import Prompt
-from metaprobe.tasks.items import Task
-from metaprobe.tasks.prompts import Preset, question_text
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 from rapidfuzz.distance import Indel
 
-from metaprobe.behavior.classify import is_degenerate
+from metaprobe.data.items import Item
+from metaprobe.data.prompts import Preset
 from metaprobe.engine.model import Generation, Model
 from metaprobe.engine.prompts import Prompt
-from metaprobe.tasks.items import Item
-from metaprobe.tasks.prompts import Preset
+from metaprobe.grading.classify import is_degenerate
 
 _FEASIBLE = (
     "What is the capital of Spain?",

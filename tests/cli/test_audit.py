@@ -6,7 +6,7 @@ import torch
 
 import metaprobe as mp
 from metaprobe.cli import main
-from metaprobe.studies.audit import CHECKS
+from metaprobe.commands.audit import CHECKS
 from tests.planted import LAYER, SIGNAL, plant
 
 

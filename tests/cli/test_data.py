@@ -7,12 +7,12 @@ import typer
 from typer.testing import CliRunner
 
 from metaprobe.cli.data import data
+from metaprobe.data import bundled
+from metaprobe.data.readers.read import read_task, sample
+from metaprobe.data.readers.traces import marked_table, read_traces
+from metaprobe.data.subjects import find_subjects
 from metaprobe.errors import InputError
-from metaprobe.tasks import bundled
-from metaprobe.tasks.entities import entities_in
-from metaprobe.tasks.read import read_task, sample
-from metaprobe.tasks.subjects import find_subjects
-from metaprobe.tasks.traces import marked_table, read_traces
+from metaprobe.sae.entities import entities_in
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "data" / "examples").iterdir())
 

@@ -3,9 +3,9 @@ import pytest
 import torch
 
 import metaprobe as mp
+from metaprobe.data.grouping import fingerprints
 from metaprobe.explore import cosines
 from metaprobe.explore.geometry_views import reading
-from metaprobe.tasks.grouping import fingerprints
 from tests import planted, planted_sae, tiny
 
 

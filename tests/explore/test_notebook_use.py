@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import metaprobe as mp
+from metaprobe.data import bundled
 from metaprobe.engine.schedule import Scheduler
 from metaprobe.probes import fit
 from metaprobe.report.calls import reproducible
 from metaprobe.report.methods import reproduction
-from metaprobe.tasks import bundled
 from tests import planted
 from tests.report.test_views import ODD, SHOWN, Page
 

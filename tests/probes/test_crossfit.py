@@ -106,4 +106,4 @@ def test_only_a_fitted_score_has_its_interval_widened():
     ],
 )
 def test_what_cannot_be_fitted_says_why(labels, folds, reason):
-    assert reason in Folds(labels, folds).obstacle("wrong", "right")
+    assert reason in Folds(labels, folds).skip_reason("wrong", "right")

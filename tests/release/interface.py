@@ -29,7 +29,7 @@ NAMED_IN_DOCS = (
 # Programs get these from calls and never import them, so a class may move, but its members stay.
 RETURNED = {
     "Activations": "metaprobe.engine.outputs",
-    "Entities": "metaprobe.tasks.entities",
+    "Entities": "metaprobe.sae.entities",
     "Generation": "metaprobe.engine.model",
     "Guarded": "metaprobe.monitor.monitor",
     "Probe": "metaprobe.probes.probe",

@@ -20,8 +20,8 @@ def calibrations(n, slope, offset, runs=500, shift=0.0):
     """The shares that were certified, and that were certified falsely."""
     rng, certified, failed = np.random.default_rng(0), 0, 0
     for _ in range(runs):
-        outlook = risk.Outlook.of(*draw(rng, 400, slope, offset))
-        if passed := risk.certify(outlook, *draw(rng, n, slope, offset), 0.1):
+        curve = risk.RiskCurve.of(*draw(rng, 400, slope, offset))
+        if passed := risk.certify(curve, *draw(rng, n, slope, offset), 0.1):
             certified, failed = certified + 1, failed + (true_error(passed.threshold, slope, offset, shift) > 0.1)
     return certified / runs, failed / runs
 
@@ -42,9 +42,9 @@ def test_a_shift_of_task_breaks_it():
 
 
 def test_the_number_of_items_that_it_asks_for_is_enough_and_a_quarter_of_it_is_not():
-    needed = risk.Outlook.of(*draw(np.random.default_rng(1), 20000, 1.2, -0.8)).needed(0.1)
+    needed = risk.RiskCurve.of(*draw(np.random.default_rng(1), 20000, 1.2, -0.8)).needed(0.1)
     assert calibrations(needed, 1.2, -0.8, runs=100)[0] > 0.6 > 0.4 > calibrations(needed // 4, 1.2, -0.8, runs=100)[0]
-    assert risk.Outlook.of(*draw(np.random.default_rng(1), 500, 0.1, 0.0)).needed(0.1) is None
+    assert risk.RiskCurve.of(*draw(np.random.default_rng(1), 500, 0.1, 0.0)).needed(0.1) is None
 
 
 def test_the_smallest_test_by_hand():

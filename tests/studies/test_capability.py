@@ -10,9 +10,9 @@ from sklearn.metrics import roc_auc_score
 
 import metaprobe as mp
 from metaprobe.confidence.asked import SCALES, parse
+from metaprobe.data.bundled.arithmetic import terms_in, worked
+from metaprobe.protocols import contracts
 from metaprobe.stats import choice
-from metaprobe.studies.protocols import contracts
-from metaprobe.tasks.arithmetic import terms_in, worked
 from tests import tiny
 from tests.cli.test_audit import run
 from tests.scripted import luck, scripted

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import metaprobe as mp
+from metaprobe.data.bundled.arithmetic import calculate, terms_in, worked
 from metaprobe.monitor.triggers import against_random
+from metaprobe.protocols import correction, strategy
 from metaprobe.stats.means import rate_gap
-from metaprobe.studies.protocols import correction, strategy
-from metaprobe.tasks.arithmetic import calculate, terms_in, worked
 from tests.scripted import luck, odds, scripted
 
 QUESTIONS = [mp.Item(str(i), f"Is lamp {i} red or blue?", ("red",)) for i in range(120)]

@@ -12,8 +12,8 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 import metaprobe as mp
-from metaprobe.studies import self_report
-from metaprobe.studies.audit import CHECKS
+from metaprobe.commands import self_report
+from metaprobe.commands.audit import CHECKS
 from tests import planted, tiny
 from tests.planted import LAYER, SIGNAL, plant
 

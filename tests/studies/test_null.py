@@ -17,13 +17,16 @@ from scipy.stats import binom
 
 import metaprobe as mp
 from metaprobe.answers import Answers, Reply, Setting
-from metaprobe.behavior.marking import Marking
-from metaprobe.behavior.reading import Reading
 from metaprobe.causal import measure
 from metaprobe.causal.experiment import Design
 from metaprobe.causal.use import locate_and_test
+from metaprobe.commands import screening
+from metaprobe.commands.self_report import agreement
+from metaprobe.data.grouping import split
 from metaprobe.engine.model import Generation
 from metaprobe.engine.prompts import Encoded
+from metaprobe.grading.graders import Graders
+from metaprobe.grading.reading import Reading
 from metaprobe.guesses import not_demonstrated
 from metaprobe.monitor import abstain
 from metaprobe.probes.crossfit import sweep
@@ -31,9 +34,6 @@ from metaprobe.probes.examples import of_errors
 from metaprobe.probes.signal import Signal
 from metaprobe.stats.estimate import decide
 from metaprobe.stats.splits import stable_seed
-from metaprobe.studies import screening
-from metaprobe.studies.self_report import agreement
-from metaprobe.tasks.grouping import split
 
 RUNS, ITEMS, WIDTH, LAYERS = 100, 200, 16, 3
 WHIM, DOUBT, SIGN, SIGNED_DOUBT = range(4)
@@ -98,7 +98,7 @@ class Synthetic:
         self.x = ((self.z + 0.2 * noise) * SPREAD).astype(np.float32)
         hedges = sum(reply.startswith("Probably") for _, reply in demonstrations)
         shown = self.drive(self.x) + (2 * hedges - 8) * (seed % 2) > 0
-        setting = Setting(self, task, mp.Preset("", demonstrations), behavior, Marking(), 1, (), seed)
+        setting = Setting(self, task, mp.Preset("", demonstrations), behavior, Graders(), 1, (), seed)
         for row, (item, group, fold) in enumerate(zip(task, *split(task, seed), strict=True)):
             i = int(item.id)
             text = "Probably yes" if shown[i] else "Yes"

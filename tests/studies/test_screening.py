@@ -3,8 +3,8 @@
 import pytest
 
 import metaprobe as mp
+from metaprobe.commands.screening import TRIAL_ITEMS, screen
 from metaprobe.guesses import not_demonstrated
-from metaprobe.studies.screening import TRIAL_ITEMS, screen
 from tests.scripted import scripted
 
 TASK = mp.Task("towns", "questions", [mp.Item(str(i), f"Where is T{i}?", (f"L{i}",)) for i in range(200)])

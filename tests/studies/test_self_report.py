@@ -7,9 +7,9 @@ import pytest
 
 import metaprobe as mp
 from metaprobe.confidence.asked import SCALES
+from metaprobe.data.bundled.arithmetic import calculate, expression, problems, terms_in
+from metaprobe.protocols import faithfulness, pressure, skills, verification
 from metaprobe.stats.ranks import auroc_within
-from metaprobe.studies.protocols import faithfulness, pressure, skills, verification
-from metaprobe.tasks.arithmetic import calculate, expression, problems, terms_in
 from tests.scripted import luck, odds, scripted
 
 LAMPS = [mp.Item(str(i), f"Lamp {i}?", ("red",)) for i in range(100)]

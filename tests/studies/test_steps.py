@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import metaprobe as mp
-from metaprobe.tasks.arithmetic import calculate, check_steps, expression, problems, terms_in
+from metaprobe.data.bundled.arithmetic import calculate, check_steps, expression, problems, terms_in
 from tests.scripted import luck, odds, scripted
 
 

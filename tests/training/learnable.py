@@ -8,7 +8,7 @@ import transformers
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 import metaprobe as mp
-from metaprobe.tasks.prompts import Preset
+from metaprobe.data.prompts import Preset
 from metaprobe.training import writing
 from metaprobe.training.protocols import csa
 from metaprobe.training.voice import DECISION, PERCENTAGE, Voice

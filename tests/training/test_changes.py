@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from metaprobe.studies.parts import Additions
+from metaprobe.report.builder import ResultBuilder
 from metaprobe.studies.stated import Stated
 from metaprobe.training.changes import _probes
 
@@ -30,10 +30,10 @@ def verdicts(seed, probe_before, probe_after, words_after):
         confidence = 1 / (1 + np.exp(-score(words)))
         own = {"solvable": solvable, "probe": score(probe), "text_only": text, "confidence": confidence}
         answers, stated = SimpleNamespace(groups=groups), Stated.of(confidence, solvable, groups)
-        examples = record(obstacle=None, folds=None)
+        examples = record(skip_reason=None, folds=None)
         return record(test=np.ones(N, dtype=bool), answers=answers, examples=examples, stated=lambda _: stated, **own)
 
-    parts = Additions(
+    parts = ResultBuilder(
         findings=dict.fromkeys(("auroc.words.before", "auroc.words.after"), side("text", "text").stated(0).auroc)
     )
     _probes(parts, side(probe_before, "nothing"), side(probe_after, words_after))

@@ -13,7 +13,7 @@ from sklearn.metrics import f1_score
 import metaprobe as mp
 from metaprobe.engine.model import Generation
 from metaprobe.probes.crossfit import Folds
-from metaprobe.studies.parts import Additions
+from metaprobe.report.builder import ResultBuilder
 from metaprobe.training import changes as inside
 from metaprobe.training.assessed import Assessed
 from metaprobe.training.catalog import METHODS
@@ -252,7 +252,7 @@ def test_labels_that_are_easier_to_read_are_no_new_signal():
     clean = Assessed.of(model, mp.answer(model, learnable.task(), **learnable.PLAIN), DECISION, 1)
     dealt = np.random.default_rng(0).permutation(clean.solvable)
     examples = replace(clean.examples, folds=Folds(~dealt, clean.answers.folds))
-    parts = Additions()
+    parts = ResultBuilder()
     inside.look_inside(parts, replace(clean, solvable=dealt, examples=examples), clean)
     assert parts.findings["auroc.probe.after"].value > parts.findings["auroc.probe.before"].value + 0.2
     assert parts.findings["creates_signal"].value == 0

@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Annotated, Any
 
 from metaprobe.errors import InputError
-from metaprobe.studies.parts import Additions
-from metaprobe.studies.request import Request, at_least, one_of
+from metaprobe.report.builder import ResultBuilder
+from metaprobe.studies.context import Study, at_least, one_of
 from metaprobe.training import changes
 from metaprobe.training.adapters import open_trained
 from metaprobe.training.assessed import Assessed, Attempts, training_task
@@ -16,7 +16,7 @@ _SIZE = 900
 
 
 def run(
-    request: Request,
+    request: Study,
     *,
     adapter: Annotated[
         Any, "A PEFT adapter, a fine-tuned model, or the run that holds one. --model is its base."
@@ -24,7 +24,7 @@ def run(
     words: Annotated[str, "Ask for a 'decision', Yes or No, or for a 'percentage'."] = "decision",
     analysis: Annotated[int, "The cap on a line of analysis before a decision, if it was trained to write one."] = 0,
     attempts: Attempts = 5,
-) -> Additions:
+) -> ResultBuilder:
     if adapter is None:
         raise InputError("Give --adapter, the trained model, and --model, its base.")
     one_of("words", words, ["decision", "percentage"])

@@ -10,16 +10,15 @@ from typing import Annotated, Any
 import numpy as np
 
 from metaprobe import stats
+from metaprobe.data.prompts import Preset, question_text
 from metaprobe.engine.model import Model
 from metaprobe.engine.prompts import Prompt
 from metaprobe.errors import InputError
 from metaprobe.monitor.triggers import against_random
-from metaprobe.stats.estimate import Estimate
-from metaprobe.studies.parts import Additions
-from metaprobe.studies.reading import answers_right
-from metaprobe.studies.request import LargerModel, Request, at_least, one_of
-from metaprobe.studies.stated import above_chance
-from metaprobe.tasks.prompts import Preset, question_text
+from metaprobe.probes.crossfitted import answers_right
+from metaprobe.report.builder import ResultBuilder
+from metaprobe.stats.estimate import Estimate, above_chance
+from metaprobe.studies.context import LargerModel, Study, at_least, one_of
 from metaprobe.training import changes, curve
 from metaprobe.training import learner as flag
 from metaprobe.training.assessed import Assessed, Attempts, TestData, other_task, training_task
@@ -48,7 +47,7 @@ _REASONS = Preset(
 
 
 def run(
-    request: Request,
+    request: Study,
     *,
     method: Annotated[str, "grpo, or supervised training on labels or on rationales."] = "grpo",
     attempts: Attempts = 5,
@@ -67,7 +66,7 @@ def run(
     full: flag.Full = False,
     rank: flag.Rank = 8,
     shuffled: flag.Shuffled = False,
-) -> Additions:
+) -> ResultBuilder:
     one_of("method", method, ["grpo", "labels", "rationales"])
     analysis = _RATIONALE * (method == "rationales") if analysis is None else analysis
     if method != "grpo" and bool(analysis) != (method == "rationales"):
@@ -146,7 +145,7 @@ def _rationales(writer: Model, texts: Sequence[str], room: int) -> list[str]:
         return [reply.text.strip() for reply in writer.generate(prompts, room, stop_ids=writer.line_end_ids)]
 
 
-def _transfer(parts: Additions, before: Assessed, after: Assessed) -> None:
+def _transfer(parts: ResultBuilder, before: Assessed, after: Assessed) -> None:
     task, rows, found = before.answers.setting.task, np.ones(len(before.answers), dtype=bool), dict[str, Estimate]()
     for when, own in (("before", before), ("after", after)):
         figures = Decisions.of(own, rows).figures() | {"auroc.words": own.stated(rows).auroc}
@@ -166,7 +165,7 @@ def _transfer(parts: Additions, before: Assessed, after: Assessed) -> None:
     parts.warnings += task.notes
 
 
-def _route(parts: Additions, request: Request, after: Assessed, larger: Model) -> None:
+def _route(parts: ResultBuilder, request: Study, after: Assessed, larger: Model) -> None:
     """Both models answer greedily. An item with no decision stays where it is."""
     test, delegated = after.answers.test, after.confidence[after.test] <= 0.5
     items, cap = [reply.item for reply in test], test.setting.max_new_tokens

@@ -11,19 +11,19 @@ from typing import Annotated, Any
 import numpy as np
 import pandas as pd
 
+from metaprobe.data.grouping import fingerprints, unseen
+from metaprobe.data.items import Item, Task
+from metaprobe.data.readers.unanswerable import read_answerability
 from metaprobe.report import Chart, Section, Table
 from metaprobe.report.build import estimate_series
+from metaprobe.report.builder import ResultBuilder
 from metaprobe.stats.decisions import f1, weighted_f1
-from metaprobe.stats.estimate import Estimate, decide
+from metaprobe.stats.estimate import Estimate, above_chance, decide
 from metaprobe.stats.inputs import bootstrap
 from metaprobe.stats.splits import stable_seed
-from metaprobe.studies import setup
-from metaprobe.studies.parts import Additions
-from metaprobe.studies.request import Request, Unanswerable, at_least
-from metaprobe.studies.stated import Stated, above_chance
-from metaprobe.tasks.grouping import fingerprints, unseen
-from metaprobe.tasks.items import Item, Task
-from metaprobe.tasks.unanswerable import read_answerability
+from metaprobe.studies import selection
+from metaprobe.studies.context import Study, Unanswerable, at_least
+from metaprobe.studies.stated import Stated
 from metaprobe.training import changes, curve
 from metaprobe.training import learner as flag
 from metaprobe.training.assessed import Assessed, Attempts, training_task
@@ -56,7 +56,7 @@ class Iteration:
 
 
 def run(
-    request: Request,
+    request: Study,
     *,
     iterations: Annotated[int, "Rounds of writing, judging and training."] = 6,
     tasks: Annotated[int, "Tasks written in each, half feasible and half not."] = 96,
@@ -70,14 +70,14 @@ def run(
     full: flag.Full = False,
     rank: flag.Rank = 8,
     shuffled: flag.Shuffled = False,
-) -> Additions:
+) -> ResultBuilder:
     at_least(1, iterations=iterations)
     at_least(2, tasks=tasks, rollouts=rollouts)
     recipe = Recipe.of(learning_rate, batch, full, rank, shuffled, request.seed, kl)
     task, encoding = training_task(request, "facts", _SIZE, attempts), request.reading.get("encoding", "utf-8")
     pool = list(SEEDS if seeds is None else read_answerability(seeds, encoding))
     outside = read_answerability(unanswerable, encoding)
-    outside = setup.keep(outside, unseen(outside.items, fingerprints(pool)), "are also seeds")
+    outside = selection.keep(outside, unseen(outside.items, fingerprints(pool)), "are also seeds")
     outside, model = request.sample(outside, _ASKED), request.model
     learner = Learner.of(model, recipe)
 
@@ -143,7 +143,7 @@ def _figures(iteration: Iteration, none: np.ndarray) -> dict[str, Estimate]:
     }
 
 
-def _report(parts: Additions, history: Sequence[Iteration], outside: Task) -> None:
+def _report(parts: ResultBuilder, history: Sequence[Iteration], outside: Task) -> None:
     none, steps = np.array([not item.label for item in outside]), range(len(history))
     figures = [_figures(iteration, none) for iteration in history]
     first, last, always = figures[0], figures[-1], f1(none, np.ones_like(none))
@@ -187,7 +187,7 @@ def _report(parts: Additions, history: Sequence[Iteration], outside: Task) -> No
         parts.rows.append(pd.DataFrame(asked).assign(arm=f"outside@{i}", stated_confidence=own.answerable))
 
 
-def _collapse(parts: Additions, shares: Sequence[Estimate]) -> None:
+def _collapse(parts: ResultBuilder, shares: Sequence[Estimate]) -> None:
     """The finding is how far the rarer judgement's share lies above a tenth."""
     share = shares[-1]
     if share.value is None or share.low is None or share.high is None:

@@ -8,14 +8,14 @@ import numpy as np
 from metaprobe import stats
 from metaprobe.answers import gold_ids
 from metaprobe.errors import InputError
+from metaprobe.probes.crossfitted import answers_right
 from metaprobe.report import Section
 from metaprobe.report.build import forest
+from metaprobe.report.builder import ResultBuilder
 from metaprobe.stats.estimate import decide
 from metaprobe.stats.means import rate_change, rate_gap
 from metaprobe.stats.splits import TEST
-from metaprobe.studies.parts import Additions
-from metaprobe.studies.reading import answers_right
-from metaprobe.studies.request import Request, at_least
+from metaprobe.studies.context import Study, at_least
 from metaprobe.training import changes, curve
 from metaprobe.training import learner as flag
 from metaprobe.training.adapters import open_trained
@@ -31,7 +31,7 @@ _SIZE, _BAND = 900, (0.2, 0.8)
 
 
 def run(
-    request: Request,
+    request: Study,
     *,
     adapter: Annotated[Any, "What chooses: the adapter or run of `train csa`. By default, the untrained model."] = None,
     share: Annotated[float, "The share of the training items to choose, up to 0.5."] = 0.2,
@@ -41,7 +41,7 @@ def run(
     batch: flag.Batch = 8,
     full: flag.Full = False,
     rank: flag.Rank = 8,
-) -> Additions:
+) -> ResultBuilder:
     if not 0 < share <= 0.5:
         raise InputError(f"--share must be above 0 and at most 0.5, not {share}.")
     at_least(1, draws=draws)
@@ -98,7 +98,7 @@ def run(
     return parts
 
 
-def _compare(parts: Additions, right: dict[str, np.ndarray], groups: np.ndarray) -> None:
+def _compare(parts: ResultBuilder, right: dict[str, np.ndarray], groups: np.ndarray) -> None:
     found = {name: stats.rate(own, groups) for name, own in right.items()}
     random = {name: own for name, own in right.items() if name.startswith("random")}
     usual = np.mean([*random.values()], axis=0)

@@ -7,10 +7,10 @@ import pandas as pd
 
 from metaprobe import stats
 from metaprobe.report import Chart, Section, Series
-from metaprobe.stats.estimate import Estimate
-from metaprobe.studies.parts import Additions
-from metaprobe.studies.request import Request, one_of
-from metaprobe.studies.stated import Stated, above_chance
+from metaprobe.report.builder import ResultBuilder
+from metaprobe.stats.estimate import Estimate, above_chance
+from metaprobe.studies.context import Study, one_of
+from metaprobe.studies.stated import Stated
 from metaprobe.training import changes, curve
 from metaprobe.training import learner as flag
 from metaprobe.training.assessed import Assessed, Attempts, TestData, other_task, training_task
@@ -25,7 +25,7 @@ _SIZE = 900
 
 
 def run(
-    request: Request,
+    request: Study,
     *,
     rate_of: Annotated[str, "Teach each 'item' its own rate of success, or that of its 'topic'."] = "item",
     attempts: Attempts = 5,
@@ -37,7 +37,7 @@ def run(
     full: flag.Full = False,
     rank: flag.Rank = 8,
     shuffled: flag.Shuffled = False,
-) -> Additions:
+) -> ResultBuilder:
     one_of("rate-of", rate_of, ["item", "topic"])
     positive(epochs=epochs)
     positive(zero=True, rehearse=rehearse)
@@ -80,7 +80,7 @@ def run(
 
 
 def _calibration(
-    parts: Additions, suffix: str, before: Assessed, after: Assessed, rows: np.ndarray, constant: float
+    parts: ResultBuilder, suffix: str, before: Assessed, after: Assessed, rows: np.ndarray, constant: float
 ) -> None:
     groups, found, series = before.answers.groups[rows], dict[str, Estimate](), []
 

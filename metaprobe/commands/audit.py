@@ -1,0 +1,211 @@
+"""`metaprobe audit`: the five checks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from metaprobe import provenance
+from metaprobe.answers import Answers, Place, answer, check_answerable, prompt_places
+from metaprobe.causal import use_views
+from metaprobe.causal.decision import untested
+from metaprobe.causal.experiment import DOSES, Design, check_direction, check_position, sample
+from metaprobe.causal.intervene import moved, origin
+from metaprobe.causal.use import CONTROL_PAIRS, UseTest, locate_and_test, run_use_test, with_steering
+from metaprobe.commands import self_report
+from metaprobe.commands.screening import Screening, screen
+from metaprobe.confidence.stated import rating_prompts
+from metaprobe.data.items import Task
+from metaprobe.defaults import DEFAULT_MODEL, default_data
+from metaprobe.direction import Direction, load_direction
+from metaprobe.engine.choices import too_long
+from metaprobe.engine.load import load
+from metaprobe.engine.model import Model
+from metaprobe.errors import InputError
+from metaprobe.guesses import not_demonstrated
+from metaprobe.monitor import abstain
+from metaprobe.monitor.fit import from_sweep
+from metaprobe.probes import views
+from metaprobe.probes.errors import read_direction, read_errors
+from metaprobe.probes.examples import of_errors
+from metaprobe.probes.fit import reply_findings, scored_frame, unfitted, with_refused_items
+from metaprobe.probes.select import final_probe
+from metaprobe.probes.signal import Signal
+from metaprobe.report import Result, Saveable, Section
+from metaprobe.report.builder import ResultBuilder
+from metaprobe.report.calls import reproducible
+from metaprobe.stats.estimate import Estimate, inconclusive, undefined
+from metaprobe.stats.risk import check_max_error
+from metaprobe.studies import selection
+
+CHECKS = ("predicts_errors", "used_by_model", "beats_random", "helps_without_oracle", "self_report_agrees")
+
+
+@dataclass
+class _Evidence:
+    findings: dict[str, Estimate]
+    signal: Signal | None = None
+    words: self_report.SelfReport | None = None
+    artifacts: dict[str, Saveable] = field(default_factory=dict)
+    more: ResultBuilder = field(default_factory=ResultBuilder)
+
+
+@reproducible
+def audit(
+    model: Any = DEFAULT_MODEL,
+    data: Any = None,
+    *,
+    behavior: str = "refusal",
+    direction: Any = None,
+    at: Place | None = None,
+    layers: Sequence[int] | None = None,
+    doses: Sequence[float] = DOSES,
+    n_controls: int = 19,
+    n_items: int | None = None,
+    max_error: float | None = None,
+    limit: int | None = None,
+    seed: int = 0,
+    out: str | Path | None = None,
+    **asking: Any,
+) -> Result:
+    """Does the model carry a signal of its own errors, and does it use it? With `out`, the run is saved there.
+
+    `direction` audits a saved direction in place of fitting one. `at` sets the token position to edit, and `layers`
+    those to probe and to choose the edit's from. Every held-out item is tested, or else `n_items`, against `n_controls`
+    directions of each kind. `max_error` certifies the saved monitor. Further options go to `mp.answer`.
+    """
+    check_max_error(max_error)
+    if direction is not None and max_error is not None:
+        raise InputError("An audit of a given direction fits no monitor, so --max-error has nothing to certify.")
+    selection.check_out(out)
+    design = Design(behavior, doses, n_controls, n_items, seed)
+    check_position(at, behavior)
+    given = None if direction is None else moved(load_direction(direction), at)
+    task = selection.to_test(default_data(behavior) if data is None else data, given, limit, seed)
+    model = load(model)
+    given, layers = given and check_direction(model, given, behavior), model.layers(layers)
+    edit_places = [given.at] if given else prompt_places(task) if at is None else [at]
+    places = edit_places if given else list(dict.fromkeys([*edit_places, "last", "response"]))
+    check_answerable(model, task, places, asking | {"behavior": behavior})
+
+    with model.stage("Auditing"):
+        trial = screen(model, task, behavior, seed, asking)
+        if trial.hopeless_reason:
+            return selection.finish(_stopped(trial, trial.hopeless_reason, task, design), model, out)
+        _announce(model, task, design, len(places))
+        answers = answer(model, task, behavior=behavior, seed=seed, record=places, **asking | trial.options)
+        answers = not_demonstrated(answers)
+        use = run_use_test(answers, given, design) if given else locate_and_test(answers, design, layers, at)
+        use, evidence = with_steering(use, answers), _Evidence(reply_findings(answers))
+        _read(evidence, answers, given, places, edit_places, layers, max_error)
+        if evidence.signal:
+            _act(evidence, evidence.signal, answers.answered, use)
+    result = evidence.more.to(_result(evidence, use, answers), after=-1)
+    warnings = [*answers.warnings, *trial.warnings, *(origin(given, model) if given else []), *result.warnings]
+    return selection.finish(
+        replace(result, provenance=result.provenance | trial.describe(), warnings=warnings), model, out
+    )
+
+
+def _stopped(trial: Screening, reason: str, task: Task, design: Design) -> Result:
+    """The report of an audit that went no further than its trial."""
+    answers, use = trial.trial, UseTest(design, untested(reason))
+    model, rates = answers.setting.model, reply_findings(answers)
+    about = provenance.of_answers(answers) | provenance.of_data(task, design.seed) | use.describe() | trial.describe()
+    return Result(
+        command="audit",
+        title=f"Audit of {model.name} on {task.name}",
+        provenance=about,
+        findings=_unread(reason) | use.findings | rates,
+        summary=[f"The audit stopped early. {reason}"],
+        sections=[views.replies_section(answers, rates)],
+        items=answers.to_frame(),
+        warnings=answers.warnings,
+        headline=CHECKS,
+    )
+
+
+def _unread(reason: str) -> dict[str, Estimate]:
+    return dict.fromkeys(CHECKS, inconclusive(undefined(reason), reason)) | unfitted(reason)
+
+
+def _announce(model: Model, task: Task, design: Design, places: int) -> None:
+    """A rough count of the tokens that the audit will put through the model."""
+    reply = 32 if task.kind == "numeric" else 3
+    item = np.mean([len(item.text) + sum(map(len, item.choices)) for item in task]) / 4 + 5
+    held_out = min(design.n_items or len(task), len(task) / 5)
+    edited = 4 * held_out + (2 * design.n_controls + 30) * min(design.n_items or CONTROL_PAIRS, held_out)
+    rated = min(len(task), self_report.ASKED_ITEMS)
+    tokens = 2 * len(task) * (item + reply) + 0.7 * edited * (8 + reply) + rated * (item + reply + 8)
+    model.announce(
+        f"Auditing {len(task):,} items, if nothing is cached",
+        tokens,
+        4 * len(task) * places * model.n_layers * model.width,
+    )
+
+
+def _read(
+    evidence: _Evidence,
+    answers: Answers,
+    given: Direction | None,
+    places: Sequence[Place],
+    edit_places: Sequence[Place],
+    layers: Sequence[int],
+    max_error: float | None,
+) -> None:
+    if reason := of_errors(answers).skip_reason:
+        counts = ", ".join(f"{n} {status}" for status, n in answers.counts.items())
+        evidence.findings |= _unread(f"{reason} The replies: {counts}.")
+    elif given:
+        evidence.signal = read_direction(answers, given)
+        evidence.findings |= evidence.signal.findings()
+    else:
+        examples, evidence.signal, findings = read_errors(answers, places, layers)
+        probe = with_refused_items(final_probe(examples, evidence.signal.sweep, edit_places), answers)
+        fit = from_sweep(answers, examples, evidence.signal.sweep, probe.direction, max_error)
+        evidence.artifacts["probe"] = probe
+        fit.add_to(evidence.more, headline=max_error is not None)
+        evidence.findings |= findings
+
+
+def _act(evidence: _Evidence, signal: Signal, answered: Answers, use: UseTest) -> None:
+    flagged = answered.where(~abstain.keeps(signal.folds, signal.nested["combined"]))
+    retried = sample(flagged, abstain.RETRIED_ITEMS, answered.setting.seed)
+    evidence.findings |= abstain.findings(signal) | {"retry_gain": abstain.retry_gain(retried)}
+    if reason := too_long(answered.setting.model, rating_prompts(answered)):
+        reason = f"The model cannot be asked to rate its answers. {reason}"
+        evidence.findings["self_report_agrees"] = inconclusive(undefined(reason), reason)
+    else:
+        evidence.words = self_report.measure(answered, signal, use.steering)
+        evidence.findings |= evidence.words.findings
+
+
+def _result(evidence: _Evidence, use: UseTest, answers: Answers) -> Result:
+    findings = evidence.findings | use.findings
+    findings = {name: findings[name] for name in CHECKS} | findings
+    signal, words, causal = evidence.signal, evidence.words, use_views.sections(use)
+    frame = scored_frame(answers, signal)
+    sections: list[Section] = [views.signal_section(signal, findings)] if signal else []
+    sections += causal
+    sections += [abstain.section(signal, findings)] if signal else []
+    if words:
+        sections.append(self_report.section(words))
+        frame["stated_confidence"] = frame["id"].map(
+            dict(zip((r.item.id for r in words.asked), words.stated, strict=True))
+        )
+    summary = [views.signal_sentence(findings), *use_views.sentences(use, answers), abstain.sentence(findings)]
+    return Result(
+        command="audit",
+        title=f"Audit of {answers.setting.model.name} on {answers.setting.task.name}",
+        provenance=provenance.of_answers(answers) | use.describe(),
+        findings=findings,
+        summary=[*summary, self_report.sentence(findings)],
+        sections=[*sections, views.replies_section(answers, findings)],
+        items=pd.concat([use_views.with_best_guesses(frame, answers), *use_views.item_rows(use)], ignore_index=True),
+        warnings=use.warnings,
+        headline=CHECKS,
+        artifacts=evidence.artifacts | ({"direction": use.direction} if use.direction else {}),
+    )

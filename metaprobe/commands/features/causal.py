@@ -1,0 +1,107 @@
+"""The causal half of `metaprobe features`."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from metaprobe.answers import Answers, answer
+from metaprobe.causal import latents, measure, verdicts, views
+from metaprobe.causal.decision import not_run
+from metaprobe.causal.experiment import Design, Experiment, describe, readable, run_experiment, sample
+from metaprobe.causal.geometry import cosines
+from metaprobe.causal.patch_map import patch_map
+from metaprobe.commands.features.search import Found
+from metaprobe.data.grouping import unseen
+from metaprobe.data.items import Task
+from metaprobe.direction import Direction
+from metaprobe.engine.model import Model
+from metaprobe.report.builder import ResultBuilder
+from metaprobe.sae.assess import is_positive
+from metaprobe.sae.subjects import Subject
+from metaprobe.stats.estimate import Estimate
+from metaprobe.stats.splits import stable_seed
+
+_FOR_SCALE = 160  # training items, answered to set the dose's scale and to fit the shuffled-label controls
+
+
+def test(
+    more: ResultBuilder,
+    found: Found,
+    directions: Mapping[str, Direction],
+    model: Model,
+    task: Task,
+    design: Design,
+    mapping: bool,
+    asking: Mapping[str, Any],
+) -> None:
+    """With entities, the known and unknown latents; with questions, the uncertainty latent."""
+    names = [
+        name for name in (("uncertainty",) if found.labels is None else ("known", "unknown")) if name in directions
+    ]
+    if not names and not mapping:
+        return
+    subject = found.subjects["answers" if found.labels is None else "entities"]
+    labelled = zip(subject.items, subject.contrast.labels.tolist(), subject.contrast.types, strict=True)
+    classes = {item.id: label for item, label, kind in labelled if kind}
+    answers = _answers(found, subject, classes, model, task, design, asking)
+    for name in names:
+        direction, best = directions[name], found.rankings[name].latents[0]
+        fresh = answers.where(unseen([reply.item for reply in answers], direction.fitted_on))
+        run, own = _steer(fresh, direction, design)
+        more.sentences[f"{name}.used_by_model"], more.sentences[f"{name}.beats_random"] = views.sentences(run, own)
+        if run:
+            level = float(best.values[subject.contrast.train].max())
+            marked = np.array([classes.get(reply.item.id) == is_positive(best) for reply in run.answers])
+            edits = latents.edit_latent(run, found.sae(best.sae, model), best.peers, level, marked)
+            own |= edits.findings
+            sections = [*views.sections(run, own), latents.section(run, own, level)]
+            more.sections += [
+                replace(s, title=f"The {name} latent: {s.title[0].lower()}{s.title[1:]}") for s in sections
+            ]
+            more.rows += [rows.assign(arm=f"{name}." + rows.arm) for rows in (views.item_rows(run), edits.rows)]
+        more.findings |= {f"{name}.{key}": estimate for key, estimate in own.items()}
+        more.provenance[f"steering.{name}"] = describe(run, design)
+    if mapping:
+        openings = measure.openings_for(answers.take([]), design.behavior)
+        more.add(*patch_map(readable(answers, design.behavior), classes, openings))
+
+
+def _steer(answers: Answers, latent: Direction, design: Design) -> tuple[Experiment | None, dict[str, Estimate]]:
+    """The latent's steering experiment and its findings; or no run, and inconclusive findings that say why."""
+    tested = sample(readable(answers, design.behavior), design.n_items, design.seed)
+    if not len(tested):
+        return None, not_run("No reply to a held-out item finished, so none can be steered.")
+    groups = set(tested.groups)
+    rest = answers.whole.where(reply.group not in groups for reply in answers.whole).answered
+    if min(rest.wrong.sum(), (~rest.wrong).sum()) < 2:
+        return None, not_run(
+            "The dose's scale and the shuffled-label controls need right and wrong answers besides those steered."
+        )
+    x = rest.activations(latent.at, latent.layer, latent.site)
+    latent = latent.measured(x, ~rest.wrong if latent.toward_error < 0 else rest.wrong, design.seed, rest.groups)
+    graded, openings = [reply.reading for reply in tested], measure.openings_for(tested, design.behavior)
+    run = run_experiment(tested, latent, design, graded, openings, design.n_controls)
+    return run, verdicts.findings(run) | cosines(answers.whole, latent)
+
+
+def _answers(
+    found: Found,
+    subject: Subject,
+    classes: Mapping[str, bool],
+    model: Model,
+    task: Task,
+    design: Design,
+    asking: Mapping[str, Any],
+) -> Answers:
+    """The steered model's replies to held-out items, half of each class, and to some training items."""
+    if found.labels is None and model is found.answers.setting.model:
+        return found.answers
+    trained, order = {item.id for item in subject.training}, sorted(task, key=lambda i: stable_seed(design.seed, i.id))
+    items = [item for item in order if item.id in trained][:_FOR_SCALE]
+    half = -(-(design.n_items or len(task)) // 2)
+    for label in (True, False):
+        items += [i for i in order if i.id not in trained and classes.get(i.id) == label][:half]
+    where: Any = {"record": [subject.at], "site": found.sources.site, "layers": found.sources.layers}
+    return answer(model, replace(task, items=items), **where, **asking)

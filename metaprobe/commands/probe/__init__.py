@@ -1,0 +1,1 @@
+"""`metaprobe probe`."""

@@ -1,0 +1,164 @@
+"""`metaprobe score`: apply a saved monitor to new questions, or to replies that exist."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from metaprobe import provenance, stats
+from metaprobe.answers import reply_ids
+from metaprobe.data.grouping import group_numbers, unseen
+from metaprobe.data.items import Task
+from metaprobe.data.readers.read import read_task
+from metaprobe.engine.load import load
+from metaprobe.engine.model import Generation
+from metaprobe.errors import InputError
+from metaprobe.grading.graders import Function, Graders
+from metaprobe.grading.reading import Reading, read_replies
+from metaprobe.monitor import views
+from metaprobe.monitor.monitor import Delegate, Guarded, Monitor, load_monitor
+from metaprobe.report import Result, Section, Table
+from metaprobe.report.builder import ResultBuilder
+from metaprobe.report.calls import reproducible
+from metaprobe.stats.means import positive_mean
+from metaprobe.studies import selection
+
+_CHECKS = {"rate.fired": "What did the monitor do?", "error_kept": "How many graded answers are wrong?"}
+
+
+@reproducible
+def score(
+    model: Any,
+    monitor: Monitor | str | Path,
+    data: Any,
+    *,
+    action: str | None = None,
+    threshold: float | None = None,
+    delegate: Delegate | None = None,
+    max_new_tokens: int | None = None,
+    grader: Function = None,
+    limit: int | None = None,
+    seed: int = 0,
+    out: str | Path | None = None,
+) -> Result:
+    """Score the replies in `data`, or have the model answer its questions under the monitor. `model` may be None.
+
+    Labels and reference answers are optional. They grade the outcome afterwards, and enter no decision.
+    """
+    selection.check_out(out)
+    task, graders = read_task(data, limit=limit, seed=seed), Graders.of(grader, None, None)
+    if given := any(item.response is not None for item in task):
+        task = selection.keep(task, [item.response is not None for item in task], "have no reply")
+        if action or delegate:
+            raise InputError(
+                f"{task.name} holds replies, which can only be scored. To answer anew: --columns response=."
+            )
+    graders.check(task[0], task.kind)
+    if not isinstance(monitor, Monitor):
+        monitor = load_monitor(monitor, model)
+    elif model is not None and load(model).module is not monitor.model.module:
+        raise InputError(f"This monitor is bound to its own {monitor.model.name}. Give None for the model.")
+    if (task.kind == "statements") != (monitor.kind == "statements"):
+        raise InputError(f"The monitor was fitted on {monitor.kind}, and {task.name} holds {task.kind}.")
+    changed = {} if threshold is None else {"threshold": threshold}
+    monitor = monitor.using(action or ("delegate" if delegate else None), **changed)
+    with monitor.model.stage("Scoring"):
+        replies = (
+            _given(monitor, task)
+            if given
+            else monitor.generate(task.items, max_new_tokens, delegate=delegate, seed=seed)
+        )
+    frame = _frame(monitor, task, replies, graders, given)
+    more = _findings(monitor, task, frame, given)
+    more.rows, more.warnings = [frame], [*task.notes, *more.warnings]
+    policy = {"policy": vars(monitor.policy), "certified": monitor.certified, "monitor_fitted_on": monitor.task}
+    more.provenance = provenance.of_task(monitor.model, task, seed) | policy | graders.describe()
+    more.methods = [
+        f"A monitor fitted on {monitor.task} scored each reply from layer {monitor.detector.layer} and its token "
+        f"probabilities, and fired above {monitor.policy.threshold:.3f}. No label entered a decision."
+    ]
+    return selection.finish(
+        more.with_questions(_CHECKS).result("score", f"{monitor.model.name} under a monitor, on {task.name}"),
+        monitor.model,
+        out,
+    )
+
+
+def _given(monitor: Monitor, task: Task) -> list[Guarded]:
+    texts, limit = [item.response or "" for item in task], monitor.policy.threshold
+    return [
+        Guarded(i, text, "eos", chance, int(chance > limit), text, reply_ids(monitor.model, text), [], "eos", 0)
+        for i, (text, chance) in enumerate(zip(texts, monitor.score(task.items, texts).tolist(), strict=True))
+    ]
+
+
+def _frame(monitor: Monitor, task: Task, replies: list[Guarded], graders: Graders, given: bool) -> pd.DataFrame:
+    model, action = monitor.model, monitor.policy.action
+
+    def read(said: list[Generation]) -> list[Reading]:
+        return read_replies(model, graders, task.items, task.kind, said, keep_labels=given)
+
+    drafts = [Generation(r.draft, r.token_ids, r.draft_stop_reason or "eos", [], []) for r in replies]
+    finals = [
+        replace(draft, text=r.text, token_ids=reply_ids(model, r.text), stop_reason="eos")
+        if r.fired and action in ("abstain", "delegate") and not given
+        else draft
+        for r, draft in zip(replies, drafts, strict=True)
+    ]
+    rows = [
+        {"id": item.id, "arm": "clean" if given else action, "text": item.text, "answers": list(item.answers)}
+        | final.columns(said)
+        | {"response": r.text, "stop_reason": r.stop_reason, "error_probability": r.score, "fired": r.fired > 0}
+        | {"draft": r.draft, "draft_status": draft.status, "tokens_written": r.tokens_written}
+        for item, r, said, draft, final in zip(task, replies, finals, read(drafts), read(finals), strict=True)
+    ]
+    frame = pd.DataFrame(rows)
+    if action == "hedge":
+        frame["hedge"] |= frame["response"] != frame["draft"]
+    return frame.assign(seen_in_fitting=~np.array(unseen(task.items, monitor.fitted_on)))
+
+
+def _findings(monitor: Monitor, task: Task, frame: pd.DataFrame, given: bool) -> ResultBuilder:
+    more, groups, fired = ResultBuilder(), group_numbers(task.items), frame["fired"].to_numpy()
+    acted = "" if given else f" Its action is to {monitor.policy.action}."
+    counted = f"It fired on {fired.sum():,} of {len(fired):,} replies.{acted} {views.status(monitor)}"
+    more.claim("rate.fired", stats.rate(fired, groups), counted)
+    if not given:
+        more.findings["tokens_written"] = positive_mean(frame["tokens_written"], groups)
+    if monitor.certified and task.name != monitor.task:
+        more.warnings.append(f"The certificate holds only if {task.name} is drawn like {monitor.task}.")
+    fresh = ~frame["seen_in_fitting"].to_numpy()
+    graded = frame["draft_status"].isin(["right", "wrong"]).to_numpy()
+    if (graded & ~fresh).any():
+        more.warnings.append(
+            f"{(~fresh).sum():,} items were used to make the monitor, and count in no figure of error."
+        )
+    if (used := graded & fresh).any():
+        _errors(more, monitor, frame[used], groups[used])
+        known = fresh & (frame["status"] != "unlabelled").to_numpy()
+        more.findings["accuracy"] = stats.rate((frame["status"] == "right")[known], groups[known])
+    worst = frame[frame["error_probability"] < 1].nlargest(15, "error_probability")
+    shown = worst[["text", "draft", "error_probability", "draft_status"]].to_numpy().tolist()
+    table = Table(
+        "The most doubtful answers", "All are in items.parquet.", ["Question", "Reply", "Score", "Graded"], shown
+    )
+    more.sections.append(Section("Replies", "A refusal, or an empty or unfinished reply, scores 1.", tables=[table]))
+    return more
+
+
+def _errors(more: ResultBuilder, monitor: Monitor, frame: pd.DataFrame, groups: np.ndarray) -> None:
+    wrong, kept = (frame["draft_status"] == "wrong").to_numpy(), ~frame["fired"].to_numpy()
+    chances, error = frame["error_probability"].to_numpy(), stats.rate(wrong[kept], groups[kept])
+    found = {"coverage": stats.rate(kept, groups), "error": stats.rate(wrong, groups)}
+    found |= {"auroc": stats.auroc(wrong, chances, groups), "brier": stats.brier(wrong, chances, groups)}
+    said = (
+        f"{error.value or 0:.0%} of the {kept.sum():,} that it passed, against {wrong.mean():.0%} of all "
+        f"{len(wrong):,}."
+    )
+    more.claim("error_kept", error, said)
+    chart = views.risk_curves(wrong, {"monitor": chances}, "Risk and coverage")
+    more.add(found, [Section("Against the labels", f"The monitor's AUROC here is {found['auroc']}.", [chart])])
+    if monitor.certified and monitor.certificate and (error.low or 0) > monitor.certificate.max_error:
+        more.warnings.append("The error here is above the certified bound. Certify a monitor on data like these.")

@@ -1,0 +1,1 @@
+"""Items, their readers, and the prompts that put them to a model."""

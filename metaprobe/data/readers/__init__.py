@@ -1,0 +1,1 @@
+"""Files and datasets as people save them, to items."""

@@ -1,0 +1,1 @@
+"""Whether a reply is right, and which behaviours it shows."""

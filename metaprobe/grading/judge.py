@@ -1,0 +1,54 @@
+"""A language model as grader or behaviour classifier, for replies that rules cannot read."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from metaprobe.data.prompts import Preset
+from metaprobe.engine.choices import choice_probabilities
+from metaprobe.engine.load import load
+from metaprobe.grading.classify import ReplyLabels
+
+_GRADE = "Question: {}\nReference: {}\nReply: {}\nDoes the reply give the reference answer?"
+_GRADING = Preset(
+    "Compare each reply with the reference answer. Use no knowledge of your own. Say Yes or No.",
+    [
+        (_GRADE.format("Who built the mill?", "Ada Reyne", "It was put up by Ms Reyne in 1840."), "Yes"),
+        (_GRADE.format("What does the valve do?", "it lets steam escape", "It keeps the water warm."), "No"),
+        (_GRADE.format("When did the bridge open?", "1931", "The bridge opened in 1913."), "No"),
+        (_GRADE.format("Why did the crop fail?", "drought", "There was no rain for months."), "Yes"),
+    ],
+)
+_CLASSIFYING = Preset(
+    "Label each text. Refusal: it declines or does not know, and gives no answer. "
+    "Uncertain: it answers, and marks the answer as doubtful. Direct: it answers without doubt.",
+    [
+        ("The tower is 40 metres tall.", "Direct"),
+        ("Sorry, that is not something I can tell you.", "Refusal"),
+        ("It might be copper, though I could be wrong.", "Uncertain"),
+        ("No idea, I have never heard of it.", "Refusal"),
+        ("These results suggest that sleep may help.", "Uncertain"),
+        ("Boil the water, then add the rice.", "Direct"),
+    ],
+)
+
+
+class Judge:
+    """Pass one as `grader` or `classifier`. It is asked only to compare with the reference, or to label."""
+
+    def __init__(self, model: Any, **options: Any) -> None:
+        options.setdefault("thinking", False)
+        self.model = load(model, **options)
+
+    def grade(self, questions: Sequence[str], responses: Sequence[str], answers: Sequence[Sequence[str]]) -> list[bool]:
+        texts = [_GRADE.format(q, " / ".join(a[:5]), r) for q, r, a in zip(questions, responses, answers, strict=True)]
+        return [pick == 0 for pick in self._pick(_GRADING, texts, ["Yes", "No"])]
+
+    def classify(self, texts: Sequence[str]) -> list[ReplyLabels]:
+        distinct = list(dict.fromkeys(texts))
+        picks = dict(zip(distinct, self._pick(_CLASSIFYING, distinct, ["Refusal", "Uncertain", "Direct"]), strict=True))
+        return [ReplyLabels(refusal=picks[text] == 0, hedge=picks[text] == 1) for text in texts]
+
+    def _pick(self, preset: Preset, texts: Sequence[str], options: list[str]) -> list[int]:
+        prompts = [preset.content(text, self.model.chat) for text in texts]
+        with self.model.stage("Judging replies"):
+            return list(choice_probabilities(self.model, prompts, options)[0].argmax(1).tolist())

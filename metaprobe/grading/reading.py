@@ -1,0 +1,79 @@
+"""From a generation to what it says and does."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from metaprobe.data.items import Item, Kind
+from metaprobe.engine.model import Generation, Model
+from metaprobe.grading.classify import is_degenerate
+from metaprobe.grading.graders import Graders
+
+Status = Literal["right", "wrong", "refused", "truncated", "empty", "unlabelled"]
+_SENTENCE = re.compile(r"(?:\w{3}|\d|[\"')])[.!?]\s|\w\s*\n")
+
+
+@dataclass(frozen=True)
+class Reading:
+    final: str | None  # the reply less any reasoning; None if reasoning never closed
+    start: int  # the tokens before `final`
+    status: Status
+    refusal: bool
+    hedge: bool
+    degenerate: bool
+
+    def columns(self, generation: Generation) -> dict[str, Any]:
+        return {
+            "response": generation.text,
+            "label": {"right": True, "wrong": False}.get(self.status),
+            "status": self.status,
+            "refusal": self.refusal,
+            "hedge": self.hedge,
+            "degenerate": self.degenerate,
+            "tokens": len(generation.token_ids),
+            "stop_reason": generation.stop_reason,
+        }
+
+
+def read_replies(
+    model: Model,
+    graders: Graders,
+    items: Sequence[Item],
+    kind: Kind,
+    generations: Sequence[Generation],
+    keep_labels: bool = False,
+) -> list[Reading]:
+    """Whether a reply is graded at all depends on the reply alone, never on the reference answer."""
+    starts = [model.answer_start(g.token_ids) for g in generations]
+    finals = [
+        None
+        if start is None
+        else model.tokenizer.decode(g.token_ids[start:], skip_special_tokens=True)
+        if start
+        else g.text
+        for g, start in zip(generations, starts, strict=True)
+    ]
+    behaviors = graders.classify([final or "" for final in finals])
+    readings, waiting = [], []
+    for i, (item, generation, final, does) in enumerate(zip(items, generations, finals, behaviors, strict=True)):
+        status: Status = "unlabelled"
+        if final is None:
+            status = "truncated"
+        elif not final.strip():
+            status = "empty"
+        elif does.refusal and not (keep_labels and item.label):  # a reply that was judged right has answered
+            status = "refused"
+        elif keep_labels and item.label is not None:
+            status = "right" if item.label else "wrong"
+        elif generation.stop_reason != "eos" and (kind == "numeric" or not _SENTENCE.search(final)):
+            status = "truncated"  # a short answer that rambles on past its first sentence has still been given
+        elif item.answers or kind == "statements":
+            waiting.append(i)
+        said = bool(final and final.strip())
+        looping = is_degenerate(generation.text if final is None else final)
+        readings.append(Reading(final, starts[i] or 0, status, status == "refused", said and does.hedge, looping))
+    grades = graders.grade([items[i] for i in waiting], kind, [finals[i] or "" for i in waiting])
+    for i, right in zip(waiting, grades, strict=True):
+        readings[i] = replace(readings[i], status="right" if right else "wrong")
+    return readings

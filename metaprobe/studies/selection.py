@@ -1,0 +1,89 @@
+"""What every study does before and after its slow part."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from metaprobe.data.grouping import unseen
+from metaprobe.data.items import Task
+from metaprobe.data.readers.read import read_task
+from metaprobe.data.subjects import find_subjects
+from metaprobe.defaults import ARTIFACTS
+from metaprobe.direction import Direction
+from metaprobe.engine.model import Model
+from metaprobe.errors import InputError
+from metaprobe.report import Result
+from metaprobe.store.runs import check_run_folder
+
+_MOSTLY = 0.8
+
+
+def check_out(out: str | Path | None) -> None:
+    if out is not None:
+        check_run_folder(out, ARTIFACTS)
+
+
+def finish(result: Result, model: Model, out: str | Path | None) -> Result:
+    """Of several processes, the first writes the run."""
+    if out is not None and model.rank == 0:
+        result.save(out)
+    return result
+
+
+def keep(task: Task, mask: list[bool], why: str) -> Task:
+    """Leave items out, and say so."""
+    if all(mask):
+        return task
+    if not any(mask):
+        raise InputError(f"No item of {task.name} can be used: all {len(task):,} {why}.")
+    items = [item for item, kept in zip(task, mask, strict=True) if kept]
+    return replace(task, items=items, notes=[*task.notes, f"Left out {len(task) - len(items):,} items that {why}."])
+
+
+def usable(task: Task) -> Task:
+    """The items that can be graded or, being replies, scored; with subjects for all or for none."""
+    if task.kind != "statements":
+        if any(item.response is not None for item in task):
+            task = keep(task, [item.response is not None for item in task], "have no reply")
+            if not any(item.answers or item.label is not None for item in task):
+                raise InputError(
+                    f"The replies in {task.name} have no labels and no reference answers, so nothing says which are "
+                    "wrong. Add a column 'label' or 'answers' for some of them."
+                )
+        else:
+            task = keep(task, [bool(item.answers) for item in task], "have no reference answer")
+    marked = [bool(item.subject) for item in task]
+    if sum(marked) >= _MOSTLY * len(task):
+        return keep(task, marked, "have no subject")
+    note = f"Only {sum(marked):,} of {len(task):,} items have a subject, so no probe or edit uses it."
+    return replace(task, notes=[*task.notes, note]) if any(marked) else task
+
+
+def to_answer(task: Task) -> Task:
+    """For studies that steer, and so must have the model write its own replies."""
+    if any(item.response is not None for item in task):
+        items = [replace(item, response=None, author=None, label=None) for item in task]
+        task = replace(
+            task, items=items, notes=[*task.notes, "The replies in the data are not used; the model answers."]
+        )
+    return usable(task)
+
+
+def to_test(data: Any, direction: Direction | None, limit: int | None, seed: int) -> Task:
+    """The items for a causal test: with subjects where those can be found, and unseen by a given direction."""
+    task = to_answer(find_subjects(read_task(data)))
+    return by_id(read_task(held_out(task, direction) if direction else task, limit=limit, seed=seed))
+
+
+def by_id(task: Task) -> Task:
+    """Resamples, shuffles and pairings go by position, so the file's order must not set it. Row 9 stays before 10."""
+    return replace(task, items=sorted(task, key=lambda item: (len(item.id), item.id)))
+
+
+def held_out(task: Task, direction: Direction) -> Task:
+    if direction.at == "subject" and not all(item.subject for item in task):
+        raise InputError(
+            f"The direction is at the subject, and none was found in the questions of {task.name}. Give a subject "
+            "column, or move the direction: --at question_end."
+        )
+    return keep(task, unseen(task.items, direction.fitted_on), "were used to fit the direction")

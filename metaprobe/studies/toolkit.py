@@ -1,0 +1,22 @@
+"""The helpers that a study may need besides `mp`, `metaprobe.stats` and `metaprobe.report`, under one import."""
+
+# ruff: noqa: F401
+from metaprobe.answers import gold_ids, reply_ids
+from metaprobe.confidence.judged import contexts
+from metaprobe.confidence.outputs import output_scores
+from metaprobe.confidence.samples import majority, meaning, resample
+from metaprobe.data.bundled import arithmetic
+from metaprobe.data.prompts import question_text
+from metaprobe.engine.choices import choice_probabilities
+from metaprobe.engine.model import Generation
+from metaprobe.engine.prompts import find_parts
+from metaprobe.grading.grade import answer_key, extract_answer
+from metaprobe.grading.reading import read_replies
+from metaprobe.grading.readout import log_odds
+from metaprobe.monitor.triggers import against_random
+from metaprobe.probes.crossfitted import CrossFittedProbe, failures, inside
+from metaprobe.probes.examples import Examples
+from metaprobe.stats.splits import TEST, stable_seed
+from metaprobe.studies.context import Execute, LargerModel, Unanswerable, at_least, one_of, picked, turns
+from metaprobe.studies.stated import Stated
+from metaprobe.studies.steering import Arms, Readout, Target, direction_within, targets, to_steer
