@@ -1,6 +1,7 @@
 """What runs when the user names nothing. The command line reads this before any heavy library loads."""
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+N_CONTROLS = 19  # of each family: the fewest with which beating them all gives p = 0.05
 LARGER = {"HuggingFaceTB/SmolLM2-135M-Instruct": DEFAULT_MODEL, DEFAULT_MODEL: "HuggingFaceTB/SmolLM2-1.7B-Instruct"}
 ARTIFACTS = (
     "probe",
