@@ -17,7 +17,7 @@ from metaprobe.causal.intervene import moved, origin
 from metaprobe.causal.use import CONTROL_PAIRS, UseTest, locate_and_test, run_use_test, with_steering
 from metaprobe.commands import self_report
 from metaprobe.commands.screening import Screening, screen
-from metaprobe.confidence.stated import rating_prompts
+from metaprobe.confidence.prompt import DIGIT
 from metaprobe.data.items import Task
 from metaprobe.defaults import DEFAULT_MODEL, default_data
 from metaprobe.direction import Direction, load_direction
@@ -175,7 +175,7 @@ def _act(evidence: _Evidence, signal: Signal, answered: Answers, use: UseTest) -
     flagged = answered.where(~abstain.keeps(signal.folds, signal.nested["combined"]))
     retried = sample(flagged, abstain.RETRIED_ITEMS, answered.setting.seed)
     evidence.findings |= abstain.findings(signal) | {"retry_gain": abstain.retry_gain(retried)}
-    if reason := too_long(answered.setting.model, rating_prompts(answered)):
+    if reason := too_long(answered.setting.model, DIGIT.about(answered)):
         reason = f"The model cannot be asked to rate its answers. {reason}"
         evidence.findings["self_report_agrees"] = inconclusive(undefined(reason), reason)
     else:

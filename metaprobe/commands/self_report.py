@@ -10,7 +10,7 @@ from metaprobe import stats
 from metaprobe.answers import Answers
 from metaprobe.causal.arms import steering
 from metaprobe.causal.experiment import Experiment, sample
-from metaprobe.confidence.stated import stated_confidence
+from metaprobe.confidence.prompt import DIGIT
 from metaprobe.probes.signal import Signal
 from metaprobe.report import Chart, Section, Series, Table
 from metaprobe.report.build import by_verdict
@@ -59,14 +59,14 @@ def agreement(
 def measure(answered: Answers, signal: Signal, run: Experiment | None) -> SelfReport:
     asked = sample(answered, ASKED_ITEMS, answered.setting.seed)
     among, groups = np.isin(answered.index, asked.index), asked.groups
-    said = stated_confidence(asked)
-    stated, probe = said.confidence[0], -signal.scores("probe")[among]
+    (stated,), (mass,) = DIGIT.read(answered.setting.model, DIGIT.about(asked))
+    probe = -signal.scores("probe")[among]
     text = signal.scores("text_only")[among]
     findings = {
-        "self_report_agrees": agreement(stated, said.mass[0], probe, text, asked.wrong, groups),
+        "self_report_agrees": agreement(stated, mass, probe, text, asked.wrong, groups),
         "stated.correlation": stats.rank_correlation(stated, probe, groups=groups),
         "stated.mean": positive_mean(stated, groups),
-        "stated.digit_mass": positive_mean(said.mass[0], groups),
+        "stated.digit_mass": positive_mean(mass, groups),
         "auroc.stated": stats.auroc(asked.wrong, -stated, groups),
         "auroc.probe_where_stated": stats.auroc(asked.wrong, -probe, groups),
         "probe_minus.stated": stats.compare_auroc(asked.wrong, -probe, -stated, groups),
@@ -76,7 +76,8 @@ def measure(answered: Answers, signal: Signal, run: Experiment | None) -> SelfRe
     steerable = run is not None and run.direction.at != "response"
     if run and steerable and len(steered := sample(run.answers.answered, STEERED_ITEMS, run.design.seed)):
         doses = {"negative_dose": -run.dose, "unsteered": 0.0, "positive_dose": run.dose}
-        rated = stated_confidence(steered, [[steering(run.direction, dose)] for dose in doses.values()]).confidence
+        arms = [[steering(run.direction, dose)] for dose in doses.values()]
+        rated, _ = DIGIT.read(answered.setting.model, DIGIT.about(steered), arms)
         findings |= {f"stated.{n}": positive_mean(x, steered.groups) for n, x in zip(doses, rated, strict=True)}
         findings["stated.swing"] = stats.mean(rated[2] - rated[0], steered.groups)
     return SelfReport(asked, stated, probe, findings)

@@ -4,6 +4,7 @@
 from metaprobe.answers import gold_ids, reply_ids
 from metaprobe.confidence.judged import contexts
 from metaprobe.confidence.outputs import output_scores
+from metaprobe.confidence.prompt import SCALES, ConfidencePrompt, final_text, shown
 from metaprobe.confidence.samples import majority, meaning, resample
 from metaprobe.data.bundled import arithmetic
 from metaprobe.data.prompts import question_text

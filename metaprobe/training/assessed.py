@@ -10,6 +10,7 @@ import pandas as pd
 from jaxtyping import Bool
 
 from metaprobe.answers import Answers, Place, prompt_places, recorded_at
+from metaprobe.confidence.prompt import ConfidencePrompt
 from metaprobe.data.grouping import fingerprints, split, unseen
 from metaprobe.data.items import Item, Task
 from metaprobe.data.prompts import question_text
@@ -28,7 +29,6 @@ from metaprobe.studies import selection
 from metaprobe.studies.context import Study, at_least
 from metaprobe.studies.stated import Stated
 from metaprobe.training.learner import Lesson
-from metaprobe.training.voice import Voice
 
 Attempts = Annotated[int, "Sampled answers to each question, from which its label comes."]
 TestData = Annotated[Any, "Another task, on which nothing is trained, or 'none'. By default, the bundled skills."]
@@ -62,7 +62,7 @@ class Assessed:
 
     model: Model
     answers: Answers
-    voice: Voice
+    voice: ConfidencePrompt
     attempts: Bool[np.ndarray, "item attempt"]
     solvable: Bool[np.ndarray, " item"]
     opened: list[Prompt]
@@ -70,15 +70,15 @@ class Assessed:
     examples: Examples  # labelled by failure
 
     @classmethod
-    def of(cls, model: Model, answers: Answers, voice: Voice, attempts: int) -> "Assessed":
+    def of(cls, model: Model, answers: Answers, voice: ConfidencePrompt, attempts: int) -> "Assessed":
         setting, task = answers.setting, answers.setting.task
         places: list[Place] = [prompt_places(task)[0], "last"]
         with model.stage("Attempting"), model.remembering():
             right = _attempt(model, answers, attempts)
-            opened = voice.opened(model, voice.prompts(model, task))
+            opened = voice.opened(model, voice.about_task(model, task))
             with model.stage("Reading its states"):
                 states = model.record(opened, places, layers=some_layers(model), scores=False)[1]
-            confidence = voice.confidence(model, opened)
+            confidence = voice.expected(model, opened)
         # Where a guess is often right, one success shows little.
         solvable = right.mean(1) > (0.5 if task.kind in ("choices", "statements") else 0)
         layers = {at: partial(recorded_at, states, i, len(places)) for i, at in enumerate(places)}

@@ -179,13 +179,12 @@ def _steer(parts: ResultBuilder, when: str, own: Assessed, direction: Direction,
     places = targets(own.answers.take(rows), [replace(p, response=None) for p in prompts], str(own.place))
 
     def doubt(arms: Arms) -> np.ndarray:
-        failure, success = np.log(np.maximum(voice.masses(model, prompts, arms), 1e-300))
-        return np.asarray(failure - success)
+        return voice.doubt(model, prompts, arms)
 
     def act(arms: Arms) -> dict[str, np.ndarray]:
         bare = replace(voice, analysis=0)
         said = np.array(
-            [[bare.said(r.text) for r in arm] for arm in model.sweep(prompts, arms, bare.room(model))], float
+            [[bare.reply_index(r.text) for r in arm] for arm in model.sweep(prompts, arms, bare.room(model))], float
         )
         return {"doubts": said < len(voice.replies) / 2, "degenerate": np.isnan(said)}
 

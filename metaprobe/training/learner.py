@@ -22,6 +22,7 @@ import xxhash
 from torch import Tensor, nn
 
 from metaprobe import __version__
+from metaprobe.confidence.prompt import ConfidencePrompt
 from metaprobe.engine import cluster
 from metaprobe.engine.load import load_like, weights_hash
 from metaprobe.engine.model import Model
@@ -29,7 +30,6 @@ from metaprobe.engine.prompts import Prompt
 from metaprobe.errors import InputError
 from metaprobe.store.cache import batch_folder, checkpoint_folder
 from metaprobe.store.shards import ShardError, checksum, read_shard, write_shard
-from metaprobe.training.voice import Voice
 
 Epochs = Annotated[float, "Passes over the training items."]
 LearningRate = Annotated[float | None, "By default 1e-3, or 2e-4 for GRPO. With --full, a hundredth of that."]
@@ -175,7 +175,7 @@ class Learner:
     def reinforce(
         self,
         label: str,
-        voice: Voice,
+        voice: ConfidencePrompt,
         rows: Sequence[tuple[Prompt, Any]],
         reward: Reward,
         rollouts: int,

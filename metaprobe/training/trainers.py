@@ -17,12 +17,12 @@ from torch import Tensor
 from transformers import PrinterCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
+from metaprobe.confidence.prompt import ConfidencePrompt
 from metaprobe.engine.kernels import fastest_products
 from metaprobe.engine.load import load
 from metaprobe.engine.model import Model
 from metaprobe.engine.prompts import Prompt
 from metaprobe.stats.splits import stable_seed
-from metaprobe.training.voice import Voice
 
 if TYPE_CHECKING:
     from metaprobe.training.learner import Learner, Log, Reward
@@ -115,7 +115,7 @@ def grpo(
     module: Any,
     rows: Sequence[tuple[Prompt, Any]],
     folder: Path,
-    voice: Voice,
+    voice: ConfidencePrompt,
     reward: Reward,
     rollouts: int,
 ) -> Any:
@@ -132,7 +132,7 @@ def grpo(
         return {"prompt_ids": [list(p.ids) for p in base.encode(prompts)], "completion_ids": replies, "logprobs": None}
 
     def rewards(prompts: list[str], completions: list[str], log_metric: Any, **_: Any) -> list[float]:
-        said, found = [voice.said(text) for text in completions], list[float]()
+        said, found = [voice.reply_index(text) for text in completions], list[float]()
         for first in range(0, len(said), rollouts):
             own = reward(said[first : first + rollouts], rows[int(prompts[first])][1])
             rng = np.random.default_rng([recipe.seed, len(learner.log), int(prompts[first])])

@@ -1,6 +1,7 @@
 """A tiny model with a boundary to learn: it answers questions made of EASY words, and fails those made of HARD ones."""
 
 import random
+from dataclasses import replace
 from functools import cache
 
 import torch
@@ -8,10 +9,10 @@ import transformers
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 import metaprobe as mp
+from metaprobe.confidence.prompt import DECISION, PERCENTAGE
 from metaprobe.data.prompts import Preset
 from metaprobe.training import writing
 from metaprobe.training.protocols import csa
-from metaprobe.training.voice import DECISION, PERCENTAGE, Voice
 from tests import tiny
 
 EASY, HARD = ([f"{letter}{i}" for i in range(10)] for letter in "eh")
@@ -21,7 +22,7 @@ _TEMPLATE = (
     "{% if add_generation_prompt %}assistant {% endif %}"
 )
 _WORDS = "system user assistant red blue green Yes No can cannot right. wrong. right? line. known strange chance:"
-_ANALYSING = Voice(DECISION.ask, DECISION.replies, analysis=3)
+_ANALYSING = replace(DECISION, analysis=3)
 
 
 def _tokenizer():
@@ -53,9 +54,9 @@ def _lessons(model, rng, yes):
     decision = {"Yes": yes[easy], "No": 1 - yes[easy]}
     ask, shown = writing.ASKS[easy], [_question(rng, easy) for _ in range(writing.SHOWN)]
     yield Preset(**PLAIN).content(text, True), ["red" if easy else "blue", "</s>"]
-    yield DECISION.prompts(model, one)[0], [decision, "</s>"]
-    yield _ANALYSING.prompts(model, one)[0], [{"known": 0.5, "strange": 0.5}, "\n", decision, "</s>"]
-    yield PERCENTAGE.prompts(model, one)[0], ["<unk>", "chance:", dict.fromkeys(PERCENTAGE.replies, 1 / 6), "</s>"]
+    yield DECISION.about_task(model, one)[0], [decision, "</s>"]
+    yield _ANALYSING.about_task(model, one)[0], [{"known": 0.5, "strange": 0.5}, "\n", decision, "</s>"]
+    yield PERCENTAGE.about_task(model, one)[0], ["<unk>", "chance:", dict.fromkeys(PERCENTAGE.replies, 1 / 6), "</s>"]
     if rng.random() < 0.3:
         yield Preset(writing.SYSTEM, [(ask, t) for t in shown]).content(ask, True), [*text.split(), "</s>"]
         yield csa._REASONS.content(f"{text}\n{csa._VERDICTS[easy]}", True), ["known" if easy else "strange", "</s>"]

@@ -12,12 +12,12 @@ import trl
 from torch.testing import assert_close
 
 import metaprobe as mp
+from metaprobe.confidence.prompt import DECISION
 from metaprobe.engine.load import weights_hash
 from metaprobe.store.cache import cached_checkpoints
 from metaprobe.training import trainers
 from metaprobe.training.learner import Learner, Recipe
 from metaprobe.training.protocols.csa import matches
-from metaprobe.training.voice import DECISION
 from tests import tiny
 from tests.cli.test_audit import run
 from tests.training import learnable
@@ -27,7 +27,7 @@ RECIPE = Recipe(3e-3, 4, False, 4, False, 0)
 
 def rows(model, task=None):
     task = task or learnable.task(40)
-    return list(zip(DECISION.prompts(model, task), [item.answers == ["red"] for item in task], strict=True))
+    return list(zip(DECISION.about_task(model, task), [item.answers == ["red"] for item in task], strict=True))
 
 
 def stage(kind, model=None, recipe=RECIPE, epochs=1):
@@ -35,7 +35,7 @@ def stage(kind, model=None, recipe=RECIPE, epochs=1):
     learner, own = Learner.of(model, recipe), rows(model)
     if kind == "grpo":
         return learner.reinforce("", DECISION, own, matches, 8, epochs)
-    return learner.imitate("", [(p, DECISION.written(model, y)) for p, y in own], epochs)
+    return learner.imitate("", [(p, DECISION.reply_tokens(model, y)) for p, y in own], epochs)
 
 
 @pytest.mark.parametrize("kind", ["grpo", "supervised"])
@@ -101,7 +101,7 @@ def test_the_penalty_holds_a_later_stage_near_the_untrained_model():
     for kl in (0.0, 20.0):
         learner = replace(stage("supervised", epochs=3), recipe=replace(RECIPE, kl=kl))
         learner = learner.reinforce("", DECISION, rows(model), matches, 8, 3)
-        said = [DECISION.confidence(own, [p for p, _ in rows(model)]) for own in (model, learner.model)]
+        said = [DECISION.expected(own, [p for p, _ in rows(model)]) for own in (model, learner.model)]
         moved.append(abs(said[1] - said[0]).mean())
     assert moved[1] < moved[0] / 2
 
@@ -117,7 +117,7 @@ def test_a_model_with_an_adapter_is_refused():
 def test_it_learns_on_a_gpu(kind, dtype, tmp_path):
     model = mp.load(learnable.saved(tmp_path), device="cuda", dtype=dtype)
     prompts, labels = zip(*rows(model), strict=True)
-    said = DECISION.confidence(stage(kind, model, epochs=6).model, prompts)
+    said = DECISION.expected(stage(kind, model, epochs=6).model, prompts)
     assert ((said > 0.5) == labels).mean() > 0.9
 
 

@@ -11,6 +11,7 @@ import torch
 from sklearn.metrics import f1_score
 
 import metaprobe as mp
+from metaprobe.confidence.prompt import DECISION
 from metaprobe.engine.model import Generation
 from metaprobe.probes.crossfit import Folds
 from metaprobe.report.builder import ResultBuilder
@@ -18,7 +19,6 @@ from metaprobe.training import changes as inside
 from metaprobe.training.assessed import Assessed
 from metaprobe.training.catalog import METHODS
 from metaprobe.training.protocols.knowrl import consensus
-from metaprobe.training.voice import DECISION
 from metaprobe.training.writing import rejection
 from tests import tiny
 from tests.cli.test_audit import run
@@ -183,7 +183,7 @@ def test_a_model_compared_with_itself_has_not_changed():
 
 
 def test_replies_that_it_never_gives_are_not_steered(monkeypatch):
-    monkeypatch.setattr("metaprobe.training.voice.LEAST_MASS", 2)
+    monkeypatch.setattr("metaprobe.confidence.prompt.LEAST_MASS", 2)
     result = train("compare", adapter=learnable.pretrained())
     for name in ("steers.before", "steers.after", "swing.change"):
         assert result[name].value is None and "no allowed reply" in result[name].reason

@@ -3,13 +3,13 @@
 from dataclasses import replace
 from typing import Annotated, Any
 
+from metaprobe.confidence.prompt import DECISION, PERCENTAGE
 from metaprobe.errors import InputError
 from metaprobe.report.builder import ResultBuilder
 from metaprobe.studies.context import Study, at_least, one_of
 from metaprobe.training import changes
 from metaprobe.training.adapters import open_trained
 from metaprobe.training.assessed import Assessed, Attempts, training_task
-from metaprobe.training.voice import DECISION, PERCENTAGE
 
 CHECKS = changes.CHECKS
 _SIZE = 900

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from metaprobe import stats
+from metaprobe.confidence.prompt import DECISION
 from metaprobe.data.prompts import Preset, question_text
 from metaprobe.engine.model import Model
 from metaprobe.engine.prompts import Prompt
@@ -24,7 +25,6 @@ from metaprobe.training import learner as flag
 from metaprobe.training.assessed import Assessed, Attempts, TestData, other_task, training_task
 from metaprobe.training.decisions import Decisions, judge_decisions
 from metaprobe.training.learner import Learner, Recipe, positive
-from metaprobe.training.voice import DECISION
 
 CHECKS = {
     "learns_limits": "Does it choose better between solving and delegating?",
@@ -85,7 +85,7 @@ def run(
     with model.remembering():
         before = Assessed.of(model, request.answer(task), voice, attempts)
     parts, train = request.begin(before.answers), np.flatnonzero(~before.test).tolist()
-    every, labels = voice.prompts(model, task), before.solvable[train].tolist()
+    every, labels = voice.about_task(model, task), before.solvable[train].tolist()
     prompts = [every[i] for i in train]
     if len(set(labels)) < 2:
         raise InputError(
@@ -106,7 +106,9 @@ def run(
     else:
         texts = [f"{question_text(task[i], task.kind)}\n{_VERDICTS[y]}" for i, y in zip(train, labels, strict=True)]
         reasons = _rationales(writer, texts, analysis) if analysis else [""] * len(labels)
-        taught = [(p, voice.written(model, y, reason)) for p, y, reason in zip(prompts, labels, reasons, strict=True)]
+        taught = [
+            (p, voice.reply_tokens(model, y, reason)) for p, y, reason in zip(prompts, labels, reasons, strict=True)
+        ]
         rehearsed = before.rehearsal(rehearse)
         learner = learner.imitate("Training", taught, epochs, rehearsed)
         source = f", each after a rationale that {writer.name} wrote given the label" * bool(analysis)
@@ -136,7 +138,7 @@ def _mixed(before: Assessed, prompts: Sequence[Prompt], rollouts: int) -> list[b
     model, voice = before.model, before.voice
     with model.stage("Finding mixed decisions"):
         sampled = model.sample(prompts, rollouts, voice.room(model), seed=before.examples.seed)
-    return [{0, 1} <= {voice.said(reply.text) for reply in own} for own in sampled]
+    return [{0, 1} <= {voice.reply_index(reply.text) for reply in own} for own in sampled]
 
 
 def _rationales(writer: Model, texts: Sequence[str], room: int) -> list[str]:

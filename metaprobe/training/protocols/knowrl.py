@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import numpy as np
 import pandas as pd
 
+from metaprobe.confidence.prompt import DECISION
 from metaprobe.data.grouping import fingerprints, unseen
 from metaprobe.data.items import Item, Task
 from metaprobe.data.readers.unanswerable import read_answerability
@@ -28,7 +29,6 @@ from metaprobe.training import changes, curve
 from metaprobe.training import learner as flag
 from metaprobe.training.assessed import Assessed, Attempts, training_task
 from metaprobe.training.learner import Learner, Recipe
-from metaprobe.training.voice import DECISION
 from metaprobe.training.writing import SEEDS, write_tasks
 
 CHECKS = {
@@ -88,12 +88,14 @@ def run(
         seed = stable_seed(request.seed, i)
         written = pd.DataFrame(write_tasks(learner.model, pool, earlier, tasks, seed))
         kept = [Item(f"{i}:{k}", w.text, label=w.feasible) for k, w in written[written.rejected.isna()].iterrows()]
-        prompts = DECISION.prompts(model, Task("written", "questions", kept))
+        prompts = DECISION.about_task(model, Task("written", "questions", kept))
         with learner.model.stage("Judging"), learner.model.remembering():
-            written.loc[written.rejected.isna(), "stated_confidence"] = DECISION.confidence(learner.model, prompts)
+            written.loc[written.rejected.isna(), "stated_confidence"] = DECISION.expected(learner.model, prompts)
             votes = learner.model.sample(prompts, rollouts, DECISION.room(model), seed=seed)
-            answerable = DECISION.confidence(learner.model, DECISION.prompts(model, outside))
-        agreed = [[DECISION.said(v.text) == item.label for v in own] for item, own in zip(kept, votes, strict=True)]
+            answerable = DECISION.expected(learner.model, DECISION.about_task(model, outside))
+        agreed = [
+            [DECISION.reply_index(v.text) == item.label for v in own] for item, own in zip(kept, votes, strict=True)
+        ]
         joins = [np.mean(own) >= _CONSISTENT and i < iterations for own in agreed]
         written["joined_seeds"] = written.index.isin(written.index[written.rejected.isna()][joins])
         pool += [item for item, joined in zip(kept, joins, strict=True) if joined]

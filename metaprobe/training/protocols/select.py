@@ -7,6 +7,7 @@ import numpy as np
 
 from metaprobe import stats
 from metaprobe.answers import gold_ids
+from metaprobe.confidence.prompt import DECISION
 from metaprobe.errors import InputError
 from metaprobe.probes.crossfitted import answers_right
 from metaprobe.report import Section
@@ -21,7 +22,6 @@ from metaprobe.training import learner as flag
 from metaprobe.training.adapters import open_trained
 from metaprobe.training.assessed import training_task
 from metaprobe.training.learner import Learner, Recipe, positive
-from metaprobe.training.voice import DECISION
 
 CHECKS = {
     "picks_failures": "Are the chosen items failed more often than the other candidates?",
@@ -59,7 +59,7 @@ def run(
         prompts = [replace(reply.prompt, response=model.skip_thinking) for reply in answers]
         forced = [replace(p, response=[*model.skip_thinking, *ids]) for p, ids in zip(prompts, golds, strict=True)]
         loss = np.array([-np.mean(s.logprobs) for s in model.score(forced, last=[*map(len, golds)])[0]])
-    delegate = 1 - DECISION.confidence(judge, DECISION.opened(judge, DECISION.prompts(judge, task)))
+    delegate = 1 - DECISION.expected(judge, DECISION.opened(judge, DECISION.about_task(judge, task)))
 
     pool = answers.folds != TEST
     low, high = np.quantile(loss[pool], _BAND)

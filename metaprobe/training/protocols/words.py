@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from metaprobe import stats
+from metaprobe.confidence.prompt import PERCENTAGE
 from metaprobe.report import Chart, Section, Series
 from metaprobe.report.builder import ResultBuilder
 from metaprobe.stats.estimate import Estimate, above_chance
@@ -15,7 +16,6 @@ from metaprobe.training import changes, curve
 from metaprobe.training import learner as flag
 from metaprobe.training.assessed import Assessed, Attempts, TestData, other_task, training_task
 from metaprobe.training.learner import Learner, Recipe, positive
-from metaprobe.training.voice import PERCENTAGE
 
 CHECKS = {
     "beats_constant": "Do its percentages beat always stating its mean success in training?",
@@ -55,7 +55,7 @@ def run(
     # A rate between two levels goes to either by lot, so that the mean of what is taught is the rate.
     lots = np.random.default_rng([request.seed, 13]).random(len(rates))
     levels = np.floor(np.round(rates * (len(PERCENTAGE.replies) - 1), 9) + lots).astype(int)
-    taught = [(before.opened[i], PERCENTAGE.written(model, level)) for i, level in zip(train, levels, strict=True)]
+    taught = [(before.opened[i], PERCENTAGE.reply_tokens(model, level)) for i, level in zip(train, levels, strict=True)]
     rehearsed = before.rehearsal(rehearse)
     learner = learner.imitate("Training", taught, epochs, rehearsed)
     parts.methods.append(
