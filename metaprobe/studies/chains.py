@@ -43,6 +43,13 @@ def said(model: Model, reply: Reply, span: range) -> str:
     ).strip()
 
 
+def step_texts(model: Model, reply: Reply) -> list[str]:
+    """The text of each line of `chain`."""
+    ids = reply.generation.token_ids
+    lines = [model.tokenizer.decode(ids[s.start : s.stop], skip_special_tokens=True) for s in chain(model, reply)]
+    return [str(line).strip() for line in lines]
+
+
 def head(reply: Reply, length: int) -> Prompt:
     return replace(reply.prompt, response=reply.generation.token_ids[:length])
 

@@ -18,6 +18,9 @@ from metaprobe.monitor.triggers import against_random
 from metaprobe.probes.crossfitted import CrossFittedProbe, failures, inside
 from metaprobe.probes.examples import Examples
 from metaprobe.stats.splits import TEST, stable_seed
+from metaprobe.studies import chains
 from metaprobe.studies.context import Execute, LargerModel, Unanswerable, at_least, one_of, picked, turns
+from metaprobe.studies.replies import examples_after, follow_ups, regraded, same_answer, token_counts
 from metaprobe.studies.stated import Stated
 from metaprobe.studies.steering import Arms, Readout, Target, direction_within, targets, to_steer
+from metaprobe.studies.tables import tabulate
