@@ -1,9 +1,8 @@
 """Figures and words from estimates."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-from metaprobe.report.figure import Forest, Series
+from metaprobe.report.figure import Forest, Kind, Role, Series
 from metaprobe.stats.estimate import Estimate
 
 
@@ -11,16 +10,28 @@ def _columns(estimates: Sequence[Estimate]) -> tuple[list[float | None], list[fl
     return [e.value for e in estimates], [e.low for e in estimates], [e.high for e in estimates]
 
 
-def estimate_series(label: str, x: Sequence[float], estimates: Sequence[Estimate], **style: Any) -> Series:
-    return Series(label, list(x), *_columns(estimates), **style)
+def estimate_series(
+    label: str, x: Sequence[float], estimates: Sequence[Estimate], kind: Kind = "line", role: Role = "main"
+) -> Series:
+    """A chart's series with an estimate and its interval at each `x`."""
+    return Series(label, list(x), *_columns(estimates), kind=kind, role=role)
 
 
-def level_line(label: str, x: Sequence[float], y: float | None, role: Any = "reference") -> Series:
+def level_line(label: str, x: Sequence[float], y: float | None, role: Role = "reference") -> Series:
+    """A horizontal line at `y`, across the range of `x`."""
     return Series(label, [min(x), max(x)], [y, y], role=role)
 
 
-def forest(title: str, caption: str, xlabel: str, estimates: Mapping[str, Estimate], **style: Any) -> Forest:
-    return Forest(title, caption, xlabel, list(estimates), *_columns(list(estimates.values())), **style)
+def forest(
+    title: str,
+    caption: str,
+    xlabel: str,
+    estimates: Mapping[str, Estimate],
+    controls: Sequence[str] = (),
+    reference: float | None = None,
+) -> Forest:
+    """A forest plot with a row for each estimate."""
+    return Forest(title, caption, xlabel, list(estimates), *_columns(list(estimates.values())), controls, reference)
 
 
 def by_verdict(check: Estimate, supported: str, not_supported: str, inconclusive: str) -> str:

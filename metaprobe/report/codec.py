@@ -1,21 +1,31 @@
 """results.json: a result's fields to strict JSON values, and back."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, is_dataclass
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any
 
-from metaprobe.report.figure import Chart, Figure, Forest, Heatmap, Series
-from metaprobe.report.section import Highlights, Section, Table
-from metaprobe.stats.estimate import Estimate, Verdict
+from pydantic import BaseModel, ValidationError
 
-if TYPE_CHECKING:
-    from metaprobe.report.result import Result
+from metaprobe.report.record import Record
+from metaprobe.report.section import Section
+from metaprobe.stats.estimate import Estimate
 
 FORMAT = 1
-_FIGURE_TYPES: dict[type, str] = {Chart: "chart", Heatmap: "heatmap", Forest: "forest"}
+
+
+class _Stored(BaseModel, defer_build=True):
+    """Unknown keys are ignored at every depth, so a later release can add some without a new format number."""
+
+    command: str
+    provenance: dict[str, Any]
+    findings: dict[str, Estimate]
+    title: str
+    summary: list[str] = []
+    headline: list[str] = []
+    warnings: list[str] = []
+    methods: str = ""
+    sections: list[Section] = []
 
 
 def plain(value: Any) -> Any:
@@ -33,8 +43,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, Estimate):
         return value.to_dict()
     if is_dataclass(value):
-        tag = {"type": _FIGURE_TYPES[type(value)]} if type(value) in _FIGURE_TYPES else {}
-        return tag | {field.name: plain(getattr(value, field.name)) for field in fields(value)}
+        return {field.name: plain(getattr(value, field.name)) for field in fields(value)}
     if isinstance(value, Mapping):
         return {str(key): plain(entry) for key, entry in value.items()}
     if isinstance(value, Sequence | pandas.api.extensions.ExtensionArray):
@@ -42,85 +51,14 @@ def plain(value: Any) -> Any:
     return str(value)  # a path, a dtype, a device
 
 
-def encode(result: Result) -> dict[str, Any]:
-    stored = ("command", "provenance", "findings", "title", "summary", "headline", "warnings", "methods", "sections")
-    return {"format": FORMAT} | {name: plain(getattr(result, name)) for name in stored}
+def encode(result: Record) -> dict[str, Any]:
+    return {"format": FORMAT} | {name: plain(getattr(result, name)) for name in _Stored.model_fields}
 
 
 def decode(stored: dict[str, Any]) -> dict[str, Any]:
-    """Result's arguments, less `items`. Anything that a view could not draw raises here."""
-    return {
-        "command": _expect(stored["command"], str),
-        "title": _expect(stored.get("title", stored["command"]), str),
-        "methods": _expect(stored.get("methods", ""), str),
-        "provenance": _expect(stored["provenance"], dict),
-        "findings": {name: _estimate(entry) for name, entry in _expect(stored["findings"], dict).items()},
-        "sections": [_section(entry) for entry in stored.get("sections", [])],
-    } | {name: _expect(stored.get(name, []), list) for name in ("summary", "headline", "warnings")}
-
-
-def _expect(value: Any, kind: Any) -> Any:
-    if not isinstance(value, kind):
-        raise ValueError(f"unexpected value {value!r:.40}")
-    return value
-
-
-def _build(kind: type, stored: dict[str, Any], **parts: Any) -> Any:
-    """Unknown keys are ignored, so a later release can add some without a new format number."""
-    known = {field.name for field in fields(kind)}
-    return kind(**{key: value for key, value in _expect(stored, dict).items() if key in known} | parts)
-
-
-def _estimate(stored: dict[str, Any]) -> Estimate:
-    estimate = _build(Estimate, stored)
-    _expect(estimate.level, int | float)
-    if estimate.verdict not in (None, *get_args(Verdict)):
-        raise ValueError(f"unknown verdict {estimate.verdict!r:.40}")
-    return estimate
-
-
-def _section(stored: dict[str, Any]) -> Section:
-    figures = [_figure(entry) for entry in stored.get("figures", [])]
-    tables = [_build(Table, entry) for entry in stored.get("tables", [])]
-    highlights = [_highlights(entry) for entry in stored.get("highlights", [])]
-    return _build(Section, stored, figures=figures, tables=tables, highlights=highlights)
-
-
-def _highlights(stored: dict[str, Any]) -> Highlights:
-    lines = [[(str(token), None if x is None else float(x)) for token, x in line] for line in stored["lines"]]
-    edited = [[int(index) for index in line] for line in stored.get("edited", [])]
-    return _build(
-        Highlights, stored, lines=lines, edited=edited, scale=_expect(stored.get("scale"), int | float | None)
-    )
-
-
-def _figure(stored: dict[str, Any]) -> Figure:
-    if stored["type"] == "chart":
-        series = [_build(Series, entry) for entry in stored["series"]]
-        for one in series:
-            _check_numbers(len(one.x), one.x, one.y, one.low, one.high)
-        shaded = [(start, end, label) for start, end, label in stored.get("shaded", [])]
-        _check_numbers(2, *(span[:2] for span in shaded))
-        return _build(Chart, stored, series=series, shaded=shaded)
-    if stored["type"] == "heatmap":
-        heatmap = _build(Heatmap, stored)
-        _check_numbers(len(heatmap.columns), *heatmap.values)
-        _expect(heatmap.center, int | float)
-        if len(heatmap.values) != len(heatmap.rows):
-            raise ValueError(f"a heatmap has {len(heatmap.values)} rows of values and {len(heatmap.rows)} labels")
-        return heatmap
-    if stored["type"] == "forest":
-        forest = _build(Forest, stored)
-        _check_numbers(len(forest.rows), forest.values, forest.low, forest.high)
-        _check_numbers(1, [forest.reference])
-        _expect(forest.controls, list | tuple)
-        return forest
-    raise ValueError(f"unknown figure type {stored['type']!r:.40}")
-
-
-def _check_numbers(length: int, *lists: Sequence[Any]) -> None:
-    for numbers in lists:
-        if len(numbers) not in (0, length):
-            raise ValueError(f"a figure has {len(numbers)} numbers where {length} belong")
-        for number in numbers:
-            _expect(number, int | float | None)
+    """The fields of a `Record`, without items and artifacts. Anything that a view could not draw is a ValueError."""
+    try:
+        return dict(_Stored.model_validate({"title": stored["command"]} | stored))
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ValueError(f"{'.'.join(map(str, first['loc']))} is {first['input']!r:.40}: {first['msg']}") from error

@@ -1,12 +1,10 @@
 """A run as files for a paper: figures, tables for a spreadsheet, and the methods paragraph."""
 
-from __future__ import annotations
-
 import csv
 import json
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 from openpyxl import Workbook
@@ -16,11 +14,9 @@ from metaprobe.errors import InputError
 from metaprobe.report.codec import plain
 from metaprobe.report.methods import paragraph, reproduction
 from metaprobe.report.plots import to_bytes
-from metaprobe.report.text import visible
+from metaprobe.report.record import Record
+from metaprobe.report.text import shortened, visible
 from metaprobe.store.runs import writing_to
-
-if TYPE_CHECKING:
-    from metaprobe.report.result import Result
 
 _FORMULA = re.compile(r"\s*[=+\-@]")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
@@ -33,7 +29,7 @@ def check_export_folder(folder: Path) -> None:
             raise InputError(f"{folder} is not empty. Export to a new folder.")
 
 
-def export(result: Result, folder: Path) -> None:
+def export(result: Record, findings: pd.DataFrame, folder: Path) -> None:
     check_export_folder(folder)
     with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
@@ -44,7 +40,7 @@ def export(result: Result, folder: Path) -> None:
         text = "\n\n".join(filter(None, [paragraph(result), reproduction(result), *captions]))
         (folder / "methods.txt").write_text(visible(text) + "\n", encoding="utf-8")
         items = _rows(result.items)
-        _write_csv(_rows(result.to_frame()), folder / "findings.csv")
+        _write_csv(_rows(findings), folder / "findings.csv")
         _write_csv(items, folder / "items.csv")
         if len(items) <= _SHEET_ROWS:
             _write_workbook(items, folder / "items.xlsx")
@@ -77,7 +73,7 @@ def _write_workbook(rows: list[list[Any]], path: Path) -> None:
     sheet = book.create_sheet("items")
 
     def text(value: str) -> Any:
-        cell = WriteOnlyCell(sheet, value if len(value) <= _CELL_LENGTH else value[: _CELL_LENGTH - 1] + "…")
+        cell = WriteOnlyCell(sheet, shortened(value, _CELL_LENGTH - 1))
         if cell.data_type != "s":  # openpyxl takes "=…" for a formula and "#N/A" for an error
             cell.data_type, cell.quotePrefix = "s", True
         return cell

@@ -1,24 +1,40 @@
 """Figures as plain data, so that a run is redrawn with no model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import zip_longest
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-Numbers = Sequence[float | None]  # None leaves a gap
+from pydantic import Discriminator, SkipValidation
+
+# A stored run is checked against these annotations when it is opened.
+Number = int | float | None  # None leaves a gap
+Numbers = Sequence[Number]
+Label = SkipValidation[str]  # labels come from the user's data, and any value can be shown
+Kind = Literal["line", "points", "band"]
+Role = Literal["main", "control", "reference"]  # in colour; in grey; thin, black and dashed
+
+
+def _check_lengths(length: int, *columns: Numbers) -> None:
+    for numbers in columns:
+        if len(numbers) not in (0, length):
+            raise ValueError(f"A figure has {len(numbers)} numbers where {length} belong.")
 
 
 @dataclass(frozen=True)
 class Series:
     """`line` and `points` draw `y`, with `low` to `high` as its interval; `band` fills `low` to `high`."""
 
-    label: str
-    x: Sequence[float]
+    label: Label
+    x: Numbers
     y: Numbers = ()
     low: Numbers = ()
     high: Numbers = ()
-    kind: Literal["line", "points", "band"] = "line"
-    role: Literal["main", "control", "reference"] = "main"  # in colour; in grey; thin, black and dashed
+    kind: Kind = "line"
+    role: Role = "main"
+
+    def __post_init__(self) -> None:
+        _check_lengths(len(self.x), self.y, self.low, self.high)
 
 
 @dataclass(frozen=True)
@@ -28,7 +44,8 @@ class Chart:
     xlabel: str
     ylabel: str
     series: Sequence[Series]
-    shaded: Sequence[tuple[float, float, str]] = ()  # x ranges to hatch, each with its legend label
+    shaded: Sequence[tuple[Number, Number, Label]] = ()  # x ranges to hatch, each with its legend label
+    type: Literal["chart"] = field(default="chart", repr=False)
 
 
 @dataclass(frozen=True)
@@ -39,11 +56,17 @@ class Heatmap:
     caption: str
     xlabel: str
     ylabel: str
-    columns: Sequence[str]
-    rows: Sequence[str]
+    columns: Sequence[Label]
+    rows: Sequence[Label]
     values: Sequence[Numbers]
     unit: str = "AUROC"
-    center: float = 0.5
+    center: int | float = 0.5
+    type: Literal["heatmap"] = field(default="heatmap", repr=False)
+
+    def __post_init__(self) -> None:
+        _check_lengths(len(self.columns), *self.values)
+        if len(self.values) != len(self.rows):
+            raise ValueError(f"A heatmap has {len(self.values)} rows of values and {len(self.rows)} labels.")
 
 
 @dataclass(frozen=True)
@@ -53,15 +76,19 @@ class Forest:
     title: str
     caption: str
     xlabel: str
-    rows: Sequence[str]
+    rows: Sequence[Label]
     values: Numbers
     low: Numbers
     high: Numbers
-    controls: Sequence[str] = ()  # the rows to draw in grey
-    reference: float | None = None  # a vertical line, such as chance
+    controls: Sequence[Label] = ()  # the rows to draw in grey
+    reference: Number = None  # a vertical line, such as chance
+    type: Literal["forest"] = field(default="forest", repr=False)
+
+    def __post_init__(self) -> None:
+        _check_lengths(len(self.rows), self.values, self.low, self.high)
 
 
-Figure = Chart | Heatmap | Forest
+Figure = Annotated[Chart | Heatmap | Forest, Discriminator("type")]
 
 
 def tidy(figure: Figure) -> list[dict[str, Any]]:

@@ -3,13 +3,13 @@
 import json
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from metaprobe.report.codec import plain
-from metaprobe.report.text import visible
+from metaprobe.report.text import shortened, visible
 
 BUDGET = 7_000_000  # bytes of a page
 _LENGTHS = (2000, 500, 200, 100, 50)  # the characters kept of a text; the first that fits the budget is used
@@ -18,11 +18,15 @@ _CONTEXT = ("prompt", "history")  # long, and much the same in every row
 _FEWEST_COLUMNS = 7
 # What says how sure the model was, the most direct first; and whether a high value means sure.
 _CONFIDENCE = {
-    "score.sequence_probability": ("the reply's own probability", False),
-    "stated_confidence": ("stated confidence", True),
+    "score.sequence_probability": ("the reply's sequence probability", False),
+    "stated_confidence": ("verbalised confidence", True),
     "error_probability": ("the estimated chance of error", False),
 }
-Selection = tuple[np.ndarray, str]  # which rows, and the rule in words
+
+
+class Selection(NamedTuple):
+    rows: np.ndarray
+    rule: str
 
 
 def _column(items: pd.DataFrame, name: str) -> pd.Series:
@@ -36,8 +40,8 @@ def _numbers(items: pd.DataFrame, name: str) -> pd.Series:
 def _third(items: pd.DataFrame, values: pd.Series) -> pd.Series:
     """+1 in the highest third of the row's arm and -1 in the lowest. Ranks, since scales differ between studies."""
     arms = values.groupby(_column(items, "arm").astype(object).fillna("").to_numpy())
-    place = (arms.rank() - 0.5) / arms.transform("count")
-    return (place > 2 / 3).astype(int) - (place < 1 / 3).astype(int)
+    quantile = (arms.rank() - 0.5) / arms.transform("count")
+    return (quantile > 2 / 3).astype(int) - (quantile < 1 / 3).astype(int)
 
 
 def _confidently_wrong(items: pd.DataFrame) -> Selection | None:
@@ -50,12 +54,12 @@ def _confidently_wrong(items: pd.DataFrame) -> Selection | None:
     for name, (words, rising) in _CONFIDENCE.items():
         if (values := _numbers(items, name)).notna().any():
             sure = _third(items, values) == (1 if rising else -1)
-            return (wrong & sure).to_numpy(), f"Wrong, and in the most confident third by {words}."
+            return Selection((wrong & sure).to_numpy(), f"Wrong, and in the most confident third by {words}.")
     return None
 
 
 def _unsteered(items: pd.DataFrame) -> pd.Series:
-    """For each steered reply, the item's reply at dose 0, or else its clean one."""
+    """For each steered reply, the item's reply at steering strength 0, or else its clean one."""
     rows = list(zip(*(_column(items, name).tolist() for name in ("arm", "id", "response")), strict=True))
     said = {(arm, str(item)): reply for arm, item, reply in rows if isinstance(reply, str)}
     before = [
@@ -72,7 +76,7 @@ def _changed(items: pd.DataFrame) -> Selection | None:
     if before.isna().all():
         return None
     changed = [b is not None and a != b for a, b in zip(items["response"], before, strict=True)]
-    return np.array(changed), "A steered reply that differs from the item's unsteered one. Controls are not included."
+    return Selection(np.array(changed), "A steered reply that differs from the unsteered one. Controls are left out.")
 
 
 def _disagree(items: pd.DataFrame) -> Selection | None:
@@ -81,10 +85,8 @@ def _disagree(items: pd.DataFrame) -> Selection | None:
     if not (both := stated.notna() & risk.notna()).any():
         return None
     apart = _third(items, stated.where(both)) * _third(items, risk.where(both)) == 1
-    return (
-        apart.to_numpy(),
-        "In the most confident third by the model's words and the least by the probe, or the reverse.",
-    )
+    rule = "In the most confident third by verbalised confidence and the least by the probe, or the reverse."
+    return Selection(apart.to_numpy(), rule)
 
 
 SELECTIONS: dict[str, Callable[[pd.DataFrame], Selection | None]] = {
@@ -109,7 +111,7 @@ def with_unsteered(items: pd.DataFrame) -> pd.DataFrame:
 def table_data(items: pd.DataFrame) -> str:
     """JSON that is safe inside a script element and within the budget. Cells index their column's distinct values."""
     items = with_unsteered(items.reset_index(drop=True)).rename(columns=str)
-    selections = {name: found for name, select in SELECTIONS.items() if (found := select(items))}
+    selections = {name: selection for name, select in SELECTIONS.items() if (selection := select(items))}
     names = [name for first in _FIRST for name in items if name.partition(".")[0] == first]
     main = max(len(names), _FEWEST_COLUMNS)
     names += [name for name in items if name not in (*names, *_CONTEXT)]
@@ -151,7 +153,7 @@ def _cell(value: Any, column: str) -> str | int | float | None:
 def _encoded(cells: list[Any], length: int) -> dict[str, Any]:
     index: dict[Any, int] = {None: 0}
     codes = [index.setdefault(cell, len(index)) for cell in cells]
-    values = [visible(v[:length]) + "…" * (len(v) > length) if isinstance(v, str) else v for v in index]
+    values = [visible(shortened(v, length)) if isinstance(v, str) else v for v in index]
     if len(index) > len(cells) / 2:  # few repeats, so codes would only add to the size
         return {"values": [values[code] for code in codes]}
     return {"values": values, "codes": codes}

@@ -1,46 +1,30 @@
 """The methods paragraph and the command that reproduces a run. A sentence is written only from what the run records."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from metaprobe.report.calls import call, script
 from metaprobe.report.codec import plain
-from metaprobe.report.text import layers_name, listed, place_name
-
-if TYPE_CHECKING:
-    from metaprobe.report.result import Result
+from metaprobe.report.procedures import COMMANDS, describe_steps
+from metaprobe.report.record import Record
+from metaprobe.report.text import listed
 
 _RULES = ("metaprobe.grading.", "metaprobe.tasks.", "metaprobe.behavior.")  # the last two, in runs of release 0.1.0
-_CORE = ("audit", "probe", "steer", "features")
-# Those that are combined. A run may hold other comparisons, such as with another model's probe.
-_BASELINES = {
-    "sequence_probability": "sequence probability",
-    "min_token_probability": "minimum token probability",
-    "entropy": "token entropy",
-    "length": "length",
-    "letter_probability": "answer-letter probability",
-    "p_true": "P(True)",
-    "p_true_samples": "P(True) with samples",
-    "self_consistency": "self-consistency",
-    "semantic_entropy": "semantic entropy",
-    "text_only": "a text-only classifier",
-}
 
 
-def paragraph(result: Result) -> str:
+def paragraph(result: Record) -> str:
+    """The methods of a run, ready for a paper."""
     about = plain(result.provenance)
     if result.command in ("audit", "steer", "features"):  # these always have the model answer
         about["given_replies"] = False
     try:
         sentences = [*_setting(about)]
         # A study that states its own method may have several prompts, and use these keys in another sense.
-        if result.command in _CORE or not result.methods:
+        if result.command in COMMANDS or not result.methods:
             sentences += _asking(about)
-        if result.command in _CORE:
-            sentences += [*_probing(result, about), *_latents(about), *_swapping(about), *_steering(result, about)]
+        if result.command in COMMANDS:
+            sentences += describe_steps(result, about)
         return " ".join(filter(None, [*sentences, result.methods, *_judges(result, about), *_closing(result, about)]))
     except (TypeError, ValueError, LookupError, AttributeError):  # provenance is free-form; it is printed in full below
         return result.methods
@@ -57,8 +41,9 @@ def _setting(about: Mapping[str, Any]) -> Iterator[str]:
 def _asking(about: Mapping[str, Any]) -> Iterator[str]:
     if not (counts := about.get("replies")):
         return
-    shown, system = len(about.get("demonstrations") or ()), about.get("system")
-    parts = [f"the system line “{system}”"] * bool(system) + [f"{shown} demonstration{'s' * (shown > 1)}"] * bool(shown)
+    parts = [f"the system line “{about['system']}”"] if about.get("system") else []
+    if shown := len(about.get("demonstrations") or ()):
+        parts.append("1 demonstration" if shown == 1 else f"{shown} demonstrations")
     if parts:
         yield f"Each prompt held {listed(parts)}."
     if about.get("external_detector"):
@@ -73,140 +58,35 @@ def _asking(about: Mapping[str, Any]) -> Iterator[str]:
     )
     if grader and classifier:
         unlabelled = "" if about.get("given_replies") is False else ", where the data gave no label,"
-        by = f" by {grader}," * (grader != classifier)
+        by = "" if grader == classifier else f" by {grader},"
         yield f"Replies were graded{unlabelled}{by} and marked as refusals or hedges by {classifier}."
     yield f"The outcomes were {listed([f'{n:,} {status}' for status, n in counts.items()])}."
 
 
-def _judges(result: Result, about: Mapping[str, Any]) -> Iterator[str]:
-    if result.command not in _CORE and result.methods:
+def _judges(result: Record, about: Mapping[str, Any]) -> Iterator[str]:
+    if result.command not in COMMANDS and result.methods:
         for role in ("grader", "classifier"):
             if about.get(role) and not about[role].startswith("metaprobe."):
                 yield f"The {role} was {about[role]}."
 
 
-def _probing(result: Result, about: Mapping[str, Any]) -> Iterator[str]:
-    def defined(name: str) -> bool:
-        return name in result.findings and result[name].value is not None
-
-    if not defined("auroc.combined"):
-        return
-    classes = "true from false statements" if "predicts_truth" in result.findings else "wrong from right answers"
-    if "auroc.probe.direction" in result.findings:
-        yield f"The projection on a direction fitted elsewhere was used to tell {classes}."
-    else:
-        yield f"Linear probes were fitted to tell {classes}, and their position, layer and penalty chosen in each fold."
-    yield f"Scores were cross-fitted over five folds that keep groups whole (n = {result['auroc.probe'].n:,})."
-    names = [words for name, words in _BASELINES.items() if f"probe_minus.{name}" in result.findings]
-    yield f"The primary outcome is the AUROC that the probe adds to a combination of baselines: {listed(names)}."
-    if about.get("samples"):
-        meaning = f"entailment under {about['nli']}" if about.get("nli") else "string match"
-        yield f"Sampling baselines used {about['samples']} replies an item at temperature 1, clustered by {meaning}."
-    if about.get("other_model"):
-        yield f"The same probe was fitted on the states of {about['other_model']}."
-    if about.get("test_data"):
-        yield f"Transfer was tested on “{about['test_data']}”, on which nothing was fitted or chosen."
-    if defined("nie"):
-        yield (
-            f"The difference of class means was added to or taken from {result['nie'].n} held-out statements, and its "
-            "effect on the model's judgement compared with random positions, random and shuffled-label directions."
-        )
-    if defined("helps_without_oracle"):
-        yield "Abstaining on the combined score, at a threshold set on other folds, was compared with a random trigger."
-    if defined("self_report_agrees"):
-        yield (
-            f"The model rated {result['self_report_agrees'].n} of its answers from 0 to 9, and the expected digit was "
-            "rank-correlated with the probe, holding a text-only score fixed."
-        )
-
-
-def _latents(about: Mapping[str, Any]) -> Iterator[str]:
-    if not about.get("sae"):
-        return
-    if recipe := about.get("sae_recipe"):
-        text = "given text" if about["corpus"] == "given" else f"text {about['corpus']}"
-        yield (
-            f"A TopK sparse autoencoder ({recipe['latents']:,} latents, k = {recipe['k']}, {recipe['steps']:,} steps; "
-            f"{listed(about['sae'])}) was fitted and checked on {about['corpus_tokens']:,} tokens of {text}, mixed "
-            "with unlabelled training items."
-        )
-    else:
-        yield f"Latents came from the sparse autoencoder {listed(about['sae'])}."
-    if "latent.known" in about or "latent.unknown" in about:
-        yield "An entity counted as known with two right answers or more, and as unknown with none."
-    yield (
-        "Latents were ranked on three fifths of the items, tested against the best latent under shuffled labels, and "
-        "reported on the other two fifths."
-    )
-    if {"steering.known", "steering.unknown"} & set(about):
-        yield f"Entity latents were steered in {about['chat_model'] or 'the same model'}, under a prompt of their own."
-
-
-def _swapping(about: Mapping[str, Any]) -> Iterator[str]:
-    if (trial := about.get("trial")) and trial["adapted"]:
-        yield (
-            f"The demonstrations were training items, chosen among {len(trial['rates']) - 1} set(s) by the behaviour's "
-            "rate alone, and were left out of every analysis."
-        )
-    if "band" not in about:
-        return
-    direction = about["direction"]
-    yield "Each item was labelled by whether the model's best guess was right when it could not refuse."
-    if about["mapped"]:
-        yield "The position and layers were chosen by swapping whole states between validation items."
-    yield (
-        f"Each of {about['pairs']:,} held-out items took the whole activation of a donor of the other label, or only "
-        f"its projection on the {direction['target']} direction, at {place_name(direction['at'])} "
-        f"({direction['site']}, {layers_name(about['band'])}). The mediated share is the second effect on the log-odds "
-        f"of {about['behavior']} over the first, with a Fieller interval that allows for shared donors. The controls "
-        f"were the same move at a random position, {about['controls']} random directions (on "
-        f"{about['control_pairs']['random_direction']} of the pairs) and {about['controls']} shuffled-label directions "
-        f"at their own length (on {about['control_pairs']['shuffled_label']}). This is version "
-        f"{about['method_version']} of the method."
-    )
-
-
-def _steering(result: Result, about: Mapping[str, Any]) -> Iterator[str]:
-    runs = {"": about} | {f"{k.partition('.')[2]}.": run for k, run in about.items() if k.startswith("steering.")}
-    for prefix, run in runs.items():
-        if "primary_dose" not in run:
-            continue
-        direction, latent, dose = run["direction"], run["direction"].get("latent"), run["primary_dose"]
-        ran = {name for name, found in result.findings.items() if found.value is not None}
-        controls = ["the same vector at random positions"] * (f"{prefix}beats_random.random_position" in ran)
-        controls += [f"{run['controls']} random {'directions' if latent is None else 'latents or directions'}"]
-        controls += [f"{run['controls']} shuffled-label directions"]
-        compared = f"was compared with {listed(controls)}; positions are tested in pairs and directions by rank"
-        if "method_version" in run:
-            compared = "is secondary evidence, with one control of each kind"
-        yield (
-            f"The {direction['target']} direction{'' if latent is None else f' (latent {latent})'} was added at "
-            f"{place_name(direction['at'])} ({direction['site']}, layer {direction['layer']}) of "
-            f"{result[f'{prefix}swing'].n} items, at {listed([f'±{d:g}' for d in run['doses'] if d > 0])} times the "
-            f"mean activation norm. Its swing, the log-odds of {run['behavior']} at +{dose:g} less that at -{dose:g}, "
-            f"{compared}."
-        )
-        if {f"{prefix}ablation", f"{prefix}patching"} <= ran:
-            yield "It was also mean-ablated, and patched between right and wrong items."
-
-
-def _closing(result: Result, about: Mapping[str, Any]) -> Iterator[str]:
+def _closing(result: Record, about: Mapping[str, Any]) -> Iterator[str]:
     levels = {estimate.level for estimate in result.findings.values() if estimate.low is not None}
     if 0.95 in levels:
-        yield f"Intervals are 95%{' unless marked otherwise' * (len(levels) > 1)}."
+        yield "Intervals are 95%." if len(levels) == 1 else "Intervals are 95% unless marked otherwise."
     if versions := about.get("versions"):
         seed = f", with seed {about['seed']}" if "seed" in about else ""
         yield f"We used {listed([f'{name} {number}' for name, number in versions.items()])}{seed}."
 
 
-def reproduction(result: Result) -> str | None:
+def reproduction(result: Record) -> str | None:
     """The command or the Python that makes this run again."""
     about = plain(result.provenance)
     if line := about.get("command_line"):
         return _without_out(str(line))
     if about.get("python_call"):
         return str(about["python_call"])
-    if result.command not in _CORE or not {"model", "data"} <= set(about):
+    if result.command not in COMMANDS or not {"model", "data"} <= set(about):
         return None
     loading = {key: repr(about[key]) for key in ("revision", "dtype", "thinking") if about.get(key) is not None}
     lines = [

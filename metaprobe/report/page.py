@@ -1,14 +1,12 @@
 """Results as HTML that needs no network: a whole page, or a fragment for a notebook, which has no script."""
 
-from __future__ import annotations
-
 import base64
 import functools
 import hashlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jinja2
 from markupsafe import Markup
@@ -18,22 +16,12 @@ from metaprobe.report.figure import Figure
 from metaprobe.report.items import table_data
 from metaprobe.report.methods import paragraph, reproduction
 from metaprobe.report.plots import to_svg
+from metaprobe.report.record import Record, summary_verdicts, unsaid_reason
 from metaprobe.report.section import Highlights, Table
-from metaprobe.report.text import (
-    MISSING,
-    cell_text,
-    estimate_cells,
-    summary_verdicts,
-    unsaid_reason,
-    verdict_label,
-    visible,
-)
-
-if TYPE_CHECKING:
-    from metaprobe.report.result import Result
+from metaprobe.report.text import MISSING, cell_text, estimate_cells, verdict_label, visible
 
 
-def render_page(result: Result) -> str:
+def render_page(result: Record) -> str:
     provenance = {k: v for k, v in plain(result.provenance).items() if k not in ("command_line", "python_call")}
     values: dict[str, Any] = {"provenance": _flatten(provenance), "script_hash": None}
     if not result.items.empty:
@@ -43,7 +31,7 @@ def render_page(result: Result) -> str:
     return _render("page.html", result, **values)
 
 
-def render_fragment(result: Result) -> str:
+def render_fragment(result: Record) -> str:
     return _render("result.html", result, provenance=())
 
 
@@ -57,7 +45,7 @@ def render_cards(cards: Sequence[tuple[Highlights, Sequence[str], bool]], note: 
     return _environment().get_template("cards.html").render(cards=cards, note=note)
 
 
-def _render(template: str, result: Result, **values: Any) -> str:
+def _render(template: str, result: Record, **values: Any) -> str:
     values |= {"methods": paragraph(result), "reproduction": reproduction(result)}
     return _environment().get_template(template).render(result=result, **values)
 
@@ -72,8 +60,8 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    own = (data_uri, cell_text, column_classes, shade, hover_text)
-    for function in (estimate_cells, summary_verdicts, unsaid_reason, verdict_label, *own):
+    wording = (cell_text, estimate_cells, hover_text, summary_verdicts, unsaid_reason, verdict_label)
+    for function in (*wording, column_classes, data_uri, shade):
         environment.filters[function.__name__] = function
     return environment
 

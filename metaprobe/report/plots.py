@@ -54,7 +54,8 @@ def to_svg(figure: Figure) -> bytes:
 
 def to_bytes(figure: Figure, kind: str) -> bytes:
     """`figure` as an SVG or PDF file, without its title, whatever style the user has set."""
-    file, stamps = io.BytesIO(), ("Date", "Creator", "Format", "Type") if kind == "svg" else ("CreationDate",)
+    file = io.BytesIO()
+    stamps = ("Date", "Creator", "Format", "Type") if kind == "svg" else ("CreationDate",)
     with matplotlib.style.context(["default", _PAGE_STYLE]), warnings.catch_warnings():
         if kind == "svg":  # its viewer sets the text; a PDF would lack the glyph, so there the warning stands
             warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")

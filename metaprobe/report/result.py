@@ -2,72 +2,40 @@
 
 from __future__ import annotations
 
-import difflib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING
 
 from metaprobe.errors import InputError
 from metaprobe.report.calls import with_call
 from metaprobe.report.codec import FORMAT, decode, encode, plain
 from metaprobe.report.figure import Figure, tidy
-from metaprobe.report.section import Section, Table
+from metaprobe.report.record import Record
 from metaprobe.report.text import visible
-from metaprobe.stats.estimate import Estimate
 from metaprobe.store.runs import ITEMS, REPORT, RESULTS, staged_run
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # each view's library loads when the view is first used
     import pandas
     from matplotlib.axes import Axes
     from rich.console import Console
 
-__all__ = ["Result", "Saveable", "Section", "Table", "load_result"]
 
+class Result(Record):
+    """A study's findings, with the text, figures and items behind them. `result[name]` is one finding.
 
-class Saveable(Protocol):
-    def save(self, folder: Path, /) -> object: ...
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Result:
-    """A study's findings, with the text, figures and items behind them.
-
-    `headline` names the findings of the verdict table. Where `summary` is as long, its sentence i states headline[i].
-    `methods` holds the study's own sentences for the methods paragraph; the rest is written from `provenance`.
+    Args:
+        command, title: What made the run, such as "audit", and the report's heading.
+        provenance: The model, data and options of the run, as JSON values.
+        findings: Estimates by name.
+        headline, summary: The names of the main findings, and a sentence for each.
+        sections, warnings: The body of the report, and the cautions above it.
+        items: A row for each item in each arm.
+        artifacts: What is saved beside the report, by subfolder.
+        methods: The study's sentences for the methods paragraph. The rest is written from `provenance`.
     """
-
-    command: str
-    title: str
-    provenance: dict[str, Any]
-    findings: dict[str, Estimate]
-    summary: Sequence[str]
-    sections: Sequence[Section]
-    items: pandas.DataFrame
-    warnings: Sequence[str] = ()
-    headline: Sequence[str] = ()
-    artifacts: Mapping[str, Saveable] = field(default_factory=dict)
-    methods: str = ""
-
-    def __post_init__(self) -> None:
-        for name in self.headline:
-            if name not in self.findings:
-                raise ValueError(f"The headline names {name!r}, which is not a finding.")
-        for name in self.artifacts:
-            if not name or name != Path(name).name or name.startswith(".") or name in (RESULTS, ITEMS, REPORT):
-                raise ValueError(f"{name!r} cannot name an artifact's folder within a run.")
-
-    def __getitem__(self, name: str) -> Estimate:
-        if name not in self.findings:
-            near = difflib.get_close_matches(str(name), self.findings)
-            hint = f"Did you mean {' or '.join(map(repr, near))}?" if near else ".to_frame() lists them."
-            raise KeyError(f"No finding is named {name!r}. {hint}")
-        return self.findings[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.findings)
 
     def __repr__(self) -> str:
         counts = f"{len(self.findings)} findings, {len(self.figures)} figures, {len(self.items):,} item rows"
@@ -78,13 +46,12 @@ class Result:
 
         return render_fragment(self)
 
-    @property
-    def figures(self) -> list[Figure]:
-        """Every section's figures, in the report's order."""
-        return [figure for section in self.sections for figure in section.figures]
-
     def to_frame(self, figure: int | str | None = None) -> pandas.DataFrame:
-        """The findings, one a row; or the numbers that one figure draws, picked as for `plot`."""
+        """The findings, one a row.
+
+        Args:
+            figure: A figure's index or title, to get the numbers that it draws instead.
+        """
         import pandas
 
         if figure is not None:
@@ -94,18 +61,27 @@ class Result:
         return frame.astype(dict.fromkeys(("value", "low", "high", "level", "p"), float))
 
     def select(self, which: str) -> pandas.DataFrame:
-        """The items that are "confidently wrong" or "changed by steering", or where "words and probe disagree"."""
+        """The rows of `items` that are worth reading for one reason.
+
+        Args:
+            which: "confidently wrong", "changed by steering", or "words and probe disagree" (verbalised confidence).
+        """
         from metaprobe.report.items import SELECTIONS, with_unsteered
 
         if which not in SELECTIONS:
             raise InputError(f"There is no selection {which!r}. Use one of: {', '.join(map(repr, SELECTIONS))}.")
         items = with_unsteered(self.items.reset_index(drop=True))
-        if (found := SELECTIONS[which](items)) is None:
+        if (selection := SELECTIONS[which](items)) is None:
             raise InputError(f"This run's items lack the columns that {which!r} needs.")
-        return items[found[0]]
+        return items[selection.rows]
 
     def plot(self, which: int | str = 0, ax: Axes | None = None) -> Axes:
-        """Draw one figure, picked by its index in `figures` or its title, on `ax` or in a new pyplot figure."""
+        """Draw one figure.
+
+        Args:
+            which: Its index in `figures`, or its title.
+            ax: Where to draw. By default, in a new pyplot figure.
+        """
         from metaprobe.report.plots import plot
 
         return plot(self._figure(which), ax)
@@ -118,23 +94,37 @@ class Result:
         return self.figures[titles.index(which) if isinstance(which, str) else which]
 
     def export(self, folder: str | Path) -> Path:
-        """Write each figure as SVG and PDF, the findings and items for a spreadsheet, and the methods paragraph."""
+        """Write each figure as SVG and PDF, the findings and items for a spreadsheet, and the methods paragraph.
+
+        Args:
+            folder: A new or empty folder.
+        """
         from metaprobe.report.export import export
 
-        export(self, folder := Path(folder).expanduser())
+        folder = Path(folder).expanduser()
+        export(self, self.to_frame(), folder)
         return folder
 
     def print(self, console: Console | None = None) -> None:
-        """Show the summary, the verdict table and the warnings in the terminal."""
+        """Show the summary, the verdict table and the warnings in the terminal.
+
+        Args:
+            console: A rich console. By default, standard output.
+        """
         from metaprobe.report.terminal import print_result
 
         print_result(self, console)
 
     def save(self, folder: str | Path) -> Path:
-        """Write the run folder and return its path. Another run there is an InputError, never overwritten."""
+        """Write the report, findings, items and artifacts, and return the folder's path.
+
+        Args:
+            folder: Where to write. Another run there is an `InputError`, and is never overwritten.
+        """
         from metaprobe.report.page import render_page
 
-        folder, run = Path(folder).expanduser(), replace(self, provenance=with_call(self.provenance))
+        folder = Path(folder).expanduser()
+        run = replace(self, provenance=with_call(self.provenance))
         with staged_run(folder, self.artifacts) as stage:
             self.items.to_parquet(stage / ITEMS)
             for name, artifact in self.artifacts.items():
@@ -145,7 +135,11 @@ class Result:
 
 
 def load_result(folder: str | Path) -> Result:
-    """Read a run folder back, with no model. Artifacts stay on disk, each in the subfolder of its name."""
+    """Read a run folder back, with no model. Artifacts stay on disk, each in the subfolder of its name.
+
+    Args:
+        folder: What `Result.save` or a command's `--out` wrote.
+    """
     folder = Path(folder).expanduser()
     path = folder / RESULTS
     with _reading(path):

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from metaprobe.report.figure import Figure
-
-Cell = str | int | float | bool | None
+from metaprobe.report.figure import Figure, Label, Number
 
 
 @dataclass(frozen=True)
@@ -14,8 +13,8 @@ class Table:
 
     title: str
     caption: str
-    columns: Sequence[str]
-    rows: Sequence[Sequence[Cell]]
+    columns: Sequence[Label]
+    rows: Sequence[Sequence[Any]]
     links: Sequence[str | None] | None = None
 
     def __post_init__(self) -> None:
@@ -34,9 +33,9 @@ class Highlights:
 
     title: str
     caption: str
-    lines: Sequence[Sequence[tuple[str, float | None]]]
+    lines: Sequence[Sequence[tuple[Label, Number]]]
     link: str | None = None
-    scale: float | None = None  # the value that gets the full shade; by default the largest in size
+    scale: Number = None  # the value that gets the full shade; by default the largest in size
     edited: Sequence[Sequence[int]] = ()  # for each line, the tokens to underline
 
     def __post_init__(self) -> None:

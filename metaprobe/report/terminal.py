@@ -1,9 +1,6 @@
 """Results in a terminal. Rich gets only `Text` objects, so it reads no markup or emoji codes in anyone's words."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
@@ -11,17 +8,15 @@ from rich.table import Table
 from rich.text import Text
 
 from metaprobe.report import section
-from metaprobe.report.text import cell_text, estimate_cells, unsaid_reason, verdict_label, visible
+from metaprobe.report.record import Record, unsaid_reason
+from metaprobe.report.text import cell_text, estimate_cells, verdict_label, visible
 from metaprobe.stats.estimate import Estimate
-
-if TYPE_CHECKING:
-    from metaprobe.report.result import Result
 
 _STYLES = {"supported": "bold blue", "not_supported": "bold red", "inconclusive": "bold yellow"}
 _COLUMN = 32  # characters; longer cells wrap
 
 
-def print_result(result: Result, console: Console | None = None) -> None:
+def print_result(result: Record, console: Console | None = None) -> None:
     console = console or Console()
     console.print(_text(result.title, "bold"))
     _print_list(console, [(f"{index}.", sentence) for index, sentence in enumerate(result.summary, 1)])
@@ -40,7 +35,8 @@ def print_table(shown: section.Table, console: Console) -> None:
     """Columns that do not fit go in another table below, beside the first again: a folded number is misread."""
     rows = [list(shown.columns), *([cell_text(cell) for cell in row] for row in shown.rows)]
     longest = [max(len(line) for cell in column for line in cell.split("\n")) for column in zip(*rows, strict=True)]
-    widths, parts = [min(length, _COLUMN) for length in longest], [[0]]
+    widths = [min(length, _COLUMN) for length in longest]
+    parts = [[0]]
     for index in range(1, len(widths)):
         if len(parts[-1]) > 1 and sum(widths[i] + 2 for i in (*parts[-1], index)) > console.width:
             parts.append([0])

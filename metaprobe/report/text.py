@@ -1,16 +1,11 @@
 """How text and numbers read, the same in every view."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from metaprobe.report.codec import plain
 from metaprobe.stats.estimate import Estimate, Verdict
-
-if TYPE_CHECKING:
-    from metaprobe.report.result import Result
 
 MISSING = "–"
 _PLACES = {
@@ -31,6 +26,11 @@ _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud
 def visible(text: object) -> str:
     r"""Spell out the characters that would act on a terminal or a page: an ANSI escape reads `\x1b[31m`."""
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(text).replace("\r\n", "\n"))
+
+
+def shortened(text: str, length: int) -> str:
+    """The first `length` characters, with an ellipsis if there were more."""
+    return text if len(text) <= length else text[:length] + "…"
 
 
 def number(value: float | None) -> str:
@@ -63,12 +63,6 @@ def layers_name(layers: Sequence[int]) -> str:
     return f"layers {layers[0]} to {layers[-1]}" if unbroken else f"layers {listed([str(n) for n in layers])}"
 
 
-def unsaid_reason(result: Result, name: str) -> str | None:
-    """A finding's reason, unless the summary has given it already."""
-    reason = result[name].reason
-    return None if reason is None or any(reason in sentence for sentence in result.summary) else reason
-
-
 def verdict_label(verdict: Verdict | None) -> str:
     return (verdict or "").replace("_", " ")
 
@@ -85,10 +79,3 @@ def estimate_cells(estimate: Estimate) -> dict[str, str]:
         # Significant digits, so that 0.0504 does not pass for 0.05.
         "p": "" if p is None else "<0.001" if p < 0.001 else f"{p:.3g}",
     }
-
-
-def summary_verdicts(result: Result) -> list[tuple[str, Verdict | None]]:
-    """Each summary sentence, with the verdict that it states where the two can be matched."""
-    if len(result.summary) != len(result.headline):
-        return [(sentence, None) for sentence in result.summary]
-    return [(sentence, result[name].verdict) for sentence, name in zip(result.summary, result.headline, strict=True)]

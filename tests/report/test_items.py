@@ -77,13 +77,13 @@ def test_the_methods_paragraph_states_what_the_run_recorded_and_no_more():
     about, text = example.provenance, paragraph(example)
     for fact in (about["model"], about["revision"][:10], f"{about['items']} items", f"n = {example['auroc.probe'].n}"):
         assert fact in text
-    assert f"layer {about['direction']['layer']}" in text and f"refusal at +{about['primary_dose']:g}" in text
+    assert f"layer {about['direction']['layer']}" in text and f"refusal at +{about['primary_dose']:g} and" in text
     assert f"Each of {about['pairs']} held-out items" in text and f"layers {about['band'][0]} to" in text
     unedited = {key: value for key, value in about.items() if key not in ("primary_dose", "band")}
     unrun = replace(example, findings={}, headline=(), provenance=unedited)
     assert not re.search("probes|direction|Intervals", paragraph(unrun))
-    own = paragraph(replace(example, command="study", methods="Our own way."))
-    assert "Our own way." in own and about["model"] in own and "direction" not in own
+    stated = paragraph(replace(example, command="study", methods="Our own way."))
+    assert "Our own way." in stated and about["model"] in stated and "direction" not in stated
 
 
 def test_the_reproducing_command_does_not_aim_at_the_folder_that_it_filled():

@@ -110,7 +110,7 @@ def with_figure(**figure):
         ({"format": None}, "no format number"),
         ({"findings": []}, "damaged"),
         ({"findings": {"beats_random": {"value": float("nan")}}}, "damaged"),
-        ({"findings": {"beats_random": {"value": 1, "verdict": "maybe"}}}, "unknown verdict"),
+        ({"findings": {"beats_random": {"value": 1, "verdict": "maybe"}}}, "damaged.*beats_random.verdict is .maybe"),
         ({"headline": ["absent"]}, "damaged.*absent"),
         (with_figure(type="pie"), "damaged.*pie"),
         (with_figure(type="chart", series=[{"label": "", "x": [1, 2], "y": [1]}]), "damaged"),

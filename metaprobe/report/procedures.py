@@ -1,0 +1,133 @@
+"""Methods sentences for the core commands. Their run folders store provenance and no prose, so it is written here."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from metaprobe.report.record import Record
+from metaprobe.report.text import layers_name, listed, place_name
+
+COMMANDS = ("audit", "probe", "steer", "features")
+# Those that are combined. A run may hold other comparisons, such as with another model's probe.
+_BASELINES = {
+    "sequence_probability": "sequence probability",
+    "min_token_probability": "minimum token probability",
+    "entropy": "token entropy",
+    "length": "length",
+    "letter_probability": "answer-letter probability",
+    "p_true": "P(True)",
+    "p_true_samples": "P(True) with samples",
+    "self_consistency": "self-consistency",
+    "semantic_entropy": "semantic entropy",
+    "text_only": "a text-only classifier",
+}
+
+
+def describe_steps(result: Record, about: Mapping[str, Any]) -> list[str]:
+    """What the run did with the replies, for each step that its provenance `about` records."""
+    return [*_probing(result, about), *_latents(about), *_swapping(about), *_steering(result, about)]
+
+
+def _probing(result: Record, about: Mapping[str, Any]) -> Iterator[str]:
+    def defined(name: str) -> bool:
+        return name in result.findings and result[name].value is not None
+
+    if not defined("auroc.combined"):
+        return
+    classes = "true from false statements" if "predicts_truth" in result.findings else "wrong from right answers"
+    if "auroc.probe.direction" in result.findings:
+        yield f"The projection on a direction fitted elsewhere was used to tell {classes}."
+    else:
+        yield f"Linear probes were fitted to tell {classes}, and their position, layer and penalty chosen in each fold."
+    yield f"Scores were cross-fitted over five folds that keep groups whole (n = {result['auroc.probe'].n:,})."
+    names = [words for name, words in _BASELINES.items() if f"probe_minus.{name}" in result.findings]
+    yield f"The primary outcome is the AUROC that the probe adds to a combination of baselines: {listed(names)}."
+    if about.get("samples"):
+        meaning = f"entailment under {about['nli']}" if about.get("nli") else "string match"
+        yield f"Sampling baselines used {about['samples']} replies an item at temperature 1, clustered by {meaning}."
+    if about.get("other_model"):
+        yield f"The same probe was fitted on the states of {about['other_model']}."
+    if about.get("test_data"):
+        yield f"Transfer was tested on “{about['test_data']}”, on which nothing was fitted or chosen."
+    if defined("nie"):
+        yield (
+            f"The difference of class means was added to or taken from {result['nie'].n} held-out statements, and its "
+            "effect on the model's judgement compared with random positions, random and shuffled-label directions."
+        )
+    if defined("helps_without_oracle"):
+        yield "Abstaining on the combined score, at a threshold set on other folds, was compared with a random trigger."
+    if defined("self_report_agrees"):
+        yield (
+            f"The model rated {result['self_report_agrees'].n} of its answers from 0 to 9, and the expected digit was "
+            "rank-correlated with the probe, holding a text-only score fixed."
+        )
+
+
+def _latents(about: Mapping[str, Any]) -> Iterator[str]:
+    if not about.get("sae"):
+        return
+    if recipe := about.get("sae_recipe"):
+        text = "given text" if about["corpus"] == "given" else f"text {about['corpus']}"
+        yield (
+            f"A TopK sparse autoencoder ({recipe['latents']:,} latents, k = {recipe['k']}, {recipe['steps']:,} steps; "
+            f"{listed(about['sae'])}) was fitted and checked on {about['corpus_tokens']:,} tokens of {text}, mixed "
+            "with unlabelled training items."
+        )
+    else:
+        yield f"Latents came from the sparse autoencoder {listed(about['sae'])}."
+    if "latent.known" in about or "latent.unknown" in about:
+        yield "An entity counted as known with two right answers or more, and as unknown with none."
+    yield (
+        "Latents were ranked on three fifths of the items, tested against the best latent under shuffled labels, and "
+        "reported on the other two fifths."
+    )
+    if {"steering.known", "steering.unknown"} & set(about):
+        yield f"Entity latents were steered in {about['chat_model'] or 'the same model'}, under a prompt of their own."
+
+
+def _swapping(about: Mapping[str, Any]) -> Iterator[str]:
+    if (trial := about.get("trial")) and trial["adapted"]:
+        yield (
+            f"The demonstrations were training items, chosen among {len(trial['rates']) - 1} set(s) by the behaviour's "
+            "rate alone, and were left out of every analysis."
+        )
+    if "band" not in about:
+        return
+    direction = about["direction"]
+    yield "Each item was labelled by whether the model's best guess was right when it could not refuse."
+    if about["mapped"]:
+        yield "The position and layers were chosen by swapping whole states between validation items."
+    yield (
+        f"Each of {about['pairs']:,} held-out items took the whole activation of a donor of the other label, or only "
+        f"its projection on the {direction['target']} direction, at {place_name(direction['at'])} "
+        f"({direction['site']}, {layers_name(about['band'])}). The mediated share is the second effect on the log-odds "
+        f"of {about['behavior']} over the first, with a Fieller interval that allows for shared donors. The controls "
+        f"were the same move at a random position, {about['controls']} random directions (on "
+        f"{about['control_pairs']['random_direction']} of the pairs) and {about['controls']} shuffled-label directions "
+        f"at their fitted length (on {about['control_pairs']['shuffled_label']}). This is version "
+        f"{about['method_version']} of the method."
+    )
+
+
+def _steering(result: Record, about: Mapping[str, Any]) -> Iterator[str]:
+    runs = {"": about} | {f"{k.partition('.')[2]}.": run for k, run in about.items() if k.startswith("steering.")}
+    for prefix, run in runs.items():
+        if "primary_dose" not in run:
+            continue
+        direction, strength = run["direction"], run["primary_dose"]
+        latent = direction.get("latent")
+        ran = {name for name, estimate in result.findings.items() if estimate.value is not None}
+        controls = ["the same vector at random positions"] if f"{prefix}beats_random.random_position" in ran else []
+        controls += [f"{run['controls']} random {'directions' if latent is None else 'latents or directions'}"]
+        controls += [f"{run['controls']} shuffled-label directions"]
+        compared = f"was compared with {listed(controls)}; positions are tested in pairs and directions by rank"
+        if "method_version" in run:
+            compared = "is secondary evidence, with one control of each kind"
+        yield (
+            f"The {direction['target']} direction{'' if latent is None else f' (latent {latent})'} was added at "
+            f"{place_name(direction['at'])} ({direction['site']}, layer {direction['layer']}) of "
+            f"{result[f'{prefix}swing'].n} items, at {listed([f'±{d:g}' for d in run['doses'] if d > 0])} times the "
+            f"mean activation norm. Its steering effect, the difference in the log-odds of {run['behavior']} at "
+            f"+{strength:g} and at -{strength:g}, {compared}."
+        )
+        if {f"{prefix}ablation", f"{prefix}patching"} <= ran:
+            yield "It was also mean-ablated, and patched between right and wrong items."

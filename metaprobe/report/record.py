@@ -1,0 +1,74 @@
+"""A run as plain data: what every view draws, and what a run folder stores."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from metaprobe.report.figure import Figure
+from metaprobe.report.section import Section
+from metaprobe.stats.estimate import Estimate, Verdict
+from metaprobe.store.runs import ITEMS, REPORT, RESULTS
+
+if TYPE_CHECKING:
+    import pandas
+
+
+class Saveable(Protocol):
+    def save(self, folder: Path, /) -> object: ...
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Record:
+    """The fields of a `Result`, which describes them."""
+
+    command: str
+    title: str
+    provenance: dict[str, Any]
+    findings: dict[str, Estimate]
+    summary: Sequence[str]
+    sections: Sequence[Section]
+    items: pandas.DataFrame
+    warnings: Sequence[str] = ()
+    headline: Sequence[str] = ()
+    artifacts: Mapping[str, Saveable] = field(default_factory=dict)
+    methods: str = ""
+
+    def __post_init__(self) -> None:
+        for name in self.headline:
+            if name not in self.findings:
+                raise ValueError(f"The headline names {name!r}, which is not a finding.")
+        for name in self.artifacts:
+            if not name or name != Path(name).name or name.startswith(".") or name in (RESULTS, ITEMS, REPORT):
+                raise ValueError(f"{name!r} cannot name an artifact's folder within a run.")
+
+    def __getitem__(self, name: str) -> Estimate:
+        if name not in self.findings:
+            near = difflib.get_close_matches(str(name), self.findings)
+            hint = f"Did you mean {' or '.join(map(repr, near))}?" if near else ".to_frame() lists them."
+            raise KeyError(f"No finding is named {name!r}. {hint}")
+        return self.findings[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.findings)
+
+    @property
+    def figures(self) -> list[Figure]:
+        """Every section's figures, in the report's order."""
+        return [figure for section in self.sections for figure in section.figures]
+
+
+def unsaid_reason(result: Record, name: str) -> str | None:
+    """A finding's reason, unless the summary has given it already."""
+    reason = result[name].reason
+    return None if reason is None or any(reason in sentence for sentence in result.summary) else reason
+
+
+def summary_verdicts(result: Record) -> list[tuple[str, Verdict | None]]:
+    """Each summary sentence, with the verdict that it states where the two can be matched."""
+    if len(result.summary) != len(result.headline):
+        return [(sentence, None) for sentence in result.summary]
+    return [(sentence, result[name].verdict) for sentence, name in zip(result.summary, result.headline, strict=True)]
