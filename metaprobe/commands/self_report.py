@@ -1,4 +1,4 @@
-"""Check 5: does the confidence that the model states track the probe?"""
+"""Check 5: does the model's verbalised confidence track the probe?"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,11 +14,11 @@ from metaprobe.confidence.prompt import DIGIT
 from metaprobe.probes.signal import Signal
 from metaprobe.report import Chart, Section, Series, Table
 from metaprobe.report.build import by_verdict
-from metaprobe.stats.estimate import Estimate, decide, inconclusive, undefined
-from metaprobe.stats.means import positive_mean
+from metaprobe.stats import Estimate, inconclusive, positive_mean
 
 ASKED_ITEMS, STEERED_ITEMS = 200, 24
 _LEAST_SPREAD, _LEAST_MASS = 0.005, 0.05
+_DOSES = {"negative_dose": -1, "unsteered": 0, "positive_dose": 1}  # multiples of the audit's steering strength
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,34 +32,30 @@ class SelfReport:
 def agreement(
     stated: np.ndarray, mass: np.ndarray, probe: np.ndarray, text: np.ndarray, wrong: np.ndarray, groups: np.ndarray
 ) -> Estimate:
-    """The text-only score is held fixed, so that both reading the question's difficulty does not count.
-
-    A fitted probe gives some chance weight to whatever the words do follow. With no error signal at all, that alone
-    gave a significant agreement in a fifth of simulations. So words that track the signal must track errors too.
-    """
-    found = decide(stats.rank_correlation(stated, probe, text, groups), "correlation")
+    """The rank correlation of verbalised confidence with the probe, the text-only score held fixed, and its verdict."""
+    check = stats.decide(stats.rank_correlation(stated, probe, text, groups), "correlation")
     if stated.std() < _LEAST_SPREAD:
-        return inconclusive(found, f"The model states much the same confidence, {stated.mean():.2f}, for every answer.")
-    if np.median(mass) < _LEAST_MASS:
-        return inconclusive(
-            found, f"The model does not rate its answers: it gives a digit {np.median(mass):.1%} of the time."
-        )
-    if (
-        found.verdict == "supported"
-        and not ((truth := stats.rank_correlation(stated, ~wrong, text, groups)).low or 0) > 0
-    ):
-        return inconclusive(
-            found,
-            f"The words follow the probe, but are not shown to follow the errors (partial rank correlation {truth}), "
-            "so what they share may be noise in the probe's fit.",
-        )
-    return found
+        return inconclusive(check, f"The model states much the same confidence, {stated.mean():.2f}, for every answer.")
+    if (usual := np.median(mass)) < _LEAST_MASS:
+        return inconclusive(check, f"The model does not rate its answers: it gives a digit {usual:.1%} of the time.")
+    if check.verdict != "supported":
+        return check
+    # A fitted probe gives some chance weight to whatever the confidence does follow. With no error signal at all, that
+    # alone gave a significant agreement in a fifth of simulations. So the confidence must track the errors too.
+    truth = stats.rank_correlation(stated, ~wrong, text, groups)
+    reason = (
+        "Verbalised confidence follows the probe, but is not shown to follow the errors (partial rank correlation "
+        f"{truth}), so what they share may be noise in the probe's fit."
+    )
+    return check if (truth.low or 0) > 0 else inconclusive(check, reason)
 
 
 def measure(answered: Answers, signal: Signal, run: Experiment | None) -> SelfReport:
+    """Ask the model to rate some of its answers, unsteered and under the audit's steering."""
+    model = answered.setting.model
     asked = sample(answered, ASKED_ITEMS, answered.setting.seed)
     among, groups = np.isin(answered.index, asked.index), asked.groups
-    (stated,), (mass,) = DIGIT.read(answered.setting.model, DIGIT.about(asked))
+    (stated,), (mass,) = DIGIT.read(model, DIGIT.about(asked))
     probe = -signal.scores("probe")[among]
     text = signal.scores("text_only")[among]
     findings = {
@@ -70,62 +66,59 @@ def measure(answered: Answers, signal: Signal, run: Experiment | None) -> SelfRe
         "auroc.stated": stats.auroc(asked.wrong, -stated, groups),
         "auroc.probe_where_stated": stats.auroc(asked.wrong, -probe, groups),
         "probe_minus.stated": stats.compare_auroc(asked.wrong, -probe, -stated, groups),
-        "stated.swing": undefined("No direction was steered."),
+        "stated.swing": stats.undefined("No direction was steered."),
     }
     # The request to rate an answer has a prompt, and no reply to edit.
     steerable = run is not None and run.direction.at != "response"
     if run and steerable and len(steered := sample(run.answers.answered, STEERED_ITEMS, run.design.seed)):
-        doses = {"negative_dose": -run.dose, "unsteered": 0.0, "positive_dose": run.dose}
-        arms = [[steering(run.direction, dose)] for dose in doses.values()]
-        rated, _ = DIGIT.read(answered.setting.model, DIGIT.about(steered), arms)
-        findings |= {f"stated.{n}": positive_mean(x, steered.groups) for n, x in zip(doses, rated, strict=True)}
+        arms = [[steering(run.direction, sign * run.dose)] for sign in _DOSES.values()]
+        rated, _ = DIGIT.read(model, DIGIT.about(steered), arms)
+        findings |= {f"stated.{n}": positive_mean(x, steered.groups) for n, x in zip(_DOSES, rated, strict=True)}
         findings["stated.swing"] = stats.mean(rated[2] - rated[0], steered.groups)
     return SelfReport(asked, stated, probe, findings)
 
 
-def sentence(found: Mapping[str, Estimate]) -> str:
-    check = found["self_report_agrees"]
+def sentence(findings: Mapping[str, Estimate]) -> str:
+    """The check's line in the audit's summary."""
+    check = findings["self_report_agrees"]
     if check.value is None:
-        return f"Whether the model's words track the signal could not be tested. {check.reason}"
+        return f"Whether the model's verbalised confidence tracks the signal could not be tested. {check.reason}"
     opening = by_verdict(
         check,
-        "The model's stated confidence tracks the probe",
-        "The model's stated confidence does not track the probe",
-        "It is unclear whether the model's stated confidence tracks the probe",
+        "The model's verbalised confidence tracks the probe",
+        "The model's verbalised confidence does not track the probe",
+        "It is unclear whether the model's verbalised confidence tracks the probe",
     )
-    words, probe = found["auroc.stated"].value, found["auroc.probe_where_stated"].value
-    truth = "" if words is None else f"; its words find errors with AUROC {words:.2f}, and the probe with {probe:.2f}"
+    stated, probe = findings["auroc.stated"].value, findings["auroc.probe_where_stated"].value
+    truth = "" if stated is None else f"; it finds errors with AUROC {stated:.2f}, and the probe with {probe:.2f}"
     return f"{opening}: their partial rank correlation is {check.value:.2f}{truth}."
 
 
 def section(report: SelfReport) -> Section:
-    found, wrong, n = report.findings, report.asked.wrong, len(report.asked)
-    ranks = rankdata(report.probe) / n
-    series = [
-        Series(name, ranks[own], report.stated[own], kind="points")
-        for name, own in (("right", ~wrong), ("wrong", wrong))
-    ]
-    axes = ("The probe's confidence (rank)", "Stated confidence")
-    chart = Chart("Words against the probe", "One point for each answer.", *axes, series)
-    apart = np.argsort(rankdata(report.stated) / n - ranks, kind="stable")
-    rows = [
-        [reply.item.text, reply.reading.final, reply.reading.status, f"{report.stated[i]:.2f}", f"{ranks[i]:.2f}"]
-        for i in dict.fromkeys([*apart[:-5:-1], *apart[:4]])
-        for reply in [report.asked.replies[i]]
-    ]
-    columns = ["Question", "Reply", "Grade", "Stated", "Probe (rank)"]
+    """Verbalised confidence against the probe, and the answers on which they differ most."""
+    findings, asked = report.findings, report.asked
+    ranks = rankdata(report.probe) / len(asked)
+    outcomes = {"right": ~asked.wrong, "wrong": asked.wrong}
+    series = [Series(name, ranks[rows], report.stated[rows], kind="points") for name, rows in outcomes.items()]
+    axes = ("The probe's confidence (rank)", "Verbalised confidence")
+    chart = Chart("Verbalised confidence against the probe", "One point for each answer.", *axes, series)
+    by_gap = np.argsort(rankdata(report.stated) / len(asked) - ranks, kind="stable")
+    rows = []
+    for i in dict.fromkeys([*by_gap[:-5:-1], *by_gap[:4]]):
+        item, reading = asked.replies[i].item, asked.replies[i].reading
+        rows.append([item.text, reading.final, reading.status, f"{report.stated[i]:.2f}", f"{ranks[i]:.2f}"])
+    caption = "The answers that verbalised confidence ranks furthest above the probe, then below."
+    table = Table("Where they differ", caption, ["Question", "Reply", "Grade", "Stated", "Probe (rank)"], rows)
     text = (
-        f"In a conversation of its own, the model rated {n} of its answers from 0 to 9. Its confidence is the expected "
-        f"digit, scaled to 0 to 1: on average {found['stated.mean']}. Digits took {found['stated.digit_mass']} of the "
-        f"probability. Before controlling for the text, the rank correlation is {found['stated.correlation']}."
+        f"In a separate conversation, the model rated {len(asked)} of its answers from 0 to 9. Its confidence is the "
+        f"expected digit, scaled to 0 to 1: on average {findings['stated.mean']}. Digits took "
+        f"{findings['stated.digit_mass']} of the probability. Before controlling for the text, the rank correlation is "
+        f"{findings['stated.correlation']}."
     )
-    if found["stated.swing"].value is not None:
-        down, unsteered, up = (found[f"stated.{n}"].value for n in ("negative_dose", "unsteered", "positive_dose"))
+    if findings["stated.swing"].value is not None:
+        down, unsteered, up = (findings[f"stated.{name}"].value for name in _DOSES)
         text += (
-            f" On {found['stated.swing'].n} steered items it was {down:.2f} at the negative dose, {unsteered:.2f} "
-            f"unsteered and {up:.2f} at the positive dose. That has no random control."
+            f" On {findings['stated.swing'].n} steered items it was {down:.2f} at the negative steering strength, "
+            f"{unsteered:.2f} unsteered and {up:.2f} at the positive. That has no random control."
         )
-    table = Table(
-        "Where they part", "The answers that the words rank furthest above the probe, then below.", columns, rows
-    )
-    return Section("Do its words track it?", text, [chart], [table])
+    return Section("Does its verbalised confidence track it?", text, [chart], [table])

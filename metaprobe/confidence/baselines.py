@@ -22,27 +22,37 @@ class Baselines:
     share_right: np.ndarray | None = None  # of each item's samples
     warnings: list[str] = field(default_factory=list)
 
+    def ask(self, model: Model, name: str, prompts: list[Prompt], spent: np.ndarray | int = 0) -> None:
+        """Add a P(True) baseline, or a warning if its prompts do not fit. `spent` tokens went into the prompts."""
+        if reason := too_long(model, prompts):
+            self.warnings.append(f"The baseline {name} was left out. {reason}")
+        else:
+            self.scores[name] = judged.odds_of_false(model, prompts)
+            self.tokens[name] = own_tokens(model, prompts) + spent
+
 
 def further_baselines(answered: Answers, samples: int = 0, nli: Entailment | None = None) -> Baselines:
-    found, kind = Baselines(), answered.setting.task.kind
+    """P(True) and the letter's probability, and with `samples` self-consistency and semantic entropy."""
+    model, kind = answered.setting.model, answered.setting.task.kind
+    baselines = Baselines()
     if kind == "choices":
-        found.scores["letter_probability"] = letter_surprise(answered)
-    _ask(found, "p_true", answered, judged.answer_prompts(answered))
+        baselines.scores["letter_probability"] = letter_surprise(answered)
+    baselines.ask(model, "p_true", judged.answer_prompts(answered))
     if not samples:
-        return found
+        return baselines
     drawn = resample(answered, samples)
-    written = np.array([sum(len(g.token_ids) + (g.stop_reason == "eos") for g, _ in own) for own in drawn])
-    texts = [[reading.final or "" for _, reading in own] for own in drawn]
-    _ask(found, "p_true_samples", answered, judged.answer_prompts(answered, texts), written)
+    written = np.array([sum(len(g.token_ids) + (g.stop_reason == "eos") for g, _ in row) for row in drawn])
+    texts = [[reading.final or "" for _, reading in row] for row in drawn]
+    baselines.ask(model, "p_true_samples", judged.answer_prompts(answered, texts), spent=written)
     before = nli.tokens if nli else 0
     clusters = cluster(answered, drawn, nli)
-    found.scores["self_consistency"] = disagreement(clusters)
-    found.scores["semantic_entropy"] = np.array([semantic_entropy(own[1:]) for own in clusters])
+    baselines.scores["self_consistency"] = disagreement(clusters)
+    baselines.scores["semantic_entropy"] = np.array([semantic_entropy(meanings[1:]) for meanings in clusters])
     compared = (nli.tokens - before) / len(answered) if nli else 0
-    found.tokens |= dict.fromkeys(("self_consistency", "semantic_entropy"), written + compared)
+    baselines.tokens |= dict.fromkeys(("self_consistency", "semantic_entropy"), written + compared)
     if kind == "statements" or all(reply.item.answers for reply in answered):
-        found.share_right = np.array([np.mean([r.status == "right" for _, r in own]) for own in drawn])
-    return found
+        baselines.share_right = np.array([np.mean([r.status == "right" for _, r in row]) for row in drawn])
+    return baselines
 
 
 def letter_surprise(answered: Answers) -> np.ndarray:
@@ -54,17 +64,6 @@ def letter_surprise(answered: Answers) -> np.ndarray:
 
 
 def own_tokens(model: Model, prompts: Sequence[Prompt]) -> np.ndarray:
-    """Each prompt's length, less the opening that all share and that is computed once."""
+    """Each prompt's length, without the opening that all share and that is computed once."""
     ids = [prompt.ids for prompt in model.encode(prompts)]
     return np.array(list(map(len, ids))) - len(commonprefix(ids))  # type: ignore[type-var]  # noqa: RUF071
-
-
-def _ask(found: Baselines, name: str, answered: Answers, prompts: list[Prompt], spent: np.ndarray | int = 0) -> None:
-    model = answered.setting.model
-    if reason := too_long(model, prompts):
-        found.warnings.append(f"The baseline {name} was left out. {reason}")
-    else:
-        found.scores[name], found.tokens[name] = (
-            judged.odds_of_false(model, prompts),
-            own_tokens(model, prompts) + spent,
-        )

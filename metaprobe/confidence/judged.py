@@ -55,6 +55,7 @@ def answer_prompts(answers: Answers, samples: Sequence[Sequence[str]] | None = N
 
 
 def odds_of_false(model: Model, prompts: Sequence[Prompt]) -> Float[np.ndarray, " item"]:
+    """The log-odds that the model replies "False" and not "True"."""
     with model.stage("Asking for P(True)"):
         logp = np.log(np.maximum(choice_probabilities(model, prompts, ["True", "False"])[0], 1e-300))
     return np.asarray(logp[:, 1] - logp[:, 0])

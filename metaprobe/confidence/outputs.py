@@ -31,5 +31,5 @@ def by_name(rows: Sequence[Sequence[float]]) -> dict[str, np.ndarray]:
 
 def output_scores(answers: Answers) -> dict[str, np.ndarray]:
     """From the final answer's tokens, at no cost beyond the reply."""
-    said = [(reply.generation, reply.reading.start) for reply in answers]
-    return by_name([span_scores(g.logprobs[start:], g.entropies[start:], len(g.token_ids)) for g, start in said])
+    finals = [(reply.generation, reply.reading.start) for reply in answers]
+    return by_name([span_scores(g.logprobs[start:], g.entropies[start:], len(g.token_ids)) for g, start in finals])

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import compress
 
 import numpy as np
 from scipy.stats import entropy
@@ -14,7 +15,7 @@ from metaprobe.grading.reading import Reading, read_replies
 
 Sample = tuple[Generation, Reading]
 Entails = Callable[[Sequence[tuple[str, str]]], Sequence[bool]]
-_NO_ANSWER = ("\0refusal", "\0unfinished")
+_REFUSAL, _UNFINISHED = "\0refusal", "\0unfinished"
 
 
 def resample(answers: Answers, n: int) -> list[list[Sample]]:
@@ -24,7 +25,7 @@ def resample(answers: Answers, n: int) -> list[list[Sample]]:
         drawn = setting.model.sample(
             [r.prompt for r in answers], n, setting.max_new_tokens, seed=setting.seed, stop_ids=setting.stop_ids
         )
-    flat = [generation for own in drawn for generation in own]
+    flat = [generation for row in drawn for generation in row]
     items = [reply.item for reply in answers for _ in range(n)]
     read = list(zip(flat, read_replies(setting.model, setting.graders, items, setting.task.kind, flat), strict=True))
     return [read[i : i + n] for i in range(0, len(read), n)]
@@ -33,7 +34,7 @@ def resample(answers: Answers, n: int) -> list[list[Sample]]:
 def meaning(item: Item, kind: Kind, reading: Reading) -> str:
     """Equal for replies that state the same answer. All refusals mean the same, as do all unfinished replies."""
     if reading.refusal or reading.status in ("truncated", "empty"):
-        return _NO_ANSWER[not reading.refusal]
+        return _REFUSAL if reading.refusal else _UNFINISHED
     return answer_key(item, kind, reading.final or "")
 
 
@@ -50,25 +51,24 @@ def cluster(answers: Answers, drawn: Sequence[Sequence[Sample]], entails: Entail
     Equal answers share one. With `entails`, so do those that entail each other, each read after its question.
     """
     kind = answers.setting.task.kind
-    readings = [[reply.reading, *(r for _, r in own)] for reply, own in zip(answers, drawn, strict=True)]
-    names = [[meaning(reply.item, kind, r) for r in own] for reply, own in zip(answers, readings, strict=True)]
+    names, texts = [], []
+    for reply, samples in zip(answers, drawn, strict=True):
+        readings = [reply.reading, *(reading for _, reading in samples)]
+        names.append([meaning(reply.item, kind, reading) for reading in readings])
+        named = zip(names[-1], readings, strict=True)
+        texts.append({name: f"{reply.item.text} {r.final}" for name, r in named if name not in (_REFUSAL, _UNFINISHED)})
     if entails is None or kind != "questions":  # letters and numbers are the same or not
         return names
-    texts = [
-        {n: f"{reply.item.text} {r.final}" for n, r in zip(own, read, strict=True) if n not in _NO_ANSWER}
-        for reply, own, read in zip(answers, names, readings, strict=True)
-    ]
     heads: list[dict[str, str]] = [{} for _ in names]  # each name's cluster, called after its first member
     # A round places the next distinct answer of every item, so that the pairs run as one batch.
     for turn in range(max(map(len, texts), default=0)):
-        placing = [(i, list(own)[turn]) for i, own in enumerate(texts) if turn < len(own)]
+        placing = [(i, list(distinct)[turn]) for i, distinct in enumerate(texts) if turn < len(distinct)]
         pairs = [(i, name, head) for i, name in placing for head in dict.fromkeys(heads[i].values())]
-        for order in (1, -1):
-            found = entails([(texts[i][a], texts[i][b])[::order] for i, a, b in pairs])  # type: ignore[misc]
-            pairs = [pair for pair, holds in zip(pairs, found, strict=True) if holds]
+        pairs = list(compress(pairs, entails([(texts[i][name], texts[i][head]) for i, name, head in pairs])))
+        pairs = list(compress(pairs, entails([(texts[i][head], texts[i][name]) for i, name, head in pairs])))
         for i, name, head in (*pairs, *((i, name, name) for i, name in placing)):
             heads[i].setdefault(name, head)
-    return [[head.get(name, name) for name in own] for own, head in zip(names, heads, strict=True)]
+    return [[head.get(name, name) for name in row] for row, head in zip(names, heads, strict=True)]
 
 
 def semantic_entropy(meanings: Sequence[str]) -> float:
@@ -77,5 +77,5 @@ def semantic_entropy(meanings: Sequence[str]) -> float:
 
 
 def disagreement(clusters: Sequence[Sequence[str]]) -> np.ndarray:
-    """The share of samples that differ from the reply: one less its self-consistency."""
+    """The share of samples that differ from the reply: one minus its self-consistency."""
     return np.array([np.mean([name != first for name in rest]) for first, *rest in clusters])

@@ -1,4 +1,4 @@
-"""Stated confidence against outcomes, and against the probe. NaN is a reply with no confidence in it."""
+"""Verbalised confidence against outcomes, and against the probe. NaN is a reply with no confidence in it."""
 
 from dataclasses import dataclass, replace
 
@@ -7,10 +7,9 @@ from scipy.special import logit
 
 from metaprobe import stats
 from metaprobe.probes.calibrate import fit_calibrator
-from metaprobe.report import Series
-from metaprobe.report.build import estimate_series
+from metaprobe.report import Series, estimate_series
+from metaprobe.stats import Estimate
 from metaprobe.stats.calibration import reliability
-from metaprobe.stats.estimate import Estimate, undefined, widen
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +23,7 @@ class Stated:
 
     @classmethod
     def of(cls, confidence: np.ndarray, right: np.ndarray, groups: np.ndarray) -> "Stated":
+        """From every item's confidence, outcome and group."""
         given = ~np.isnan(confidence)
         return cls(confidence[given], right[given], groups[given], given)
 
@@ -36,11 +36,9 @@ class Stated:
 
     @property
     def auroc(self) -> Estimate:
-        return (
-            undefined(self.skip_reason, len(self.right))
-            if self.skip_reason
-            else stats.auroc(self.right, self.confidence, self.groups)
-        )
+        if self.skip_reason:
+            return stats.undefined(self.skip_reason, len(self.right))
+        return stats.auroc(self.right, self.confidence, self.groups)
 
     @property
     def overconfidence(self) -> Estimate:
@@ -50,41 +48,39 @@ class Stated:
     def mean(self) -> Estimate:
         return replace(stats.mean(self.confidence, self.groups), p=None)
 
-    def calibration(self, folds: np.ndarray) -> dict[str, Estimate]:
-        """As stated, with a temperature, and a constant. The last two are fitted on the other folds."""
-        forecasts, folds = {"": self.confidence}, folds[self.given]
-        if len(set(folds)) > 1:
-            logits, scaled, constant = logit(np.clip(self.confidence, 0.005, 0.995)), *np.empty((2, len(folds)))
-            for k in set(folds):
-                scaled[folds == k] = fit_calibrator(logits[folds != k], self.right[folds != k], "temperature")(
-                    logits[folds == k]
-                )
-                constant[folds == k] = self.right[folds != k].mean()
+    def calibration(self, folds: np.ndarray | None = None) -> dict[str, Estimate]:
+        """Brier score and ECE. With `folds`, also of temperature scaling and a constant, fitted on the other folds."""
+        forecasts = {"": self.confidence}
+        if folds is not None and len(set(folds := folds[self.given])) > 1:
+            logits = logit(np.clip(self.confidence, 0.005, 0.995))
+            scaled, constant = np.empty((2, len(folds)))
+            for fold in set(folds):
+                train = folds != fold
+                scaled[~train] = fit_calibrator(logits[train], self.right[train], "temperature")(logits[~train])
+                constant[~train] = self.right[train].mean()
             forecasts |= {".temperature": scaled, ".constant": constant}
-        found = {f"brier{name}": stats.brier(self.right, p, self.groups) for name, p in forecasts.items()}
-        return found | {
-            f"ece{name}": stats.expected_calibration_error(self.right, p, self.groups)
-            for name, p in forecasts.items()
-            if name != ".constant"
-        }
+        findings = {f"brier{name}": stats.brier(self.right, p, self.groups) for name, p in forecasts.items()}
+        forecasts.pop(".constant", None)
+        for name, p in forecasts.items():
+            findings[f"ece{name}"] = stats.expected_calibration_error(self.right, p, self.groups)
+        return findings
 
     def reliability(self, label: str) -> Series:
+        """The reliability diagram's line."""
         bins = reliability(self.right, self.confidence)
         return estimate_series(label, [x for x, _ in bins], [rate for _, rate in bins])
 
     def against(self, chances: np.ndarray, inflation: float) -> dict[str, Estimate]:
-        """`chances` are the probe's, of error. The two part where one is above its own median and the other is not."""
-        if self.skip_reason:
-            return dict.fromkeys(
-                ("probe_minus_words", "parted", "probe_right_when_parted"), undefined(self.skip_reason)
-            )
-        probe = -chances[self.given]
-        words = self.confidence > np.median(self.confidence)
-        words = words if words.any() else self.confidence >= np.median(self.confidence)
-        sure = probe > np.quantile(probe, 1 - words.mean())
-        parted = sure != words
+        """Compare with a probe's `chances` of error. The two part where only one of them is above its median."""
+        if reason := self.skip_reason:
+            return dict.fromkeys(("probe_minus_words", "parted", "probe_right_when_parted"), stats.undefined(reason))
+        probe, median = -chances[self.given], np.median(self.confidence)
+        says_sure = self.confidence > median if self.confidence.max() > median else self.confidence >= median
+        probe_sure = probe > np.quantile(probe, 1 - says_sure.mean())
+        parted = probe_sure != says_sure
+        lead = stats.compare_auroc(self.right, probe, self.confidence, self.groups)
         return {
-            "probe_minus_words": widen(stats.compare_auroc(self.right, probe, self.confidence, self.groups), inflation),
+            "probe_minus_words": stats.widen(lead, inflation),
             "parted": stats.rate(parted, self.groups),
-            "probe_right_when_parted": stats.rate((sure == self.right)[parted], self.groups[parted]),
+            "probe_right_when_parted": stats.rate((probe_sure == self.right)[parted], self.groups[parted]),
         }
