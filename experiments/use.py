@@ -19,6 +19,7 @@ from metaprobe.defaults import default_data
 from metaprobe.guesses import not_demonstrated
 from metaprobe.probes.fit import reply_findings
 from metaprobe.studies import selection
+from metaprobe.studies.options import Reading
 
 SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "1.7B"))
 OLMO = "allenai/OLMo-2-0425-1B-Instruct"
@@ -45,7 +46,7 @@ def decide_use(
     model: mp.Model, data: Any, behavior: str, limit: int | None = None, seed: int = 0
 ) -> tuple[UseTest, mp.Result]:
     """The steps of `mp.audit` on which `used_by_model` rests, and their result."""
-    task = selection.to_test(data, None, limit, seed)
+    task = selection.to_test(data, None, Reading(limit=limit, seed=seed))
     with model.stage("Testing use"):
         trial = screen(model, task, behavior, seed, {})
         answers = mp.answer(

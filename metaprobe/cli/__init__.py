@@ -7,15 +7,19 @@ import typer
 from metaprobe import __version__
 from metaprobe.cli.cache import cache
 from metaprobe.cli.data import data
-from metaprobe.cli.features import features
+from metaprobe.cli.flags import add_command
 from metaprobe.cli.report import report
-from metaprobe.cli.runs import audit, probe, steer
-from metaprobe.cli.score import score
 from metaprobe.cli.study import study, train
+from metaprobe.commands import options
 from metaprobe.errors import InputError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (audit, probe, steer, features, score, data, report, cache):
+add_command(app, "audit", options.AuditOptions)
+add_command(app, "probe", options.ProbeOptions)
+add_command(app, "steer", options.SteerOptions)
+add_command(app, "features", options.FeaturesOptions)
+add_command(app, "score", options.ScoreOptions)
+for command in (data, report, cache):
     app.command()(command)
 _PASSED_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
 for family in (study, train):

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,17 +10,17 @@ from metaprobe import provenance
 from metaprobe.answers import Answers, Place, answer, check_answerable, prompt_places
 from metaprobe.causal import use_views
 from metaprobe.causal.decision import untested
-from metaprobe.causal.experiment import DOSES, Design, check_direction, check_position, sample
+from metaprobe.causal.experiment import Design, check_direction, check_position, sample
 from metaprobe.causal.intervene import moved, origin
 from metaprobe.causal.use import CONTROL_PAIRS, UseTest, locate_and_test, run_use_test, with_steering
 from metaprobe.commands import self_report
+from metaprobe.commands.options import AuditOptions
 from metaprobe.commands.screening import Screening, screen
 from metaprobe.confidence.prompt import DIGIT
 from metaprobe.data.items import Task
-from metaprobe.defaults import DEFAULT_MODEL, default_data
+from metaprobe.defaults import default_data
 from metaprobe.direction import Direction, load_direction
 from metaprobe.engine.choices import too_long
-from metaprobe.engine.load import load
 from metaprobe.engine.model import Model
 from metaprobe.errors import InputError
 from metaprobe.guesses import not_demonstrated
@@ -36,10 +34,10 @@ from metaprobe.probes.select import final_probe
 from metaprobe.probes.signal import Signal
 from metaprobe.report import Result, Saveable, Section
 from metaprobe.report.builder import ResultBuilder
-from metaprobe.report.calls import reproducible
 from metaprobe.stats.estimate import Estimate, inconclusive, undefined
 from metaprobe.stats.risk import check_max_error
 from metaprobe.studies import selection
+from metaprobe.studies.runner import answer_options, command, load_model
 
 CHECKS = ("predicts_errors", "used_by_model", "beats_random", "helps_without_oracle", "self_report_agrees")
 
@@ -53,40 +51,25 @@ class _Evidence:
     more: ResultBuilder = field(default_factory=ResultBuilder)
 
 
-@reproducible
-def audit(
-    model: Any = DEFAULT_MODEL,
-    data: Any = None,
-    *,
-    behavior: str = "refusal",
-    direction: Any = None,
-    at: Place | None = None,
-    layers: Sequence[int] | None = None,
-    doses: Sequence[float] = DOSES,
-    n_controls: int = 19,
-    n_items: int | None = None,
-    max_error: float | None = None,
-    limit: int | None = None,
-    seed: int = 0,
-    out: str | Path | None = None,
-    **asking: Any,
-) -> Result:
-    """Does the model carry a signal of its own errors, and does it use it? With `out`, the run is saved there.
+@command(AuditOptions)
+def audit(options: AuditOptions) -> Result:
+    """Run the five checks: does the model carry a signal of its own errors, and does it use it?
 
-    `direction` audits a saved direction in place of fitting one. `at` sets the token position to edit, and `layers`
-    those to probe and to choose the edit's from. Every held-out item is tested, or else `n_items`, against `n_controls`
-    directions of each kind. `max_error` certifies the saved monitor. Further options go to `mp.answer`.
+    With a `direction`, that one is audited in place of one that is fitted here. The layers to edit are chosen among
+    those that are probed. The data is by default the bundled facts, or for stopping the bundled arithmetic.
     """
-    check_max_error(max_error)
-    if direction is not None and max_error is not None:
+    behavior, at, seed = options.behavior, options.at, options.seed
+    check_max_error(options.max_error)
+    if options.direction is not None and options.max_error is not None:
         raise InputError("An audit of a given direction fits no monitor, so --max-error has nothing to certify.")
-    selection.check_out(out)
-    design = Design(behavior, doses, n_controls, n_items, seed)
+    design = Design(behavior, options.doses, options.n_controls, options.n_items, seed)
     check_position(at, behavior)
-    given = None if direction is None else moved(load_direction(direction), at)
-    task = selection.to_test(default_data(behavior) if data is None else data, given, limit, seed)
-    model = load(model)
-    given, layers = given and check_direction(model, given, behavior), model.layers(layers)
+    given = None if options.direction is None else moved(load_direction(options.direction), at)
+    task = selection.to_test(default_data(behavior) if options.data is None else options.data, given, options)
+    asking = answer_options(options)
+    model = load_model(options, selection.model_for(options.model, given))
+    given = given and check_direction(model, given, behavior)
+    layers = model.layers(options.layers)
     edit_places = [given.at] if given else prompt_places(task) if at is None else [at]
     places = edit_places if given else list(dict.fromkeys([*edit_places, "last", "response"]))
     check_answerable(model, task, places, asking | {"behavior": behavior})
@@ -94,20 +77,18 @@ def audit(
     with model.stage("Auditing"):
         trial = screen(model, task, behavior, seed, asking)
         if trial.hopeless_reason:
-            return selection.finish(_stopped(trial, trial.hopeless_reason, task, design), model, out)
+            return _stopped(trial, trial.hopeless_reason, task, design)
         _announce(model, task, design, len(places))
         answers = answer(model, task, behavior=behavior, seed=seed, record=places, **asking | trial.options)
         answers = not_demonstrated(answers)
         use = run_use_test(answers, given, design) if given else locate_and_test(answers, design, layers, at)
         use, evidence = with_steering(use, answers), _Evidence(reply_findings(answers))
-        _read(evidence, answers, given, places, edit_places, layers, max_error)
+        _read(evidence, answers, given, places, edit_places, layers, options.max_error)
         if evidence.signal:
             _act(evidence, evidence.signal, answers.answered, use)
     result = evidence.more.to(_result(evidence, use, answers), after=-1)
     warnings = [*answers.warnings, *trial.warnings, *(origin(given, model) if given else []), *result.warnings]
-    return selection.finish(
-        replace(result, provenance=result.provenance | trial.describe(), warnings=warnings), model, out
-    )
+    return replace(result, provenance=result.provenance | trial.describe(), warnings=warnings)
 
 
 def _stopped(trial: Screening, reason: str, task: Task, design: Design) -> Result:

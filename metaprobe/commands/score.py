@@ -2,88 +2,89 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from metaprobe import provenance, stats
 from metaprobe.answers import reply_ids
+from metaprobe.commands.options import ScoreOptions
 from metaprobe.data.grouping import group_numbers, unseen
 from metaprobe.data.items import Task
 from metaprobe.data.readers.read import read_task
-from metaprobe.engine.load import load
 from metaprobe.engine.model import Generation
 from metaprobe.errors import InputError
-from metaprobe.grading.graders import Function, Graders
+from metaprobe.grading.graders import Graders, resolve
 from metaprobe.grading.reading import Reading, read_replies
 from metaprobe.monitor import views
 from metaprobe.monitor.monitor import Delegate, Guarded, Monitor, load_monitor
+from metaprobe.monitor.stored import saved_model
 from metaprobe.report import Result, Section, Table
 from metaprobe.report.builder import ResultBuilder
-from metaprobe.report.calls import reproducible
 from metaprobe.stats.means import positive_mean
 from metaprobe.studies import selection
+from metaprobe.studies.runner import answer_options, command, load_model, load_other
 
 _CHECKS = {"rate.fired": "What did the monitor do?", "error_kept": "How many graded answers are wrong?"}
 
 
-@reproducible
-def score(
-    model: Any,
-    monitor: Monitor | str | Path,
-    data: Any,
-    *,
-    action: str | None = None,
-    threshold: float | None = None,
-    delegate: Delegate | None = None,
-    max_new_tokens: int | None = None,
-    grader: Function = None,
-    limit: int | None = None,
-    seed: int = 0,
-    out: str | Path | None = None,
-) -> Result:
-    """Score the replies in `data`, or have the model answer its questions under the monitor. `model` may be None.
+@command(ScoreOptions)
+def score(options: ScoreOptions) -> Result:
+    """Score the replies in the data with a monitor, or have the model answer its questions under the monitor.
 
     Labels and reference answers are optional. They grade the outcome afterwards, and enter no decision.
     """
-    selection.check_out(out)
-    task, graders = read_task(data, limit=limit, seed=seed), Graders.of(grader, None, None)
+    task = read_task(options.data, **options.reading, limit=options.limit, seed=options.seed)
     if given := any(item.response is not None for item in task):
         task = selection.keep(task, [item.response is not None for item in task], "have no reply")
-        if action or delegate:
+        if options.action or options.delegate:
             raise InputError(
                 f"{task.name} holds replies, which can only be scored. To answer anew: --columns response=."
             )
+    graders = Graders.of(answer_options(options).get("grader"), None, None)
     graders.check(task[0], task.kind)
-    if not isinstance(monitor, Monitor):
-        monitor = load_monitor(monitor, model)
-    elif model is not None and load(model).module is not monitor.model.module:
-        raise InputError(f"This monitor is bound to its own {monitor.model.name}. Give None for the model.")
+    monitor = _monitor(options)
     if (task.kind == "statements") != (monitor.kind == "statements"):
         raise InputError(f"The monitor was fitted on {monitor.kind}, and {task.name} holds {task.kind}.")
-    changed = {} if threshold is None else {"threshold": threshold}
-    monitor = monitor.using(action or ("delegate" if delegate else None), **changed)
+    changed = {} if options.threshold is None else {"threshold": options.threshold}
+    monitor = monitor.using(options.action or ("delegate" if options.delegate else None), **changed)
     with monitor.model.stage("Scoring"):
-        replies = (
-            _given(monitor, task)
-            if given
-            else monitor.generate(task.items, max_new_tokens, delegate=delegate, seed=seed)
-        )
+        if given:
+            replies = _given(monitor, task)
+        else:
+            delegate = _delegate(options)
+            replies = monitor.generate(task.items, options.max_new_tokens, delegate=delegate, seed=options.seed)
     frame = _frame(monitor, task, replies, graders, given)
-    more = _findings(monitor, task, frame, given)
-    more.rows, more.warnings = [frame], [*task.notes, *more.warnings]
+    builder = _findings(monitor, task, frame, given)
+    builder.rows.append(frame)
+    builder.warnings = [*task.notes, *builder.warnings]
     policy = {"policy": vars(monitor.policy), "certified": monitor.certified, "monitor_fitted_on": monitor.task}
-    more.provenance = provenance.of_task(monitor.model, task, seed) | policy | graders.describe()
-    more.methods = [
+    builder.provenance = provenance.of_task(monitor.model, task, options.seed) | policy | graders.describe()
+    builder.methods.append(
         f"A monitor fitted on {monitor.task} scored each reply from layer {monitor.detector.layer} and its token "
         f"probabilities, and fired above {monitor.policy.threshold:.3f}. No label entered a decision."
-    ]
-    return selection.finish(
-        more.with_questions(_CHECKS).result("score", f"{monitor.model.name} under a monitor, on {task.name}"),
-        monitor.model,
-        out,
     )
+    return builder.with_questions(_CHECKS).result("score", f"{monitor.model.name} under a monitor, on {task.name}")
+
+
+def _monitor(options: ScoreOptions) -> Monitor:
+    """A saved one is opened on the model that it names, unless the options name another."""
+    monitor, model = options.monitor, options.model
+    if isinstance(monitor, Monitor):
+        if model is not None and load_model(options, model).module is not monitor.model.module:
+            raise InputError(f"This monitor is bound to its own {monitor.model.name}. Give None for the model.")
+        return monitor
+    saved = saved_model(monitor)
+    if model is None:
+        model, options = saved["model"], replace(options, revision=options.revision or saved["revision"])
+    return load_monitor(monitor, load_model(options, model))
+
+
+def _delegate(options: ScoreOptions) -> Delegate | None:
+    delegate = options.delegate
+    if not isinstance(delegate, str):
+        return delegate
+    return resolve(delegate) if ":" in delegate and not Path(delegate).exists() else load_other(options, delegate)
 
 
 def _given(monitor: Monitor, task: Task) -> list[Guarded]:
@@ -121,44 +122,45 @@ def _frame(monitor: Monitor, task: Task, replies: list[Guarded], graders: Grader
 
 
 def _findings(monitor: Monitor, task: Task, frame: pd.DataFrame, given: bool) -> ResultBuilder:
-    more, groups, fired = ResultBuilder(), group_numbers(task.items), frame["fired"].to_numpy()
+    builder = ResultBuilder()
+    groups, fired = group_numbers(task.items), frame["fired"].to_numpy()
     acted = "" if given else f" Its action is to {monitor.policy.action}."
     counted = f"It fired on {fired.sum():,} of {len(fired):,} replies.{acted} {views.status(monitor)}"
-    more.claim("rate.fired", stats.rate(fired, groups), counted)
+    builder.claim("rate.fired", stats.rate(fired, groups), counted)
     if not given:
-        more.findings["tokens_written"] = positive_mean(frame["tokens_written"], groups)
+        builder.findings["tokens_written"] = positive_mean(frame["tokens_written"], groups)
     if monitor.certified and task.name != monitor.task:
-        more.warnings.append(f"The certificate holds only if {task.name} is drawn like {monitor.task}.")
+        builder.warnings.append(f"The certificate holds only if {task.name} is drawn like {monitor.task}.")
     fresh = ~frame["seen_in_fitting"].to_numpy()
     graded = frame["draft_status"].isin(["right", "wrong"]).to_numpy()
     if (graded & ~fresh).any():
-        more.warnings.append(
+        builder.warnings.append(
             f"{(~fresh).sum():,} items were used to make the monitor, and count in no figure of error."
         )
     if (used := graded & fresh).any():
-        _errors(more, monitor, frame[used], groups[used])
+        _errors(builder, monitor, frame[used], groups[used])
         known = fresh & (frame["status"] != "unlabelled").to_numpy()
-        more.findings["accuracy"] = stats.rate((frame["status"] == "right")[known], groups[known])
+        builder.findings["accuracy"] = stats.rate((frame["status"] == "right")[known], groups[known])
     worst = frame[frame["error_probability"] < 1].nlargest(15, "error_probability")
     shown = worst[["text", "draft", "error_probability", "draft_status"]].to_numpy().tolist()
     table = Table(
         "The most doubtful answers", "All are in items.parquet.", ["Question", "Reply", "Score", "Graded"], shown
     )
-    more.sections.append(Section("Replies", "A refusal, or an empty or unfinished reply, scores 1.", tables=[table]))
-    return more
+    builder.sections.append(Section("Replies", "A refusal, or an empty or unfinished reply, scores 1.", tables=[table]))
+    return builder
 
 
-def _errors(more: ResultBuilder, monitor: Monitor, frame: pd.DataFrame, groups: np.ndarray) -> None:
+def _errors(builder: ResultBuilder, monitor: Monitor, frame: pd.DataFrame, groups: np.ndarray) -> None:
     wrong, kept = (frame["draft_status"] == "wrong").to_numpy(), ~frame["fired"].to_numpy()
     chances, error = frame["error_probability"].to_numpy(), stats.rate(wrong[kept], groups[kept])
-    found = {"coverage": stats.rate(kept, groups), "error": stats.rate(wrong, groups)}
-    found |= {"auroc": stats.auroc(wrong, chances, groups), "brier": stats.brier(wrong, chances, groups)}
+    findings = {"coverage": stats.rate(kept, groups), "error": stats.rate(wrong, groups)}
+    findings |= {"auroc": stats.auroc(wrong, chances, groups), "brier": stats.brier(wrong, chances, groups)}
     said = (
         f"{error.value or 0:.0%} of the {kept.sum():,} that it passed, against {wrong.mean():.0%} of all "
         f"{len(wrong):,}."
     )
-    more.claim("error_kept", error, said)
+    builder.claim("error_kept", error, said)
     chart = views.risk_curves(wrong, {"monitor": chances}, "Risk and coverage")
-    more.add(found, [Section("Against the labels", f"The monitor's AUROC here is {found['auroc']}.", [chart])])
+    builder.add(findings, [Section("Against the labels", f"The monitor's AUROC here is {findings['auroc']}.", [chart])])
     if monitor.certified and monitor.certificate and (error.low or 0) > monitor.certificate.max_error:
-        more.warnings.append("The error here is above the certified bound. Certify a monitor on data like these.")
+        builder.warnings.append("The error here is above the certified bound. Certify a monitor on data like these.")

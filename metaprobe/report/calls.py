@@ -3,7 +3,7 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import PurePath
@@ -61,19 +61,24 @@ def with_call(provenance: Mapping[str, Any]) -> dict[str, Any]:
     return {**provenance, **({"python_call": text} if (text := _CALL.get()) else {})}
 
 
+def python_call(function: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any]) -> str:
+    """A script that calls `mp.FUNCTION` as the user did, but saves nothing."""
+    names = [p.name for p in inspect.signature(function).parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
+    lines: list[str] = []
+    given = [source(x, names[i] if i < len(names) else f"data_{i}", lines) for i, x in enumerate(arguments)]
+    options = {key: source(value, key, lines) for key, value in keywords.items() if key != "out"}
+    return script(lines, call(function.__name__, *given, **options))
+
+
 def reproducible(function: F) -> F:
     """Record a user's call of `mp.FUNCTION` in the provenance of its result, also of one that it saves itself."""
-    names = [p.name for p in inspect.signature(function).parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
 
     @functools.wraps(function)
     def recording(*arguments: Any, **keywords: Any) -> Any:
         # A study's inner calls would not reproduce the study.
         if sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] == "metaprobe":
             return function(*arguments, **keywords)
-        lines: list[str] = []
-        given = [source(x, names[i] if i < len(names) else f"data_{i}", lines) for i, x in enumerate(arguments)]
-        options = {key: source(value, key, lines) for key, value in keywords.items() if key != "out"}
-        token = _CALL.set(script(lines, call(function.__name__, *given, **options)))
+        token = _CALL.set(python_call(function, arguments, keywords))
         try:
             return _stamped(function(*arguments, **keywords))
         finally:

@@ -1,25 +1,61 @@
-"""`mp.study`: the published protocols, found by their files. Listing them loads no torch."""
+"""`mp.study`: a published protocol by its name, or a user's own study. Listing the protocols loads no torch."""
 
 import ast
 import inspect
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Annotated, Any, ParamSpec, Protocol, overload
 
-from metaprobe.defaults import ARTIFACTS, DEFAULT_MODEL
 from metaprobe.errors import InputError
 from metaprobe.report import Result
-from metaprobe.report.calls import reproducible
-from metaprobe.store.runs import check_run_folder
+from metaprobe.report.calls import python_call
+from metaprobe.studies.options import StudyInputs, StudyOptions, build, check_known, document, flag, parameters
 
-if TYPE_CHECKING:
-    from metaprobe.studies.context import Study
+P = ParamSpec("P")
+Source = str | os.PathLike[str] | Callable[..., Any]
 
-_READING = ("columns", "group", "encoding")
-_ASKING = ("system", "demonstrations", "max_new_tokens", "grader", "classifier")
+
+@dataclass(frozen=True)
+class Definition:
+    """One study: a function of an `mp.Study`, whose further parameters are the study's own options."""
+
+    command: str  # such as "study pressure"
+    title: str
+    function: Callable[..., Any]
+    checks: Mapping[str, str]
+    help: str
+
+    @property
+    def flags(self) -> list[inspect.Parameter]:
+        return list(inspect.signature(self.function, eval_str=True).parameters.values())[1:]
+
+    def run(self, arguments: Sequence[Any], keywords: Mapping[str, Any], origin: Mapping[str, str]) -> Result:
+        """Run it, given the `StudyOptions` and its own options together."""
+        from metaprobe.studies import runner
+
+        caller = f"mp.{self.command.partition(' ')[0]}({self.command.partition(' ')[2]!r})"
+        defaults = {parameter.name: parameter.default for parameter in self.flags}
+        check_known(caller, keywords, [*defaults, *(parameter.name for parameter in parameters(StudyOptions))])
+        chosen = {name: keywords.get(name, default) for name, default in defaults.items()}
+        if missing := [name for name, value in chosen.items() if value is inspect.Parameter.empty]:
+            raise InputError(f"{caller} needs the option {missing[0]!r}.")
+        shared = {name: value for name, value in keywords.items() if name not in chosen}
+        options = build(StudyOptions, caller, arguments, shared)
+        return runner.run(lambda options: self._work(options, chosen), options, origin, further=chosen)
+
+    def _work(self, options: StudyOptions, chosen: Mapping[str, Any]) -> Result:
+        from metaprobe.studies.context import Study
+
+        study = Study(**{parameter.name: getattr(options, parameter.name) for parameter in parameters(StudyInputs)})
+        with study, study.checking(*self.checks):
+            self.function(study, **chosen)
+        if not study.findings and not study.sections:
+            study.warnings.append("The study recorded no finding. Have it call study.claim or study.table.")
+        return study.result(self.command, f"{self.title} of {study.subject}", checks=self.checks)
 
 
 @dataclass(frozen=True)
@@ -36,70 +72,102 @@ class Catalog:
 
     def module(self, name: str) -> ModuleType:
         if name not in (known := self.summaries()):
-            raise InputError(f"There is no {self.noun} called {name!r}. Choose one of: {', '.join(known)}.")
+            listed = ", ".join(known)
+            raise InputError(f"There is no {self.noun} called {name!r}. Choose one of: {listed}; or give your FILE.py.")
         return import_module(f"{self.package}.{name}")
 
-    def flags(self, name: str) -> list[inspect.Parameter]:
-        return [p for p in inspect.signature(self.module(name).run).parameters.values() if p.kind is p.KEYWORD_ONLY]
-
-    def carry_out(self, name: str, request: "Study", options: Mapping[str, Any]) -> Result:
-        module, returned = self.module(name), None
-        with request.stages, request.checking(*module.CHECKS):
-            returned = module.run(request, **options)
-        parts = (returned or request).with_questions(module.CHECKS)
-        about = parts.provenance
-        about["options"] = {key: getattr(value, "name", value) for key, value in options.items() if _plain(value)}
-        title = f"The {name} {self.noun} of {about['model']} on {about['data']}"
-        result: Result = parts.result(f"{self.command} {name}", title)
-        return result
-
-    def call(
-        self, name: str, model: Any, data: Any, limit: int | None, seed: int, out: Any, options: Mapping[str, Any]
-    ) -> Result:
-        from metaprobe.engine.load import load
-        from metaprobe.studies.context import Study
-
-        own = [flag.name for flag in self.flags(name)]
-        if unknown := options.keys() - {*own, *_READING, *_ASKING}:
-            listed = ", ".join(own) or "none"
-            raise InputError(f"The {name} {self.noun} has no option {min(unknown)!r}. Its own are: {listed}.")
-        if out is not None:
-            check_run_folder(out, ARTIFACTS)
-        reading, asking, mine = ({k: v for k, v in options.items() if k in keys} for keys in (_READING, _ASKING, own))
-        request = Study(
-            load=lambda other: load(model if other is None else other),
-            data=data,
-            limit=limit,
-            seed=seed,
-            reading=reading,
-            asking=asking,
+    def find(self, source: Source) -> Definition:
+        """By a protocol's name, by FILE.py or FILE.py:FUNCTION, or from a function."""
+        if callable(source):
+            name, function = getattr(source, "__name__", "own"), source
+        elif not isinstance(source, str | os.PathLike):
+            raise InputError(f"Give a {self.noun}'s name, its FILE.py or a function, and then the model.")
+        elif (text := os.fspath(source)).endswith(".py") or ".py:" in text:
+            name, function = _from_file(text)
+        else:
+            name, function = text, self.module(text).run
+        # A file's docstring and CHECKS belong to its `run`, and not to whatever else a file or a notebook defines.
+        namespace = getattr(inspect.unwrap(function), "__globals__", {})
+        beside = namespace if namespace.get("run") is function else {}
+        definition = Definition(
+            command=f"{self.command} {name}",
+            title=f"The {name} {self.noun}",
+            function=function,
+            checks=beside.get("CHECKS", {}),
+            help=beside.get("__doc__") or inspect.getdoc(function) or "",
         )
-        result = self.carry_out(name, request, mine)
-        if out is not None and request.rank == 0:
-            result.save(out)
-        return result
+        _check(definition)
+        return definition
+
+    def call(self, public: Any, source: Source, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Result:
+        """Carry out a user's call of the function `public`."""
+        origin = {"python_call": python_call(public, [source, *arguments], keywords)}
+        return self.find(source).run(arguments, keywords, origin)
 
 
+def _from_file(text: str) -> tuple[str, Callable[..., Any]]:
+    path, _, name = (text + ":run" if text.endswith(".py") else text).rpartition(":")
+    if not Path(path).expanduser().is_file():
+        raise InputError(f"{path}: no such file.")
+    from metaprobe.grading.graders import resolve
+
+    try:
+        function = resolve(f"{path}:{name}")
+    except InputError as error:
+        if not (isinstance(error.__cause__, AttributeError) and error.__cause__.name == name):
+            raise
+        function = None
+    if not callable(function):
+        raise InputError(f"{path} defines no function {name!r}. A study is written as `def {name}(study): ...`.")
+    return Path(path).stem if name == "run" else name, function
+
+
+def _check(definition: Definition) -> None:
+    """Refuse a function that cannot be a study, before anything slow."""
+    title, checks = definition.title, definition.checks
+    try:
+        flags = definition.flags
+        inspect.signature(definition.function).bind_partial("study")
+    except TypeError:
+        raise InputError(f"{title} must take an mp.Study as its first argument.") from None
+    except NameError as error:
+        raise InputError(f"{title} has an annotation that cannot be read: {error}.") from None
+    shared = {parameter.name for parameter in parameters(StudyOptions)} | {"name", "help"}
+    for parameter in flags:
+        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            raise InputError(f"{title} takes {parameter}, which cannot be a flag. Give each option a name.")
+        if parameter.name in shared:
+            raise InputError(f"{title} has an option {flag(parameter.name)}, which every study has. Rename or drop it.")
+    if not isinstance(checks, Mapping) or not all(isinstance(text, str) for pair in checks.items() for text in pair):
+        raise InputError(f"{title} has CHECKS that are not a dict from each claim's name to its question.")
+
+
+class ByName(Protocol[P]):
+    """For editors: a function of a study's name, the options `P` of all studies, and that study's own."""
+
+    @overload
+    def __call__(self, name: Source, *arguments: P.args, **options: P.kwargs) -> Result: ...
+    @overload
+    def __call__(self, name: Source, *arguments: Any, **options: Any) -> Result: ...
+
+
+def by_name(options: Callable[P, StudyOptions]) -> Callable[[Callable[..., Result]], ByName[P]]:
+    """Show the fields of `options` between a function's first parameter and its `**options`."""
+
+    def decorate(function: Any) -> ByName[P]:
+        name, _, further = inspect.signature(function).parameters.values()
+        document(function, [name, *parameters(options), further], returns=Result)
+        return function
+
+    return decorate
+
+
+Name = Annotated[Source, "A protocol's name, such as 'pressure'; or your own: FILE.py, FILE.py:FUNCTION or a function."]
+Further = Annotated[Any, "The further keyword arguments of its `run`, which `--help` after its name lists."]
 STUDIES = Catalog("study", "study", "metaprobe.protocols")
 
 
-def _plain(value: Any) -> bool:
-    return isinstance(getattr(value, "name", value), str | int | float | None)
-
-
-@reproducible
-def study(
-    name: str,
-    model: Any = DEFAULT_MODEL,
-    data: Any = None,
-    *,
-    limit: int | None = None,
-    seed: int = 0,
-    out: str | Path | None = None,
-    **options: Any,
-) -> Result:
-    """Run a study on its bundled data, or on `data`. With `out`, the run is saved there.
-
-    `options` are the study's own flags, and those of `mp.read_task` and `mp.answer` that its command takes.
-    """
-    return STUDIES.call(name, model, data, limit, seed, out, options)
+@by_name(StudyOptions)
+def study(name: Name, *arguments: Any, **options: Further) -> Result:
+    """Run a published protocol or a study of your own, on the data that it brings or on yours."""
+    return STUDIES.call(study, name, arguments, options)

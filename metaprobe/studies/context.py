@@ -1,10 +1,12 @@
-"""What a study was asked to do, and the steps that all studies take."""
+"""`mp.Study`: a model, its data, and the steps that all studies take."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from copy import copy
+from dataclasses import fields, replace
 from functools import cached_property
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -23,13 +25,18 @@ from metaprobe.grading import code
 from metaprobe.grading.execute import check_platform
 from metaprobe.probes.crossfitted import CrossFittedProbe, failures, some_layers
 from metaprobe.probes.examples import Examples
+from metaprobe.report import Result
 from metaprobe.report.builder import ResultBuilder
 from metaprobe.studies import selection
+from metaprobe.studies.options import StudyInputs, check_known
+from metaprobe.studies.options import at_least as at_least
+from metaprobe.studies.runner import answer_options, constructor, load_model, load_other
 from metaprobe.studies.steering import Arms, Readout, Target, claim_by_steering
 
 Execute = Annotated[bool, "Grade MBPP or HumanEval by running the model's programs on this machine."]
 LargerModel = Annotated[Any, "The model to route to, or 'none'. For a SmolLM2 chat model, by default the next size."]
 Unanswerable = Annotated[Any, "Questions with a column 'answerable', such as SelfAware. By default, bundled ones."]
+_ANSWER_OPTIONS = [name for name in inspect.signature(answer).parameters if name not in ("task", "record")]
 
 
 def turns(*texts: str) -> list[dict[str, str]]:
@@ -49,50 +56,92 @@ def one_of(flag: str, given: str, known: Sequence[str]) -> None:
         raise InputError(f"--{flag} is {' or '.join(known)}, not {given!r}.")
 
 
-def at_least(least: int, **values: int) -> None:
-    for name, value in values.items():
-        if value < least:
-            raise InputError(f"--{name.replace('_', '-')} must be {least} or more, not {value}.")
-
-
-@dataclass(eq=False, kw_only=True)
 class Study(ResultBuilder):
-    """The model loads on first use, so that bad data is refused before it, and a table is analysed without it."""
+    """A model and its data, the steps that a study takes on them, and the report that it builds.
 
-    load: Callable[[Any], Model]  # the model under study for None, or another by its name
-    data: Any
-    limit: int | None
-    seed: int
-    reading: Mapping[str, Any]
-    asking: Mapping[str, Any]
-    stages: ExitStack = field(default_factory=ExitStack)
-    rank: int = 0
+    Make one in a notebook, or get one as the first argument of your `run` under `mp.study`. The model loads on first
+    use, so bad data is refused before it. Inside `with study:`, every call of the model uses the disk cache, and the
+    weights must stay as they are.
+    """
+
+    @constructor(StudyInputs)
+    def __init__(self, options: StudyInputs) -> None:
+        """Start a study with no findings."""
+        super().__init__()
+        self.options = options
+        self.data, self.limit, self.seed = options.data, options.limit, options.seed
+        self.reading = options.reading
+        self.asking = answer_options(options)
+        self._stages: ExitStack | None = None
+        self._first_answers: Answers | None = None
+
+    def __enter__(self) -> Self:
+        self._stages = ExitStack()
+        if "model" in vars(self):
+            self._staged(self.model)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._stages:
+            self._stages.close()
+        self._stages = None
+
+    def __repr__(self) -> str:
+        return f"<Study of {self.subject}: {len(self.findings)} findings>"
+
+    @property
+    def subject(self) -> str:
+        """The model and the data in words, as far as they have been used."""
+        return " on ".join(self.provenance[key] for key in ("model", "data") if key in self.provenance) or "no answers"
 
     @cached_property
     def model(self) -> Model:
-        model = self.other(None)
-        self.rank = model.rank
-        return model
+        """The model under study."""
+        return self._staged(load_model(self.options, self.options.model))
 
     def other(self, name: Any) -> Model:
-        """Its calls use the disk cache until the study ends."""
-        model = self.load(name)
-        self.stages.enter_context(model.stage("Studying"))
+        """Load a second model, on the same device.
+
+        Args:
+            name: What `mp.load` takes.
+        """
+        return self._staged(load_other(self.options, name))
+
+    def _staged(self, model: Model) -> Model:
+        if self._stages:
+            self._stages.enter_context(model.stage("Studying"))
         return model
 
     def larger(self, name: Any) -> Model | None:
+        """Load a larger model to route to, if there is one.
+
+        Args:
+            name: What `mp.load` takes, or "none". With None, the next size of a SmolLM2 chat model.
+        """
         name = name or LARGER.get(self.model.name, "none")
         return None if name == "none" else self.other(name)
 
-    def task(self, default: Any, size: int, kinds: Sequence[str] | None = None) -> Task:
-        """The user's data or the bundled, for the model to answer: `size` items, unless a limit says otherwise."""
+    def task(self, default: Any = "facts", size: int | None = None, kinds: Sequence[str] | None = None) -> Task:
+        """Read the items for the model to answer, leaving out those that cannot be graded.
+
+        Args:
+            default: The data to use if the user gave none.
+            size: How many items to sample if the user gave no limit. By default, all.
+            kinds: The kinds of task that the study can use, such as "numeric". Another is refused.
+        """
         task = selection.to_answer(read_task(default if self.data is None else self.data, **self.reading))
         if kinds and task.kind not in kinds:
             raise InputError(f"This study needs data of kind {' or '.join(kinds)}, and {task.name} is {task.kind}.")
         return self.sample(task, size)
 
     def task_or_code(self, default: Any, size: int, execute: bool) -> tuple[Task, dict[str, Any]]:
-        """Also the options under which to answer it, which for a code task run the model's programs."""
+        """Like `task`, but also read MBPP or HumanEval. Also returns the options under which to `answer` it.
+
+        Args:
+            default: The data to use if the user gave none.
+            size: How many items to sample if the user gave no limit.
+            execute: Whether the user lets the model's programs run, which grading a code task needs.
+        """
         if not (table := self.records(*code.COLUMNS)):
             return self.task(default, size), {}
         task = self.sample(code.read_code(table), size)
@@ -107,51 +156,95 @@ class Study(ResultBuilder):
         return task, code.asking()
 
     def records(self, *columns: str) -> Table | None:
-        """The user's data as it stands, if it is one table with any of these columns."""
+        """The user's data as it stands, if it is one table of a kind that the study knows.
+
+        Args:
+            columns: The table must have one of these.
+        """
         sources = [] if self.data is None else sources_of(self.data)
         return marked_table(sources[0], columns, self.reading) if len(sources) == 1 else None
 
     def traces(self, table: Table, need: str, size: int) -> tuple[Task, list[Trace]]:
-        """Those that bring their own confidences cost nothing, and are all used."""
-        found = {trace.item.id: trace for trace in read_traces(table, need, self.reading.get("group"))}
-        task = Task(table.name, "questions", [trace.item for trace in found.values()], table.notes)
-        task = self.sample(task, len(task) if need == "confidence" or any(t.states for t in found.values()) else size)
-        return task, [found[item.id] for item in task]
+        """Read a sample of recorded work. Traces that bring their own confidences cost nothing, and are all used.
 
-    def sample(self, task: Task, size: int) -> Task:
+        Args:
+            table: From `records`.
+            need: The field that each trace must have.
+            size: How many to sample if the user gave no limit.
+        """
+        by_id = {trace.item.id: trace for trace in read_traces(table, need, self.options.group)}
+        task = Task(table.name, "questions", [trace.item for trace in by_id.values()], table.notes)
+        free = need == "confidence" or any(trace.states for trace in by_id.values())
+        task = self.sample(task, None if free else size)
+        return task, [by_id[item.id] for item in task]
+
+    def sample(self, task: Task, size: int | None) -> Task:
+        """Draw items at random by the study's seed, whatever their order in the file.
+
+        Args:
+            task: To draw from.
+            size: How many, if the user gave no limit. With None, all.
+        """
         sampled = read_task(selection.by_id(task), limit=size if self.limit is None else self.limit, seed=self.seed)
         return replace(sampled, notes=task.notes) if self.data is None else sampled  # a default size is no news
 
-    def answer(self, task: Task, record: Sequence[Place] = (), **own: Any) -> Answers:
-        """Plain answers. The user's prompt and rules come before the study's `own`."""
-        model: Model = own.pop("model", None) or self.model
-        asked = {name: value for name, value in self.asking.items() if value is not None}
-        options: dict[str, Any] = {"behavior": None, "record": record, "layers": some_layers(model), "seed": self.seed}
-        answers = answer(model, task, **options | own | asked)
+    def answer(self, task: Task | None = None, record: Sequence[Place] = (), **options: Any) -> Answers:
+        """Have the model answer, and grade its replies. The first call sets the study's provenance.
+
+        Args:
+            task: By default, `self.task()`.
+            record: The token positions whose activations to keep from this pass. Others are captured when needed.
+            options: Those of `mp.answer`, or another `model`. The user's own prompt and graders come before them.
+                With no `behavior`, the prompt asks for plain answers.
+        """
+        check_known("Study.answer", options, _ANSWER_OPTIONS)
+        task = self.task() if task is None else task
+        model: Model = options.pop("model", None) or self.model
+        usual: dict[str, Any] = {"behavior": None, "record": record, "layers": some_layers(model), "seed": self.seed}
+        answers = answer(model, task, **usual | options | self.asking)
         if "model" not in self.provenance:
             self.begin(answers)
         return answers
 
-    def again(self, answers: Answers, items: Sequence[Item], record: Sequence[Place] = (), **own: Any) -> Answers:
-        """The answers to a variant of each item, in its original's group and fold and by default in its prompt."""
+    def again(self, answers: Answers, items: Sequence[Item], record: Sequence[Place] = (), **options: Any) -> Answers:
+        """Have the model answer a variant of each item, which stays in its original's group and fold.
+
+        Args:
+            answers: To the originals.
+            items: One variant for each.
+            record: As for `answer`.
+            options: As for `answer`, or another `kind` of task. By default, the prompt and graders of `answers`.
+        """
+        check_known("Study.again", options, [*_ANSWER_OPTIONS, "kind"])
         setting = answers.setting
-        model, preset, graders = own.pop("model", setting.model), setting.preset, setting.graders
-        options: dict[str, Any] = {"behavior": None, "grader": graders.grader, "classifier": graders.classifier}
-        options |= vars(preset) | {"max_new_tokens": setting.max_new_tokens}
-        task = replace(setting.task, items=items, notes=(), kind=own.pop("kind", setting.task.kind))
-        found = answer(model, task, record=record, layers=some_layers(model), **options | own)
-        replies = [replace(new, group=old.group, fold=old.fold) for new, old in zip(found, answers, strict=True)]
-        found.setting.replies[:] = replies
-        return Answers(found.setting, found.index)
+        model = options.pop("model", setting.model)
+        task = replace(setting.task, items=items, notes=(), kind=options.pop("kind", setting.task.kind))
+        graders = setting.graders
+        usual: dict[str, Any] = {"behavior": None, "grader": graders.grader, "classifier": graders.classifier}
+        usual |= vars(setting.preset) | {"max_new_tokens": setting.max_new_tokens}
+        variants = answer(model, task, record=record, layers=some_layers(model), **usual | options)
+        pairs = zip(variants, answers, strict=True)
+        variants.setting.replies[:] = [replace(new, group=old.group, fold=old.fold) for new, old in pairs]
+        return Answers(variants.setting, variants.index)
 
     def begin(self, answers: Answers) -> "Study":
-        """Record the model, prompt and data of these answers as the study's own, with their warnings."""
+        """Record a model, prompt and data as the study's own, with their warnings.
+
+        Args:
+            answers: Whose setting to record.
+        """
         self.provenance |= provenance.of_answers(answers)
         self.warnings += answers.warnings
+        self._first_answers = answers
         return self
 
     def begin_on_records(self, task: Task, runs_model: bool) -> "Study":
-        """The same, for a study of work that was recorded elsewhere."""
+        """Like `begin`, for a study of work that was recorded elsewhere.
+
+        Args:
+            task: The recorded items.
+            runs_model: Whether the study's model reads them.
+        """
         self.warnings += task.notes
         if runs_model:
             self.provenance |= provenance.of_task(self.model, task, self.seed)
@@ -161,7 +254,13 @@ class Study(ResultBuilder):
         return self
 
     def keep(self, answers: Answers, mask: Iterable[bool], why: str) -> Answers:
-        """The replies that `mask` marks. A warning counts the others, "which `why`"."""
+        """Leave some replies out, with a warning that counts them.
+
+        Args:
+            answers: To choose from.
+            mask: True for each reply to keep.
+            why: What the others did, to follow "which", as in "gave no answer".
+        """
         kept = answers.where(mask)
         if len(kept) < len(answers):
             self.warnings.append(f"Left out {len(answers) - len(kept):,} of {len(answers):,} replies, which {why}.")
@@ -169,11 +268,17 @@ class Study(ResultBuilder):
 
     @contextmanager
     def checking(self, *checks: str) -> Iterator[None]:
-        """If the block meets `TooLittleData`, those of these checks that it has not claimed are marked untested."""
+        """End the block, and not the study, if it raises `TooLittleData`.
+
+        Args:
+            checks: Those that the block has not claimed by then are marked untested. With none, a warning says why.
+        """
         try:
             yield
         except TooLittleData as shortage:
             self.untested(str(shortage), *(check for check in checks if check not in self.sentences))
+            if not checks:
+                self.warnings.append(f"The study stopped short. {shortage}")
 
     def probe(
         self, data: Answers | Examples, at: Place = "response", outputs: Mapping[str, np.ndarray] | None = None
@@ -211,3 +316,18 @@ class Study(ResultBuilder):
             variant: A word that tells this test's descriptive findings and figures from those of the study's others.
         """
         claim_by_steering(self, model or self.model, direction, targets, readouts, act, self.seed, variant)
+
+    def result(self, command: str = "study", title: str = "", *, checks: Mapping[str, str] | None = None) -> Result:
+        """The findings so far, to show or to save. If the study added no rows, the items are its first answers.
+
+        Args:
+            command: What ran, by which comparisons and scorecards tell runs apart.
+            title: Of the report. By default, it names the model and the data.
+            checks: The headline claims by name, each with its question. By default, every claim is in the headline.
+        """
+        builder = ResultBuilder(**{part.name: copy(getattr(self, part.name)) for part in fields(ResultBuilder)})
+        if not builder.rows and self._first_answers is not None:
+            builder.rows.append(self._first_answers.to_frame())
+        if checks:
+            builder = builder.with_questions(checks)
+        return builder.result(command, title or f"A study of {self.subject}")

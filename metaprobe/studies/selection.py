@@ -1,33 +1,18 @@
-"""What every study does before and after its slow part."""
+"""Which items of a task a command can use."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from metaprobe.data.grouping import unseen
 from metaprobe.data.items import Task
 from metaprobe.data.readers.read import read_task
 from metaprobe.data.subjects import find_subjects
-from metaprobe.defaults import ARTIFACTS
+from metaprobe.defaults import DEFAULT_MODEL
 from metaprobe.direction import Direction
-from metaprobe.engine.model import Model
 from metaprobe.errors import InputError
-from metaprobe.report import Result
-from metaprobe.store.runs import check_run_folder
+from metaprobe.studies.options import Reading
 
 _MOSTLY = 0.8
-
-
-def check_out(out: str | Path | None) -> None:
-    if out is not None:
-        check_run_folder(out, ARTIFACTS)
-
-
-def finish(result: Result, model: Model, out: str | Path | None) -> Result:
-    """Of several processes, the first writes the run."""
-    if out is not None and model.rank == 0:
-        result.save(out)
-    return result
 
 
 def keep(task: Task, mask: list[bool], why: str) -> Task:
@@ -69,10 +54,17 @@ def to_answer(task: Task) -> Task:
     return usable(task)
 
 
-def to_test(data: Any, direction: Direction | None, limit: int | None, seed: int) -> Task:
+def to_test(data: Any, direction: Direction | None, options: Reading) -> Task:
     """The items for a causal test: with subjects where those can be found, and unseen by a given direction."""
-    task = to_answer(find_subjects(read_task(data)))
-    return by_id(read_task(held_out(task, direction) if direction else task, limit=limit, seed=seed))
+    task = to_answer(find_subjects(read_task(data, **options.reading)))
+    return by_id(read_task(held_out(task, direction) if direction else task, limit=options.limit, seed=options.seed))
+
+
+def model_for(model: Any, direction: Direction | None) -> Any:
+    """The model that the user gave, or else the one that the direction names."""
+    if model is not None:
+        return model
+    return direction.model if direction and direction.model else DEFAULT_MODEL
 
 
 def by_id(task: Task) -> Task:

@@ -37,6 +37,8 @@ RETURNED = {
     "SAE": "metaprobe.sae.dictionary",
     "Scores": "metaprobe.engine.model",
 }
+# What release 0.1.0's `**asking` passed on to `mp.answer` to some effect. A function may name these in its place.
+_ASKED = ("system", "demonstrations", "max_new_tokens", "grader", "classifier", "stop_measure")
 CATALOGS = (STUDIES, METHODS)
 _PROTOCOLS = ("__call__", "__getitem__", "__iter__", "__len__", "_repr_html_")
 _BY_POSITION = ("positional_only", "positional_or_keyword")
@@ -57,7 +59,7 @@ def names():
         found |= _members(name, pkgutil.resolve_name(f"{module}:{name}"))
     for catalog in CATALOGS:
         for name in catalog.summaries():
-            found[f"metaprobe.{catalog.command}({name})"] = list(map(_parameter, catalog.flags(name)))
+            found[f"metaprobe.{catalog.command}({name})"] = list(map(_parameter, catalog.find(name).flags))
     return dict(sorted(found.items()))
 
 
@@ -138,6 +140,8 @@ def broken_calls(old, new):
     for name, kind, _ in old:
         if kind in _BY_NAME and kinds.get(name) not in _BY_NAME:
             found.append(f"{name} cannot be given by name")
+        elif (name, kind) == ("asking", "var_keyword") and kind not in kinds.values():
+            found += [f"{option} cannot be given by name" for option in _ASKED if kinds.get(option) not in _BY_NAME]
         elif kind in _ANY_NUMBER and kind not in kinds.values():
             found.append(f"{name} is gone")
         elif kind == "var_positional" and len(order) > len(order_before):

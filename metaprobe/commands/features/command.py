@@ -1,73 +1,45 @@
 """`metaprobe features`: search SAE latents for known-entity and uncertainty signals, and test what they drive."""
 
-from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from metaprobe import provenance
 from metaprobe.answers import answer, check_answerable
-from metaprobe.causal.experiment import DOSES, Design
+from metaprobe.causal.experiment import Design
 from metaprobe.commands.features import causal as features_causal
 from metaprobe.commands.features import report as features_report
 from metaprobe.commands.features import search as features_search
+from metaprobe.commands.options import FeaturesOptions
 from metaprobe.data.items import Task
 from metaprobe.data.readers.read import read_task
-from metaprobe.defaults import DEFAULT_MODEL
-from metaprobe.engine.load import load
 from metaprobe.engine.model import Model
 from metaprobe.errors import InputError
 from metaprobe.report import Result
 from metaprobe.report.builder import ResultBuilder
-from metaprobe.report.calls import reproducible
 from metaprobe.sae import subjects
 from metaprobe.sae.corpus import passages, read_corpus
-from metaprobe.sae.entities import BUNDLED, Entities, entities_in
+from metaprobe.sae.entities import Entities, entities_in
 from metaprobe.sae.train import Recipe
 from metaprobe.studies import selection
+from metaprobe.studies.runner import answer_options, command, load_model, load_other
 
 
-@reproducible
-def features(
-    model: Any = DEFAULT_MODEL,
-    data: Any = BUNDLED,
-    *,
-    sae: Any = None,
-    layers: int | Sequence[int] | None = None,
-    corpus: str | Path | Sequence[str] | None = None,
-    corpus_tokens: int = 16384,
-    sae_latents: int = Recipe.latents,
-    sae_k: int = Recipe.k,
-    sae_steps: int = Recipe.steps,
-    chat_model: Any = None,
-    behavior: str = "refusal",
-    doses: Sequence[float] = DOSES,
-    n_controls: int = 19,
-    n_items: int = 24,
-    patch_map: bool = False,
-    limit: int | None = None,
-    seed: int = 0,
-    out: str | Path | None = None,
-    **asking: Any,
-) -> Result:
-    """Find known and unknown latents on entities, and an uncertainty latent on entities or questions.
-
-    `sae` is what `mp.load_sae` takes, or a list of those; `{layer}` in a name stands for each of `layers`. With none, a
-    TopK SAE is trained at each of `layers`. The latents are tested on `chat_model` if there is one, and not at all if
-    `n_items` is 0. With `out`, the run is saved there. Further options go to `mp.answer`.
-    """
-    selection.check_out(out)
-    design, recipe = Design(behavior, doses, n_controls, n_items or 1, seed), Recipe(sae_latents, sae_k, sae_steps)
-    items = _read(data, limit, seed)
-    if patch_map and not (isinstance(items, Entities) and n_items):
+@command(FeaturesOptions)
+def features(options: FeaturesOptions) -> Result:
+    """Find known and unknown latents on entities, and an uncertainty latent on entities or questions, and test them."""
+    seed = options.seed
+    design = Design(options.behavior, options.doses, options.n_controls, options.n_items or 1, seed)
+    recipe = Recipe(options.sae_latents, options.sae_k, options.sae_steps)
+    items = _read(options)
+    if options.patch_map and not (isinstance(items, Entities) and options.n_items):
         raise InputError("--patch-map needs entities, and --n-items above 0.")
-    texts = None if corpus is None else read_corpus(corpus)
-    model = load(model)
-    steered = model if chat_model is None else load(chat_model)
+    texts = None if options.corpus is None else read_corpus(options.corpus, options.encoding)
+    asking = answer_options(options) | {"behavior": options.behavior, "seed": seed}
+    model = load_model(options, options.model)
+    steered = model if options.chat_model is None else load_other(options, options.chat_model)
     if (steered.width, steered.n_layers) != (model.width, model.n_layers):
         raise InputError(f"{steered.name} differs from {model.name} in width or depth, so latents cannot carry over.")
-    sources = features_search.sources(model, sae, layers)
-    asking |= {"behavior": behavior, "seed": seed}
+    sources = features_search.sources(model, options.sae, options.layers)
     task = (
         Task(items.name, "questions", [e.plain_question() for e in items.entities])
         if isinstance(items, Entities)
@@ -76,29 +48,32 @@ def features(
     check_answerable(steered, task, ["last"], asking)
 
     with model.stage("Finding features"):
-        ordinary = None if texts is None else passages(model, texts, corpus_tokens, seed)
-        found = _search(model, items, sources, ordinary, corpus_tokens, recipe, asking)
+        ordinary = None if texts is None else passages(model, texts, options.corpus_tokens, seed)
+        found = _search(model, items, sources, ordinary, options.corpus_tokens, recipe, asking)
         more = ResultBuilder()
         features_report.report(more, found, steered)
         directions = features_report.directions(found, model)
-        if n_items:
-            features_causal.test(more, found, directions, steered, task, design, patch_map, asking)
+        if options.n_items:
+            features_causal.test(more, found, directions, steered, task, design, options.patch_map, asking)
     features_report.report_quality(more, found)
-    about = provenance.of_answers(found.answers) | {"data": items.name, "chat_model": chat_model and steered.name}
+    about = provenance.of_answers(found.answers) | {"data": items.name}
+    about |= {"chat_model": None if options.chat_model is None else steered.name}
     about |= {"corpus": "given" if texts else "written by the model", "corpus_tokens": sum(found.token_counts)}
-    about |= {"sae": [source.name for source in sources.each], "sae_recipe": vars(recipe) if sae is None else None}
+    about |= {"sae": [source.name for source in sources.each]}
+    about |= {"sae_recipe": vars(recipe) if options.sae is None else None}
     artifacts = features_report.artifacts(found, directions)
     title = f"Latents of {model.name} on {items.name}"
     result = Result(
         "features", title, about, {}, [], [], found.answers.to_frame(), found.answers.warnings, (), artifacts
     )
-    return selection.finish(more.to(result), model, out)
+    return more.to(result)
 
 
-def _read(data: Any, limit: int | None, seed: int) -> Entities | Task:
-    if entities := entities_in(data, None, "utf-8"):
-        return entities.sample(limit, seed)
-    return selection.by_id(read_task(selection.to_answer(read_task(data)), limit=limit, seed=seed))
+def _read(options: FeaturesOptions) -> Entities | Task:
+    if entities := entities_in(options.data, options.columns, options.encoding):
+        return entities.sample(options.limit, options.seed)
+    task = selection.to_answer(read_task(options.data, **options.reading))
+    return selection.by_id(read_task(task, limit=options.limit, seed=options.seed))
 
 
 def _search(

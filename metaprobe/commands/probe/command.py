@@ -1,87 +1,61 @@
 """`metaprobe probe`: where is truth or error readable, does that beat cheaper signals, and does it transfer?"""
 
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from contextlib import suppress
 
-from metaprobe.answers import Place
+from metaprobe.commands.options import ProbeOptions
 from metaprobe.commands.probe.errors import probe_errors
 from metaprobe.commands.probe.parts import Plan
 from metaprobe.commands.probe.truth import probe_truth
 from metaprobe.data.items import Task
 from metaprobe.data.readers.read import read_task
-from metaprobe.defaults import DEFAULT_MODEL
 from metaprobe.engine.entailment import Entailment
-from metaprobe.engine.load import load
 from metaprobe.errors import InputError
 from metaprobe.report import Result
-from metaprobe.report.calls import reproducible
 from metaprobe.stats.risk import check_max_error
 from metaprobe.studies import selection
+from metaprobe.studies.runner import answer_options, command, load_model, load_other
 
-MOST_SAMPLES = 100
 
-
-@reproducible
-def probe(
-    model: Any = DEFAULT_MODEL,
-    data: Any = "facts",
-    *,
-    test_data: Any = None,
-    at: Place | Sequence[Place] | None = None,
-    layers: int | Sequence[int] | None = None,
-    site: str = "resid_post",
-    behavior: str | None = None,
-    samples: int = 0,
-    nli: str | None = None,
-    other_model: Any = None,
-    max_error: float | None = None,
-    limit: int | None = None,
-    seed: int = 0,
-    out: str | Path | None = None,
-    **asking: Any,
-) -> Result:
-    """Truth probes on statements, or error probes on questions or given replies. With `out`, the run is saved there.
-
-    `samples` adds the methods that sample that many replies an item, and `nli` names a model that clusters them.
-    `other_model` gets the same probe on its own states. `max_error` certifies the saved monitor. `limit` applies to
-    `data` and to `test_data`. Further options go to `mp.answer`.
-    """
-    selection.check_out(out)
-    task, test = (
-        None if source is None else read_task(selection.usable(read_task(source)), limit=limit, seed=seed)
-        for source in (data, test_data)
-    )
-    assert task is not None
-    check_options(task, test, samples, nli, other_model, max_error)
-    model = load(model)
-    other = None if other_model is None else load(other_model)
-    places = [at] if isinstance(at, str | int) else list(dict.fromkeys(at or ()))
-    plan = Plan(model, task, test, places, model.layers(layers, site), site, seed, other)
+@command(ProbeOptions)
+def probe(options: ProbeOptions) -> Result:
+    """Fit truth probes on statements, or error probes on questions or given replies, beside every baseline."""
+    check_max_error(options.max_error)
+    task = _sampled(read_task(options.data, **options.reading), options)
+    test = None if options.test_data is None else _sampled(_read_test_data(options), options)
+    _check_kinds(task, test, options)
+    asking = answer_options(options) | {"behavior": options.behavior, "seed": options.seed}
+    model = load_model(options, options.model)
+    other = None if options.other_model is None else load_other(options, options.other_model)
+    places = [options.at] if isinstance(options.at, str | int) else list(dict.fromkeys(options.at or ()))
+    layers = model.layers(options.layers, options.site)
+    plan = Plan(model, task, test, places, layers, options.site, options.seed, other)
     with model.stage("Probing"):
         if task.kind == "statements":
-            result = probe_truth(plan)
-        else:
-            entails = Entailment(nli, model.describe()["device"]) if nli else None
-            result = probe_errors(plan, samples, entails, max_error, asking | {"behavior": behavior, "seed": seed})
-    return selection.finish(result, model, out)
+            return probe_truth(plan)
+        entails = Entailment(options.nli, model.describe()["device"]) if options.nli else None
+        return probe_errors(plan, options.samples, entails, options.max_error, asking)
 
 
-def check_options(
-    task: Task, test: Task | None, samples: int, nli: str | None, other_model: Any, max_error: float | None
-) -> None:
-    check_max_error(max_error)
+def _sampled(task: Task, options: ProbeOptions) -> Task:
+    return read_task(selection.usable(task), limit=options.limit, seed=options.seed)
+
+
+def _read_test_data(options: ProbeOptions) -> Task:
+    """Read like the main data. Nothing is split here, so the column that groups the main data may be absent."""
+    columns = options.columns if options.test_columns is None else options.test_columns
+    with suppress(InputError):
+        return read_task(options.test_data, columns=columns, group=options.group, encoding=options.encoding)
+    return read_task(options.test_data, columns=columns, encoding=options.encoding)
+
+
+def _check_kinds(task: Task, test: Task | None, options: ProbeOptions) -> None:
     statements = task.kind == "statements"
     if test is not None and (test.kind == "statements") != statements:
         raise InputError(
             f"{task.name} holds {task.kind} and {test.name} holds {test.kind}. A truth probe is tested on statements, "
             "and an error probe on questions or replies."
         )
-    if samples and not 2 <= samples <= MOST_SAMPLES:
-        raise InputError(f"--samples must be from 2 to {MOST_SAMPLES}.")
-    if nli and not samples:
-        raise InputError("--nli clusters sampled replies, so give --samples too, such as --samples 10.")
-    if statements and (samples or other_model or max_error):
+    if statements and (options.samples or options.other_model is not None or options.max_error):
         raise InputError(
             f"--samples, --other-model and --max-error are about a model's errors, and {task.name} holds statements."
         )

@@ -1,0 +1,87 @@
+"""Commands made from options: each field becomes a flag."""
+
+import inspect
+import shlex
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
+
+import typer
+
+import metaprobe
+from metaprobe.defaults import ARTIFACTS
+from metaprobe.errors import InputError
+from metaprobe.store.runs import check_run_folder, new_run_folder
+from metaprobe.studies.options import flag, parameters, unpack
+
+_SCALARS = (bool, int, float, str, Path)
+
+
+def with_flags(name: str, shown: Sequence[inspect.Parameter], act: Callable[..., Any]) -> Callable[..., None]:
+    """A function for typer, with a flag for each parameter. It calls `act(values, origin)`, which runs and saves."""
+    flags = [parameter for parameter in shown if parameter.name != "distributed"]
+
+    def command(_context: typer.Context, **given: Any) -> None:
+        values = {p.name: _parsed(p, given[p.name]) for p in flags if given[p.name] is not None}
+        values["out"] = values.get("out") or new_run_folder(name)
+        check_run_folder(values["out"], ARTIFACTS)  # before the wait for torch
+        act(values | {"distributed": True}, {"command_line": shlex.join(["metaprobe", *(_context.obj or [])])})
+
+    context = inspect.signature(command).parameters["_context"]
+    command.__signature__ = inspect.Signature([context, *map(_declared, flags)])  # type: ignore[attr-defined]
+    command.__annotations__ = {p.name: p.annotation for p in inspect.signature(command).parameters.values()}
+    return command
+
+
+def add_command(app: typer.Typer, name: str, options: type) -> None:
+    """Give the command line `mp.NAME`, whose options are the fields of this class."""
+
+    def act(values: dict[str, Any], origin: dict[str, str]) -> None:
+        chosen = options(**values)
+        from metaprobe.studies.runner import run
+
+        run(getattr(metaprobe, name).__wrapped__, chosen, origin)
+
+    app.command(name, help=options.__doc__)(with_flags(name, parameters(options), act))
+
+
+def _declared(parameter: inspect.Parameter) -> inspect.Parameter:
+    """The flag as typer wants it. What Python takes as an object or a list, the command line takes as text."""
+    kind, text, parser = unpack(parameter)
+    kind, default = _required_type(kind), parameter.default
+    shown: str | bool = True
+    if parser or kind not in _SCALARS:
+        kind = str
+        if default is not parameter.empty and not isinstance(default, str):
+            shown = ",".join(map(str, default)) if isinstance(default, list | tuple) else False
+            default = None
+    option = typer.Option(help=text.replace("`", ""), show_default=shown)
+    annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
+    return inspect.Parameter(parameter.name, parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def _required_type(kind: Any) -> Any:
+    """`int` for `int | None`."""
+    members = [member for member in get_args(kind) if member is not NoneType]
+    return members[0] if get_origin(kind) in (Union, UnionType) and len(members) == 1 else kind
+
+
+def _parsed(parameter: inspect.Parameter, value: Any) -> Any:
+    """A parser raises ValueError with what it takes. A list of numbers or strings needs no parser of its own."""
+    kind, _, parser = unpack(parameter)
+    try:
+        return parser(value) if parser else _split(value, _required_type(kind), parameter.default)
+    except ValueError as error:
+        raise InputError(f"{flag(parameter.name)} takes {error}, not {value!r}.") from None
+
+
+def _split(value: Any, kind: Any, default: Any) -> Any:
+    if (get_origin(kind) or kind) not in (list, tuple, Sequence):
+        return value
+    examples = default if isinstance(default, list | tuple) else ()
+    entry = next(iter([*get_args(kind), *map(type, examples)]), str)
+    try:
+        return [entry(part) if entry in (int, float) else part.strip() for part in value.split(",")]
+    except ValueError:
+        raise ValueError("numbers joined by commas") from None

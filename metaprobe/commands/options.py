@@ -1,0 +1,166 @@
+"""The options of `audit`, `steer`, `features`, `probe` and `score`. Each docstring is the command's help."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from metaprobe.defaults import DEFAULT_MODEL, N_CONTROLS
+from metaprobe.errors import InputError
+from metaprobe.studies.options import (
+    Data,
+    Function,
+    ModelName,
+    RunOptions,
+    at_least,
+    flag,
+    layer_list,
+    position,
+    positions,
+)
+
+MOST_SAMPLES = 100
+
+DirectionsModel = Annotated[Any, f"A hub name, a folder or a model. By default the direction's, or {DEFAULT_MODEL}."]
+SavedDirection = Annotated[Any, "An `mp.Direction`, or the folder of a saved one or of the run that holds it."]
+EditAt = Annotated[
+    str | int | None, "The token to edit: subject, question_end, question, closing, last or an index.", position
+]
+Layers = Annotated[int | Sequence[int] | None, "The layers to probe, as in 8,12 or 8-20. By default, all.", layer_list]
+MaxError = Annotated[float | None, "Certify that at most this share of the monitor's answers are wrong."]
+StopMeasure = Annotated[Function, "Your f(reply, clean) -> bool for whether a reply stopped, or its MODULE:FUNCTION."]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CausalOptions(RunOptions):
+    """The design of a controlled test."""
+
+    behavior: Annotated[str, "refusal, hedging or stopping: the primary outcome, and its prompt."] = "refusal"
+    doses: Annotated[Sequence[float], "Steering strengths, in mean activation norms. Each runs in both signs."] = (
+        0.25,
+        0.5,
+        1.0,
+    )
+    n_controls: Annotated[int, "How many random directions, and as many shuffled-label ones."] = N_CONTROLS
+    n_items: Annotated[int | None, "Test this many held-out items. By default, all."] = None
+    stop_measure: StopMeasure = None
+
+
+@dataclass(frozen=True)
+class AuditOptions(CausalOptions):
+    """Run the five checks. By default on the bundled facts, or for stopping on the bundled arithmetic."""
+
+    IGNORED = ("site",)
+
+    model: DirectionsModel = None
+    data: Data = None
+    _: KW_ONLY
+    direction: SavedDirection = None
+    at: EditAt = None
+    layers: Layers = None
+    max_error: MaxError = None
+
+
+@dataclass(frozen=True)
+class SteerOptions(CausalOptions):
+    """Test whether a model uses a saved direction, against controls. By default, the model that it names."""
+
+    IGNORED = ("site", "layers")
+
+    model: DirectionsModel = None
+    direction: SavedDirection = None
+    data: Data = None
+    _: KW_ONLY
+    at: EditAt = None
+    layer: Annotated[int | None, "Edit at this layer alone, not at the direction's own."] = None
+    limit: Annotated[int | None, "Answer a random sample of this many items that the direction has not seen."] = 300
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.direction is None:
+            raise InputError("Give --direction: the run folder of an audit or a probe, or a saved direction's.")
+
+
+@dataclass(frozen=True)
+class FeaturesOptions(CausalOptions):
+    """Search SAE latents for known-entity and uncertainty signals, and test that they drive a behaviour."""
+
+    model: ModelName = DEFAULT_MODEL
+    data: Annotated[Any, "A table of entities and their attributes, or any questions."] = "entities"
+    _: KW_ONLY
+    sae: Annotated[
+        Any,
+        "What `mp.load_sae` takes, or several; {layer} in a name stands for each layer. By default, train TopK SAEs.",
+        lambda text: text.split(","),
+    ] = None
+    layers: Annotated[
+        int | Sequence[int] | None, "Where to train SAEs, or what fills {layer}, as in 8,12 or 8-20.", layer_list
+    ] = None
+    corpus: Annotated[
+        str | Path | Sequence[str] | None, "A file of ordinary text, or texts. By default, the model writes some."
+    ] = None
+    corpus_tokens: Annotated[int, "How many tokens of the corpus to use."] = 16384
+    sae_latents: Annotated[int, "The size of a trained SAE."] = 512
+    sae_k: Annotated[int, "How many of its latents are active at once."] = 32
+    sae_steps: Annotated[int, "Its training steps, of 256 tokens each."] = 500
+    chat_model: Annotated[Any, "Test the latents on this model, tuned from the one that was searched."] = None
+    n_items: Annotated[int, "How many held-out items to steer; 0 only searches."] = 24
+    patch_map: Annotated[bool, "Patch known entities into unknown ones."] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        at_least(1, corpus_tokens=self.corpus_tokens)
+
+
+@dataclass(frozen=True)
+class ProbeOptions(RunOptions):
+    """Fit truth probes on statements, or error probes on questions or replies, beside every baseline."""
+
+    model: ModelName = DEFAULT_MODEL
+    data: Data = "facts"
+    _: KW_ONLY
+    test_data: Annotated[Any, "Other data, to test whether the probe transfers. The limit applies to it too."] = None
+    test_columns: Annotated[Any, "The columns of the test data, where they differ."] = None
+    at: Annotated[
+        str | int | Sequence[str | int] | None, "The tokens to read, as in subject,last,response or -2,-1.", positions
+    ] = None
+    layers: Layers = None
+    site: Annotated[str, "resid_post, resid_pre, attn_out or mlp_out."] = "resid_post"
+    behavior: Annotated[Any, "Use the audit's prompt for refusal, hedging or stopping."] = None
+    samples: Annotated[int, "Sample this many replies an item, for the methods that need them."] = 0
+    nli: Annotated[str | None, "An NLI model that clusters samples; by default, string match."] = None
+    other_model: Annotated[Any, "Fit the same probe on this model's activations too."] = None
+    max_error: MaxError = None
+    stop_measure: StopMeasure = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.samples and not 2 <= self.samples <= MOST_SAMPLES:
+            raise InputError(f"--samples must be from 2 to {MOST_SAMPLES}.")
+        if self.nli and not self.samples:
+            raise InputError("--nli clusters sampled replies, so give --samples too, such as --samples 10.")
+
+
+@dataclass(frozen=True)
+class ScoreOptions(RunOptions):
+    """Score replies with a saved monitor, or answer questions under it. It keeps its own prompt and classifier."""
+
+    model: Annotated[Any, "A hub name, a folder or a model. By default, the monitor's own."] = None
+    monitor: Annotated[Any, "An `mp.Monitor`, or the folder of a saved one or of the run that holds it."] = None
+    data: Data = None
+    _: KW_ONLY
+    action: Annotated[str | None, "abstain, hedge, resample, redo, steer, stop or delegate."] = None
+    threshold: Annotated[float | None, "Fire above this chance of error. It voids a certificate."] = None
+    delegate: Annotated[Any, "A model, a function or its MODULE:FUNCTION, that answers where the monitor fires."] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.monitor is None or self.data is None:
+            raise InputError(
+                "Give --monitor, the run folder of an audit or a probe, and --data, the questions or replies."
+            )
+        for name in ("system", "demonstrations", "classifier", "classifier_model"):
+            if getattr(self, name) is not None:
+                raise InputError(
+                    f"{flag(name)} does not apply: a monitor keeps the prompt and rules that it was fitted with."
+                )

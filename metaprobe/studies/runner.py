@@ -1,0 +1,144 @@
+"""The one way that a command runs: check the folder, do the work, record the options, and save."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from numbers import Real
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from metaprobe.data.prompts import read_demonstrations
+from metaprobe.defaults import ARTIFACTS
+from metaprobe.engine.cluster import launched
+from metaprobe.engine.load import load
+from metaprobe.engine.model import Model
+from metaprobe.errors import InputError
+from metaprobe.grading.graders import resolve
+from metaprobe.grading.judge import Judge
+from metaprobe.report import Result
+from metaprobe.report.calls import python_call
+from metaprobe.store.runs import REPORT, check_run_folder
+from metaprobe.studies.options import Loading, Options, RunOptions, build, document, parameters
+
+P = ParamSpec("P")
+T = TypeVar("T", bound=RunOptions)
+U = TypeVar("U", bound=Options)
+_LONGEST_LIST = 64  # a longer one is data, which the provenance records by its hash
+
+
+def command(options: Callable[P, T]) -> Callable[[Callable[[T], Result]], Callable[P, Result]]:
+    """Turn a function of one options object into a public function, whose arguments are the fields of `options`."""
+
+    def decorate(work: Callable[[T], Result]) -> Callable[P, Result]:
+        @functools.wraps(work)
+        def public(*arguments: P.args, **keywords: P.kwargs) -> Result:
+            chosen = build(options, f"mp.{work.__name__}", arguments, keywords)
+            return run(work, chosen, {"python_call": python_call(public, arguments, keywords)})
+
+        document(public, parameters(options), returns=Result)
+        return public
+
+    return decorate
+
+
+def constructor(options: Callable[P, U]) -> Callable[[Callable[[Any, U], None]], Callable[Concatenate[Any, P], None]]:
+    """The same as `command`, for the `__init__` of a public class."""
+
+    def decorate(start: Callable[[Any, U], None]) -> Callable[Concatenate[Any, P], None]:
+        @functools.wraps(start)
+        def public(self: Any, /, *arguments: P.args, **keywords: P.kwargs) -> None:
+            start(self, build(options, f"mp.{type(self).__name__}", arguments, keywords))
+
+        document(public, [inspect.signature(start).parameters["self"], *parameters(options)])
+        return public
+
+    return decorate
+
+
+def run(
+    work: Callable[[T], Result], options: T, origin: Mapping[str, str], further: Mapping[str, Any] | None = None
+) -> Result:
+    """Do the work, and save it in `options.out` if there is one.
+
+    Args:
+        work: The command's function.
+        options: Its options, which the provenance records.
+        origin: The "python_call" or the "command_line" that reproduces the run. For the latter, it is also printed.
+        further: A study's own options, to record as well.
+    """
+    if options.out is not None:
+        check_run_folder(options.out, ARTIFACTS)
+    result = work(options)
+    recorded = describe({**vars(options), **(further or {})})
+    result = replace(result, provenance=result.provenance | {"options": recorded} | dict(origin))
+    if options.out is None or _rank(options) > 0:
+        return result
+    in_terminal = "command_line" in origin
+    if in_terminal:
+        result.print()  # first, so that a failure to save does not lose the findings
+    folder = result.save(options.out)
+    if in_terminal:
+        print(f"\nReport: {folder / REPORT}")
+    return result
+
+
+def _rank(options: RunOptions) -> int:
+    """This process's place among those that share the run. Only the first saves."""
+    if options.distributed:
+        return launched()[0]
+    model = getattr(options, "model", None)
+    if model is None:
+        model = getattr(getattr(options, "monitor", None), "model", None)
+    return model.rank if isinstance(model, Model) else 0
+
+
+def describe(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that are set, as plain values. An object is recorded by its name, or else by its type."""
+    return {name: _plain(value) for name, value in options.items() if value is not None and name != "out"}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, str | Real | None):
+        return value
+    if isinstance(value, Path):
+        return str(value)
+    if isinstance(value, list | tuple | range) and len(value) <= _LONGEST_LIST:
+        return [_plain(entry) for entry in value]
+    if isinstance(value, dict) and len(value) <= _LONGEST_LIST:
+        return {str(key): _plain(entry) for key, entry in value.items()}
+    names = (getattr(value, attribute, None) for attribute in ("name", "__name__"))
+    return next((name for name in names if isinstance(name, str)), type(value).__name__)
+
+
+def load_model(options: Loading, model: Any) -> Model:
+    """The model under study."""
+    if not isinstance(model, Model):
+        return load(model, revision=options.revision, thinking=options.thinking, **_placement(options))
+    if any(getattr(options, name) != default for name, default in vars(Loading()).items()):
+        raise InputError("A loaded model is left as it is. Give options such as device, dtype and thinking to mp.load.")
+    return model
+
+
+def load_other(options: Loading, model: Any) -> Model:
+    """A judge, a delegate or a model to compare with. One that is given by name is placed like the one under study."""
+    return load(model, thinking=False, **_placement(options)) if isinstance(model, str | Path) else load(model)
+
+
+def _placement(options: Loading) -> dict[str, Any]:
+    names = ("device", "device_map", "dtype", "trust_remote_code", "cache", "distributed")
+    return {name: getattr(options, name) for name in names}
+
+
+def answer_options(options: Options) -> dict[str, Any]:
+    """The arguments of `mp.answer` that the user set, with files read, functions imported and judges loaded."""
+    chosen: dict[str, Any] = {"system": options.system, "max_new_tokens": options.max_new_tokens}
+    if (source := options.demonstrations) is not None:
+        chosen["demonstrations"] = [] if isinstance(source, str) and source == "none" else read_demonstrations(source)
+    for role in ("grader", "classifier", "stop_measure"):
+        function, judge = getattr(options, role, None), getattr(options, f"{role}_model", None)
+        if judge is not None:
+            chosen[role] = Judge(load_other(options, judge))
+        else:
+            chosen[role] = resolve(function) if isinstance(function, str) else function
+    return {name: value for name, value in chosen.items() if value is not None}
