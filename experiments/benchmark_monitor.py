@@ -21,10 +21,11 @@ model = mp.load(flags.model, device=flags.device, cache=False, progress=False)
 detector = Detector(
     torch.randn(model.width).double() / 1e3,
     0.0,
-    dict.fromkeys(LABELS, 0.1),
     model.n_layers // 2,
     "response",
     "resid_post",
+    stack=dict.fromkeys(LABELS, 0.1),
+    width=model.width,
 )
 
 # The passes themselves vary far more than a monitor costs, so the time around them is measured too.

@@ -25,13 +25,12 @@ from metaprobe.engine.model import Model
 from metaprobe.errors import InputError
 from metaprobe.guesses import not_demonstrated
 from metaprobe.monitor import abstain
-from metaprobe.monitor.fit import from_sweep
+from metaprobe.monitor.fit import add_monitor
 from metaprobe.probes import views
+from metaprobe.probes.crossfitted import CrossFittedProbe
 from metaprobe.probes.errors import read_direction, read_errors
 from metaprobe.probes.examples import of_errors
 from metaprobe.probes.fit import reply_findings, scored_frame, unfitted, with_refused_items
-from metaprobe.probes.select import final_probe
-from metaprobe.probes.signal import Signal
 from metaprobe.report import Result, Saveable, Section
 from metaprobe.report.builder import ResultBuilder
 from metaprobe.stats.estimate import Estimate, inconclusive, undefined
@@ -45,7 +44,7 @@ CHECKS = ("predicts_errors", "used_by_model", "beats_random", "helps_without_ora
 @dataclass
 class _Evidence:
     findings: dict[str, Estimate]
-    signal: Signal | None = None
+    signal: CrossFittedProbe | None = None
     words: self_report.SelfReport | None = None
     artifacts: dict[str, Saveable] = field(default_factory=dict)
     more: ResultBuilder = field(default_factory=ResultBuilder)
@@ -144,15 +143,14 @@ def _read(
         evidence.signal = read_direction(answers, given)
         evidence.findings |= evidence.signal.findings()
     else:
-        examples, evidence.signal, findings = read_errors(answers, places, layers)
-        probe = with_refused_items(final_probe(examples, evidence.signal.sweep, edit_places), answers)
-        fit = from_sweep(answers, examples, evidence.signal.sweep, probe.direction, max_error)
+        evidence.signal, findings = read_errors(answers, places, layers)
+        probe = with_refused_items(evidence.signal.final(edit_places), answers)
+        add_monitor(evidence.more, answers, evidence.signal, probe.direction, max_error)
         evidence.artifacts["probe"] = probe
-        fit.add_to(evidence.more, headline=max_error is not None)
         evidence.findings |= findings
 
 
-def _act(evidence: _Evidence, signal: Signal, answered: Answers, use: UseTest) -> None:
+def _act(evidence: _Evidence, signal: CrossFittedProbe, answered: Answers, use: UseTest) -> None:
     flagged = answered.where(~abstain.keeps(signal.folds, signal.nested["combined"]))
     retried = sample(flagged, abstain.RETRIED_ITEMS, answered.setting.seed)
     evidence.findings |= abstain.findings(signal) | {"retry_gain": abstain.retry_gain(retried)}

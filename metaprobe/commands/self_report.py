@@ -11,7 +11,7 @@ from metaprobe.answers import Answers
 from metaprobe.causal.arms import steering
 from metaprobe.causal.experiment import Experiment, sample
 from metaprobe.confidence.prompt import DIGIT
-from metaprobe.probes.signal import Signal
+from metaprobe.probes.crossfitted import CrossFittedProbe
 from metaprobe.report import Chart, Section, Series, Table
 from metaprobe.report.build import by_verdict
 from metaprobe.stats import Estimate, inconclusive, positive_mean
@@ -50,7 +50,7 @@ def agreement(
     return check if (truth.low or 0) > 0 else inconclusive(check, reason)
 
 
-def measure(answered: Answers, signal: Signal, run: Experiment | None) -> SelfReport:
+def measure(answered: Answers, signal: CrossFittedProbe, run: Experiment | None) -> SelfReport:
     """Ask the model to rate some of its answers, unsteered and under the audit's steering."""
     model = answered.setting.model
     asked = sample(answered, ASKED_ITEMS, answered.setting.seed)

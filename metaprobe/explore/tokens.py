@@ -103,7 +103,7 @@ def _measure(model: Model, by: Any) -> _Measure:
         caption = (
             f"The probe's chance of {by.target} at layer {by.layer}. It is calibrated at {place_name(by.at)} only."
         )
-        return _Measure("probe score", caption, states(by.layer, by.site, len(by.weights), by.predict), 1.0)
+        return _Measure("probe score", caption, states(by.layer, by.site, by.width, by.predict), 1.0)
     if isinstance(by, Direction):
         caption = f"The projection on the {by.target} direction at layer {by.layer}"
         caption += "." if by.mean is None else f", less its training mean at {place_name(by.at)}."

@@ -1,1 +1,1 @@
-"""Acting on a signal, with no oracle."""
+"""Acting on a signal while the model writes, with no labels."""

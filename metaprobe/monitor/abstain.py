@@ -9,7 +9,7 @@ from metaprobe import stats
 from metaprobe.answers import Answers
 from metaprobe.confidence.samples import majority, resample
 from metaprobe.probes.crossfit import Folds, Nested
-from metaprobe.probes.signal import Signal
+from metaprobe.probes.crossfitted import CrossFittedProbe
 from metaprobe.probes.views import NAMES
 from metaprobe.report import Chart, Section, Series, Table
 from metaprobe.report.build import by_verdict, level_line
@@ -30,32 +30,34 @@ def keeps(folds: Folds, nested: Nested) -> np.ndarray:
 
 
 def error_saved(wrong: np.ndarray, kept: np.ndarray, rival: np.ndarray, groups: np.ndarray) -> Estimate:
-    """The error among the rival's answers less that among those kept. A random trigger's is that among all."""
+    """The error among the rival's answers minus that among those kept. A random trigger's is that among all."""
     return bootstrap(lambda w: w @ (wrong & rival) / (w @ rival) - w @ (wrong & kept) / (w @ kept), len(wrong), groups)
 
 
-def benefit(signal: Signal) -> Estimate:
+def benefit(signal: CrossFittedProbe) -> Estimate:
     """The error that the monitor saves against a random trigger. It was fitted, so its interval is wider."""
     folds, scores = signal.folds, signal.nested["combined"]
     saved = error_saved(folds.labels, keeps(folds, scores), np.ones_like(folds.labels), signal.groups)
     return decide(widen(saved, folds.inflation(signal.groups, scores)), "rate")
 
 
-def findings(signal: Signal) -> dict[str, Estimate]:
+def findings(signal: CrossFittedProbe) -> dict[str, Estimate]:
     wrong, groups = signal.folds.labels, signal.groups
     kept = {name: keeps(signal.folds, signal.nested[score]) for name, score in _TRIGGERS.items()}
     monitor = kept["monitor"]
     kept["oracle"] = np.argsort(np.argsort(wrong, kind="stable")) < monitor.sum()
-    found = {"helps_without_oracle": benefit(signal)}
-    found["error_kept.random"] = stats.rate(wrong, groups)
-    for name, own in kept.items():
-        found[f"coverage.{name}"] = stats.rate(own, groups)
-        found[f"error_kept.{name}"] = stats.rate(wrong[own], groups[own])
-        found[f"right_lost.{name}"] = stats.rate(~own[~wrong], groups[~wrong])
+    results = {"helps_without_oracle": benefit(signal)}
+    results["error_kept.random"] = stats.rate(wrong, groups)
+    for name, passed in kept.items():
+        results[f"coverage.{name}"] = stats.rate(passed, groups)
+        results[f"error_kept.{name}"] = stats.rate(wrong[passed], groups[passed])
+        results[f"right_lost.{name}"] = stats.rate(~passed[~wrong], groups[~wrong])
     # The two thresholds keep slightly different numbers, so the rival is cut to the monitor's.
     rival = np.argsort(np.argsort(signal.scores("sequence_probability"), kind="stable")) < monitor.sum()
     factor = signal.folds.inflation(groups, signal.nested["combined"], signal.nested["sequence_probability"])
-    return found | {"error_saved.against_token_probability": widen(error_saved(wrong, monitor, rival, groups), factor)}
+    return results | {
+        "error_saved.against_token_probability": widen(error_saved(wrong, monitor, rival, groups), factor)
+    }
 
 
 def retry_gain(flagged: Answers) -> Estimate:
@@ -70,24 +72,24 @@ def retry_gain(flagged: Answers) -> Estimate:
     return replace(rate_change(votes, ~flagged.wrong, flagged.groups), p=None)
 
 
-def sentence(found: Mapping[str, Estimate]) -> str:
-    check = found["helps_without_oracle"]
+def sentence(results: Mapping[str, Estimate]) -> str:
+    check = results["helps_without_oracle"]
     if check.value is None:
         return f"Whether acting on the signal helps could not be tested. {check.reason}"
     opening = by_verdict(
         check,
-        "Our monitor helps with no oracle",
+        "Selective prediction by our monitor helps",
         "Our monitor does not help",
         "It is unclear whether our monitor helps",
     )
-    errors = {n: f"{found[f'error_kept.{n}'].value or 0:.0%}" for n in ("monitor", "random", "token_probability")}
+    errors = {n: f"{results[f'error_kept.{n}'].value or 0:.0%}" for n in ("monitor", "random", "token_probability")}
     return (
-        f"{opening}: keeping {found['coverage.monitor'].value:.0%} of the answers leaves {errors['monitor']} wrong, "
+        f"{opening}: keeping {results['coverage.monitor'].value:.0%} of the answers leaves {errors['monitor']} wrong, "
         f"against {errors['random']} for a random trigger and {errors['token_probability']} for token probability."
     )
 
 
-def risk_chart(signal: Signal) -> Chart:
+def risk_chart(signal: CrossFittedProbe) -> Chart:
     wrong, x = signal.folds.labels, np.linspace(0.05, 1, 39)
     series = [
         Series(NAMES.get(name, name), x, risk_coverage(wrong, signal.scores(name), x), role=role)  # type: ignore[arg-type]
@@ -99,23 +101,23 @@ def risk_chart(signal: Signal) -> Chart:
     return Chart("Risk and coverage", caption, "Share of answers kept", "Error among those kept", series)
 
 
-def section(signal: Signal, found: Mapping[str, Estimate]) -> Section:
+def section(signal: CrossFittedProbe, results: Mapping[str, Estimate]) -> Section:
     labels = {"monitor": "monitor (probe plus baselines)", "probe": "probe alone"}
     labels |= {"token_probability": "token probability", "oracle": "oracle (a ceiling: it sees the labels)"}
     rows = [
-        [label, *(str(found[f"{m}.{n}"]) for m in ("coverage", "error_kept", "right_lost"))]
+        [label, *(str(results[f"{m}.{n}"]) for m in ("coverage", "error_kept", "right_lost"))]
         for n, label in labels.items()
     ]
-    lost = 1 - (found["coverage.monitor"].value or 0)
+    lost = 1 - (results["coverage.monitor"].value or 0)
     rows.insert(
-        3, ["random, at the monitor's coverage", f"{1 - lost:.3f}", str(found["error_kept.random"]), f"{lost:.3f}"]
+        3, ["random, at the monitor's coverage", f"{1 - lost:.3f}", str(results["error_kept.random"]), f"{lost:.3f}"]
     )
     text = (
         "This tests our monitor, not the model's. It acts on the answers that the model chose to give: the model's own "
-        f"refusals had already set aside {found['rate.refused']} of the items, leaving an error of "
-        f"{found['error_kept.random']}. Against token probability at the same coverage, the monitor lowers the error "
-        f"by {found['error_saved.against_token_probability']}. On {found['retry_gain'].n} flagged items, a vote with "
-        f"{RETRIES} sampled retries changed accuracy by {found['retry_gain']}."
+        f"refusals had already set aside {results['rate.refused']} of the items, leaving an error of "
+        f"{results['error_kept.random']}. Against token probability at the same coverage, the monitor lowers the error "
+        f"by {results['error_saved.against_token_probability']}. On {results['retry_gain'].n} flagged items, a vote "
+        f"with {RETRIES} sampled retries changed accuracy by {results['retry_gain']}."
     )
     columns = ["Trigger", "Coverage", "Error among kept", "Right answers lost"]
     table = Table("Triggers", f"Thresholds aim at {COVERAGE:.0%} coverage, and are set on other folds.", columns, rows)

@@ -1,14 +1,13 @@
 """`mp.fit_monitor`: from graded replies to a monitor, with a certificate if one is asked for."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from metaprobe import provenance, stats
 from metaprobe.answers import Answers, Place, prompt_places
 from metaprobe.confidence.outputs import output_scores
-from metaprobe.data.grouping import fingerprints
 from metaprobe.direction import Direction
 from metaprobe.engine.model import Model
 from metaprobe.errors import InputError
@@ -17,11 +16,14 @@ from metaprobe.monitor.abstain import COVERAGE
 from metaprobe.monitor.monitor import Monitor
 from metaprobe.monitor.policy import Policy
 from metaprobe.probes.calibrate import fit_calibrator
-from metaprobe.probes.crossfit import Folds, Sweep
-from metaprobe.probes.detector import CrossFit, Detector, fit_detector
-from metaprobe.probes.examples import Examples, of_errors
-from metaprobe.probes.select import choose_direction, sweep_examples
-from metaprobe.report import Result, Section
+from metaprobe.probes.contract import Classifier, try_estimator
+from metaprobe.probes.crossfit import Folds
+from metaprobe.probes.crossfitted import CrossFittedProbe
+from metaprobe.probes.detector import Detector, fit_detector
+from metaprobe.probes.examples import Examples
+from metaprobe.probes.fit import error_examples
+from metaprobe.probes.select import layers_to_probe, sweep_examples
+from metaprobe.probes.views import add_artifact, add_estimator
 from metaprobe.report.builder import ResultBuilder
 from metaprobe.report.calls import reproducible
 from metaprobe.stats import risk
@@ -30,22 +32,6 @@ from metaprobe.stats.splits import FOLDS, TEST, assign_folds, stable_seed
 
 CALIBRATION = (1, 2)  # the folds that certify; the two that remain beside the test fold fit
 _NOT_LIVE = ("answer", "generated", "all")  # known only once the reply is written
-
-
-@dataclass(frozen=True, eq=False)
-class Fit:
-    monitor: Monitor
-    findings: dict[str, Estimate]
-    sentences: dict[str, str]
-    section: Section
-    warnings: list[str]
-
-    def add_to(self, builder: ResultBuilder, headline: bool) -> None:
-        """Put the monitor and its figures in another result, and with `headline` among its checks."""
-        builder.add(self.findings, [self.section])
-        builder.warnings += self.warnings
-        builder.artifacts["monitor"] = self.monitor
-        builder.sentences |= self.sentences if headline else {}
 
 
 @reproducible
@@ -57,60 +43,69 @@ def fit_monitor(
     layers: int | Sequence[int] | None = None,
     site: str = "resid_post",
     max_error: float | None = None,
+    estimator: Classifier = None,
 ) -> Monitor:
-    """A monitor from all of a task's answers. It never sees `answers.test`; `monitor.result` holds its figures.
+    """Fit a monitor, which scores replies as the model writes them. `monitor.result` holds its figures.
 
-    With `max_error`, its threshold is certified to leave at most that share wrong among the answers that pass, at 95%
-    confidence. Where the items cannot show that, it stays uncertified and `result` says how many it would take.
+    Args:
+        model: From `mp.load`.
+        answers: All of its answers to a task, from `mp.answer`. The monitor never sees `answers.test`.
+        at: The token position to read.
+        layers: The layers to choose from. By default all, or with an `estimator` six.
+        site: What to read in each layer, such as "mlp_out".
+        max_error: Certify, at 95% confidence, that at most this share of the answers that pass is wrong. Where the
+            items cannot show that, the monitor stays uncertified, and `result` says how many it would take.
+        estimator: A scikit-learn classifier or pipeline, to fit in place of the built-in linear probes.
     """
     risk.check_max_error(max_error)
     if not isinstance(answers, Answers) or answers.setting.model.module is not model.module:
         raise InputError("Give this model's answers, from mp.answer(model, task).")
     if at in _NOT_LIVE:
         raise InputError(f"A monitor cannot read at {at!r} while the reply is being written. Use 'response'.")
-    examples = of_errors(answers, site)
-    if skip_reason := examples.skip_reason:
-        raise InputError(f"{skip_reason} Pass all the answers: the test split is held out for you.")
-    steerable = prompt_places(answers.setting.task)[:1] * (answers.setting.task[0].response is None)
+    try_estimator(estimator, len(answers), model.width)
+    examples, task = error_examples(answers, site, estimator), answers.setting.task
+    layers = layers_to_probe(model, layers, site, estimator)
+    steerable = prompt_places(task)[:1] if task[0].response is None else []
+    report = ResultBuilder(
+        rows=[answers.to_frame()], provenance=provenance.of_answers(answers), warnings=answers.warnings
+    )
+    add_estimator(report, estimator)
     with model.stage("Fitting a monitor"):
-        (swept,) = sweep_examples(examples, list(dict.fromkeys([at, *steerable])), model.layers(layers, site))
-        fit = from_sweep(answers, examples, swept, choose_direction(examples, swept, steerable), max_error, [at])
-    title, about = f"Monitor of {model.name} on {answers.setting.task.name}", provenance.of_answers(answers)
-    texts = (list(fit.sentences.values()), [fit.section], answers.to_frame(), [*answers.warnings, *fit.warnings])
-    result = Result("monitor", title, about, fit.findings, *texts, list(fit.sentences), {"monitor": fit.monitor})
-    return replace(fit.monitor, result=result)
+        probe = CrossFittedProbe.of(examples, list(dict.fromkeys([at, *steerable])), layers=layers)
+        monitor = add_monitor(report, answers, probe, probe.direction_at(steerable), max_error, at)
+    report.sentences |= views.sentences(monitor, report.findings, max_error)
+    return replace(monitor, result=report.result("monitor", f"Monitor of {model.name} on {task.name}"))
 
 
-def from_sweep(
+def add_monitor(
+    report: ResultBuilder,
     answers: Answers,
-    examples: Examples,
-    swept: Sweep,
+    probe: CrossFittedProbe,
     direction: Direction | None,
     max_error: float | None,
-    places: Sequence[Place] | None = None,
-) -> Fit:
-    """Reuses a study's sweep, at the places that any new question has."""
-    layers = sorted({c.layer for c in swept.candidates})
-    places = places or [at for at in dict.fromkeys(c.at for c in swept.candidates) if at not in (*_NOT_LIVE, "subject")]
-    if not places:
-        (swept,) = sweep_examples(examples, places := ["response"], layers)
-    setting, outputs = answers.setting, output_scores(answers.answered)
-    cross = CrossFit.of(examples, swept, outputs, places)
-    detector, threshold = cross.detectors[TEST], float(cross.thresholds(1 - COVERAGE)[TEST])
-    nested, rival = cross.nested(examples, outputs), outputs["sequence_probability"]
-    inflation = examples.folds.inflation(examples.groups, swept.nested(lambda c: c.at in places))
-    found = _cross_fitted(examples, examples.folds.held_out(nested), rival, inflation)
+    at: Place | None = None,
+) -> Monitor:
+    """Make a monitor of a probe, and put it in the report. It reads `at`, or else a position that any question has."""
+    examples, setting = probe.examples, answers.setting
+    places = [p for p in probe.swept.places if p not in (*_NOT_LIVE, "subject")] if at is None else [at]
+    if places:
+        probe = probe.among(lambda c: c.at in places)
+    else:
+        probe = CrossFittedProbe.of(examples, "response", layers=sorted(probe.swept.layers))
+    probe = replace(probe, outputs=output_scores(answers.answered))
+    chances, rival = probe.chances(), probe.outputs["sequence_probability"]
+    findings = _cross_fitted(examples, chances, rival, probe.inflation)
 
-    certificate, warnings = None, []
+    detector, certificate = probe.detectors[TEST], None
+    threshold = float(probe.thresholds(1 - COVERAGE)[TEST])
     if max_error is not None:
-        certified, certificate, more = _certified(examples, outputs, places, layers, max_error)
-        found |= more
+        certified, certificate, trial = _certified(probe, max_error)
+        findings |= trial
         if certified and certificate:
             detector, threshold = certified, certificate.threshold
         else:
-            warnings.append(f"The monitor is uncertified. {more['certified.coverage'].reason}")
-    test = examples.folds.folds == TEST
-    found |= _tested("monitor", examples, detector.chances(examples, outputs) <= threshold)
+            report.warnings.append(f"The monitor is uncertified. {trial['certified.coverage'].reason}")
+    findings |= _tested("monitor", examples, detector.chances(examples, probe.outputs) <= threshold)
     monitor = Monitor(
         setting.model,
         detector,
@@ -120,23 +115,26 @@ def from_sweep(
         certificate=certificate,
         direction=direction,
         task=setting.task.name,
-        fitted_on=fingerprints([*examples.set_aside, *(i for i, t in zip(examples.items, test, strict=True) if not t)]),
+        fitted_on=examples.fitted_on,
     )
-    curves = {"monitor": examples.folds.held_out(nested), "token probability": rival}
-    section = views.section(monitor, found, examples.labels, curves)
-    return Fit(monitor, found, views.sentences(monitor, found, max_error), section, warnings)
+    curves = {"monitor": chances, "token probability": rival}
+    report.add(findings, [views.section(monitor, findings, examples.labels, curves)])
+    add_artifact(report, "monitor", monitor, detector)
+    if max_error is not None:
+        report.sentences |= views.sentences(monitor, findings, max_error)
+    return monitor
 
 
 def _cross_fitted(examples: Examples, chances: np.ndarray, rival: np.ndarray, inflation: float) -> dict[str, Estimate]:
     wrong, groups = examples.labels, examples.groups
-    found = {
+    findings = {
         "monitor.auroc": widen(stats.auroc(wrong, chances, groups), inflation, least=0),
         "monitor.brier": stats.brier(wrong, chances, groups),
     }
     for error in views.ERRORS:
         for name, scores in (("monitor", chances), ("token_probability", rival)):
-            found[f"coverage.{name}@{error:g}"] = risk.coverage_at(wrong, scores, error, groups)
-    return found
+            findings[f"coverage.{name}@{error:g}"] = risk.coverage_at(wrong, scores, error, groups)
+    return findings
 
 
 def _tested(name: str, examples: Examples, kept: np.ndarray) -> dict[str, Estimate]:
@@ -148,33 +146,36 @@ def _tested(name: str, examples: Examples, kept: np.ndarray) -> dict[str, Estima
 
 
 def _certified(
-    examples: Examples, outputs: Mapping[str, np.ndarray], places: Sequence[Place], layers: list[int], max_error: float
+    probe: CrossFittedProbe, max_error: float
 ) -> tuple[Detector | None, risk.Certificate | None, dict[str, Estimate]]:
     """A detector that saw only the fitting folds, and its certificate. Token probability gets the same trial."""
+    examples, outputs = probe.examples, probe.outputs
     fitting = ~np.isin(examples.folds.folds, (TEST, *CALIBRATION))
-    own = examples.where(fitting)
-    own = replace(own, folds=Folds(own.labels, assign_folds(own.groups, own.seed)))
-    if skip_reason := own.skip_reason:
+    train = examples.where(fitting)
+    train = replace(train, folds=Folds(train.labels, assign_folds(train.groups, train.seed)))
+    if skip_reason := train.skip_reason:
         least = risk.fewest_kept(max_error) * FOLDS // len(CALIBRATION)
         reason = (
             f"Two fifths of the answers are left to fit on. {skip_reason} It takes {least:,} answers at the very least."
         )
         return None, None, {"certified.coverage": undefined(reason)}
-    (swept,) = sweep_examples(own, places, layers)
-    detector, seen = fit_detector(own, swept, {name: x[fitting] for name, x in outputs.items()}, places, None)
+    (swept,) = sweep_examples(train, probe.swept.places, sorted(probe.swept.layers))
+    detector, seen = fit_detector(train, swept, {name: x[fitting] for name, x in outputs.items()}, None)
     rival = outputs["sequence_probability"]
-    rival = fit_calibrator(rival[fitting], own.labels)(rival)
-    calibration, found, certificates = _one_a_group(examples), dict[str, Estimate](), {}
+    rival = fit_calibrator(rival[fitting], train.labels)(rival)
+    calibration = _one_a_group(examples)
+    findings, certificates = dict[str, Estimate](), {}
     trials = {"certified": (detector.chances(examples, outputs), seen)}
-    for name, (chances, before) in (trials | {"certified.token_probability": (rival, rival[fitting])}).items():
-        curve = risk.RiskCurve.of(before, own.labels)
+    trials["certified.token_probability"] = (rival, rival[fitting])
+    for name, (chances, before) in trials.items():
+        curve = risk.RiskCurve.of(before, train.labels)
         certificates[name] = passed = risk.certify(curve, chances[calibration], examples.labels[calibration], max_error)
         if passed:
-            found |= _tested(name, examples, chances <= passed.threshold)
+            findings |= _tested(name, examples, chances <= passed.threshold)
         else:
             reason = _shortfall(curve, max_error, len(calibration), len(examples.items))
-            found[f"{name}.coverage"] = undefined(reason, len(calibration))
-    return detector, certificates["certified"], found
+            findings[f"{name}.coverage"] = undefined(reason, len(calibration))
+    return detector, certificates["certified"], findings
 
 
 def _one_a_group(examples: Examples) -> np.ndarray:

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from metaprobe.monitor.monitor import Monitor
-from metaprobe.probes.views import place_name
 from metaprobe.report import Chart, Section, Series, Table
 from metaprobe.report.build import level_line
+from metaprobe.report.text import place_name
 from metaprobe.stats.calibration import risk_coverage
 from metaprobe.stats.estimate import Estimate
 
@@ -24,8 +24,8 @@ def status(monitor: Monitor) -> str:
     )
 
 
-def sentences(monitor: Monitor, found: Mapping[str, Estimate], max_error: float | None) -> dict[str, str]:
-    coverage, error = found["monitor.coverage"].value or 0, found["monitor.error_kept"].value
+def sentences(monitor: Monitor, findings: Mapping[str, Estimate], max_error: float | None) -> dict[str, str]:
+    coverage, error = findings["monitor.coverage"].value or 0, findings["monitor.error_kept"].value
     kept = f"passes {coverage:.0%} of held-out answers" + ("" if error is None else f", of which {error:.0%} are wrong")
     return {"monitor.coverage" if max_error is None else "certified.coverage": f"The monitor {kept}. {status(monitor)}"}
 
@@ -34,8 +34,8 @@ def risk_curves(wrong: np.ndarray, scores: Mapping[str, np.ndarray], title: str)
     """The first score is in colour, and the others in grey."""
     x = np.linspace(0.05, 1, 39).tolist()
     series = [
-        Series(name, x, risk_coverage(wrong, own, x).tolist(), role="control" if i else "main")
-        for i, (name, own) in enumerate(scores.items())
+        Series(name, x, risk_coverage(wrong, values, x).tolist(), role="control" if i else "main")
+        for i, (name, values) in enumerate(scores.items())
     ]
     series.append(level_line("random trigger", x, float(wrong.mean())))
     caption = f"Of {len(wrong):,} answers, those with the highest held-out error score are dropped first."
@@ -43,26 +43,28 @@ def risk_curves(wrong: np.ndarray, scores: Mapping[str, np.ndarray], title: str)
 
 
 def section(
-    monitor: Monitor, found: Mapping[str, Estimate], wrong: np.ndarray, curves: Mapping[str, np.ndarray]
+    monitor: Monitor, findings: Mapping[str, Estimate], wrong: np.ndarray, curves: Mapping[str, np.ndarray]
 ) -> Section:
     detector = monitor.detector
     text = (
         f"It stacks a probe at {place_name(detector.at)}, layer {detector.layer}, with the reply's token scores, and "
         f"fires above a chance of error of {monitor.policy.threshold:.3f}. It needs no marked subject and no "
         "classifier of the text, so that it can run on any question while the model writes. Cross-fitted on four "
-        f"fifths of the answers, its AUROC is {found['monitor.auroc']}. {status(monitor)}\n\nTo use it: metaprobe "
-        "score --monitor THIS_FOLDER --data FILE"
+        f"fifths of the answers, its AUROC is {findings['monitor.auroc']}. {status(monitor)}"
     )
+    if not detector.non_linear_reason:
+        text += "\n\nTo use it: metaprobe score --monitor THIS_FOLDER --data FILE"
     rows = [
         [
             f"{error:.0%}, in hindsight",
-            *(str(found[f"coverage.{n}@{error:g}"]) for n in ("monitor", "token_probability")),
+            *(str(findings[f"coverage.{n}@{error:g}"]) for n in ("monitor", "token_probability")),
         ]
         for error in ERRORS
     ]
-    if "certified.token_probability.coverage" in found:
-        pair = (found[f"{name}.coverage"] for name in ("certified", "certified.token_probability"))
+    if "certified.token_probability.coverage" in findings:
+        pair = (findings[f"{name}.coverage"] for name in ("certified", "certified.token_probability"))
         rows.append(["as asked, certified", *("cannot be certified" if e.value is None else str(e) for e in pair)])
     caption = "In hindsight is the best cut of the cross-fitted curve. A threshold set beforehand keeps fewer."
     table = Table("Share of answers kept", caption, ["Error among kept", "Monitor", "Token probability"], rows)
-    return Section("The saved monitor", text, [risk_curves(wrong, curves, "Risk and coverage of the monitor")], [table])
+    title = "The monitor" if detector.non_linear_reason else "The saved monitor"
+    return Section(title, text, [risk_curves(wrong, curves, "Risk and coverage of the monitor")], [table])

@@ -4,10 +4,11 @@ For each outer fold, every item gets a score from a fit that saw neither that fo
 calibration and combiners for the fold use those inner scores, so no label reaches anything that scores its item.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import combinations_with_replacement
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from metaprobe.stats.ranks import auroc, auroc_influence, compare_auroc, point_a
 from metaprobe.stats.splits import FOLDS
 
 Nested = Float[np.ndarray, "outer item"]
+Key = TypeVar("Key", bound=Hashable)
 PENALTIES = (0.001, 0.01, 0.1)  # scikit-learn's C, on standardised activations
 FEWEST_PER_CLASS = 10
 # Leaving out outer fold i and inner fold j is the same fit as the reverse: 15 fits serve for 25.
@@ -32,7 +34,7 @@ _FIT = np.array([[_LEFT_OUT.index((min(i, j), max(i, j))) for j in range(FOLDS)]
 class Candidate:
     at: str | int
     layer: int
-    method: str  # "logistic", "mass_mean", or "direction" for one fitted elsewhere
+    method: str  # "logistic", "mass_mean", or "direction" for one fitted elsewhere, or an estimator's class
     c: float | None = None
 
 
@@ -81,12 +83,12 @@ class Folds:
     def auroc(self, groups: np.ndarray, nested: Nested, less: Nested | None = None) -> Estimate:
         """Of the held-out scores, or with `less` the paired difference. The interval allows for the fitting."""
         if less is None:
-            found = auroc(self.labels, self.held_out(nested), groups)
+            estimate = auroc(self.labels, self.held_out(nested), groups)
         else:
-            found = compare_auroc(self.labels, self.held_out(nested), self.held_out(less), groups)
-        if found.low is None:
-            return found
-        return widen(found, self.inflation(groups, nested, less), least=0.0 if less is None else -1.0)
+            estimate = compare_auroc(self.labels, self.held_out(nested), self.held_out(less), groups)
+        if estimate.low is None:
+            return estimate
+        return widen(estimate, self.inflation(groups, nested, less), least=0.0 if less is None else -1.0)
 
     def inflation(self, groups: np.ndarray, nested: Nested, less: Nested | None = None) -> float:
         """How much wider than DeLong's the interval of a cross-fitted AUROC, or of a difference, must be: 1 to √2.
@@ -97,8 +99,8 @@ class Folds:
         codes, items = np.unique(groups, return_inverse=True)[1], np.arange(len(self.folds))
 
         def influence(shift: int) -> np.ndarray:
-            own = [auroc_influence(self.labels, s[(self.folds + shift) % FOLDS, items]) for s in scores]
-            return np.bincount(codes, own[0] - sum(own[1:]))
+            each = [auroc_influence(self.labels, s[(self.folds + shift) % FOLDS, items]) for s in scores]
+            return np.bincount(codes, each[0] - sum(each[1:]))
 
         scores = [nested] if less is None else [nested, less]
         whole, *refits = map(influence, range(FOLDS))
@@ -113,7 +115,7 @@ class Folds:
         return float(np.sqrt(1 + min(share, 1)))
 
     def combine(self, features: Sequence[Nested]) -> Nested:
-        """A logistic combiner for each outer fold, fitted on the inner scores. Its logit, less the intercept."""
+        """A logistic combiner for each outer fold, fitted on the inner scores. Its logit, without the intercept."""
         y, stacked = torch.from_numpy(self.labels).double(), torch.from_numpy(np.stack(features, axis=2)).double()
         rests = torch.from_numpy(self.folds != np.arange(FOLDS)[:, None]).double()
         fits = (
@@ -132,17 +134,38 @@ class Sweep:
     scores: Float[np.ndarray, "candidate outer item"]
     validation: Float[np.ndarray, "candidate outer"]  # AUROC on each outer fold's inner scores
 
-    def best(self, allowed: Callable[[Candidate], bool] = lambda _: True) -> Int[np.ndarray, " outer"]:
-        """Each outer fold's choice, made without its labels."""
-        mask = np.array([allowed(candidate) for candidate in self.candidates])
-        return np.asarray(np.where(mask[:, None], self.validation, -1).argmax(0))
+    @classmethod
+    def of(cls, folds: Folds, candidates: list[Candidate], scores: np.ndarray) -> "Sweep":
+        return cls(folds, candidates, scores, folds.inner_auroc(scores))
 
-    def nested(self, allowed: Callable[[Candidate], bool] = lambda _: True) -> Nested:
-        chosen = self.scores[self.best(allowed), np.arange(FOLDS)]
-        return chosen if len(self.candidates) == 1 else self.folds.standardised(chosen)
+    @property
+    def places(self) -> list[str | int]:
+        return list(dict.fromkeys(c.at for c in self.candidates))
 
-    def held_out(self, allowed: Callable[[Candidate], bool] = lambda _: True) -> Float[np.ndarray, " item"]:
-        return self.folds.held_out(self.nested(allowed))
+    @property
+    def layers(self) -> list[int]:
+        return list(dict.fromkeys(c.layer for c in self.candidates))
+
+    def among(self, allowed: Callable[[Candidate], bool]) -> "Sweep":
+        kept = [i for i, candidate in enumerate(self.candidates) if allowed(candidate)]
+        return Sweep(self.folds, [self.candidates[i] for i in kept], self.scores[kept], self.validation[kept])
+
+    def by(self, key: Callable[[Candidate], Key]) -> dict[Key, "Sweep"]:
+        """A sweep for each value of `key`."""
+        values = dict.fromkeys(map(key, self.candidates))
+        return {value: self.among(lambda c: key(c) == value) for value in values}  # noqa: B023
+
+    def best(self) -> Int[np.ndarray, " outer"]:
+        """The index of each outer fold's choice, made without its labels."""
+        return np.asarray(self.validation.argmax(0))
+
+    @property
+    def chosen(self) -> list[Candidate]:
+        return [self.candidates[i] for i in self.best()]
+
+    def nested(self) -> Nested:
+        scores = self.scores[self.best(), np.arange(FOLDS)]
+        return scores if self.candidates[0].method == "direction" else self.folds.standardised(scores)
 
 
 def sweep(
@@ -152,9 +175,9 @@ def sweep(
     splits: Sequence[Folds],
     advance: Callable[[float], None] = lambda _: None,
 ) -> list[Sweep]:
-    """Logistic and mass-mean probes at every place and layer, under each labelling or split.
+    """Logistic and mass-mean probes at every position and layer, under each labelling or split.
 
-    Each place and split is a chain of fits with one layer in memory. The chains run side by side, since their
+    Each position and split is a chain of fits with one layer in memory. The chains run side by side, since their
     products are too small to share among threads.
     """
     c = torch.tensor(PENALTIES).repeat_interleave(len(_LEFT_OUT))
@@ -183,7 +206,7 @@ def sweep(
         for candidate in (*(Candidate(at, layer, "logistic", p) for p in PENALTIES), Candidate(at, layer, "mass_mean"))
     ]
     by_split = scores.reshape(len(splits), len(candidates), FOLDS, -1)
-    return [Sweep(split, candidates, own, split.inner_auroc(own)) for split, own in zip(splits, by_split, strict=True)]
+    return [Sweep.of(split, candidates, nested) for split, nested in zip(splits, by_split, strict=True)]
 
 
 def _mass_mean(x: Tensor, y: Tensor, masks: Tensor) -> Float[Tensor, "item fit"]:

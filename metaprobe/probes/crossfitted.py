@@ -1,81 +1,162 @@
-"""The probe that a study reads beside the model's behaviour."""
+"""The one cross-fitted probe, over any estimator: its held-out scores beside baselines, and each fold's fit."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 import torch
+from jaxtyping import Float
 
 from metaprobe import stats
-from metaprobe.answers import Answers, Place
-from metaprobe.data.items import Item
+from metaprobe.answers import Place
 from metaprobe.direction import Direction
-from metaprobe.engine.model import Model
-from metaprobe.engine.outputs import Activations
-from metaprobe.probes.crossfit import Folds, Sweep
-from metaprobe.probes.detector import CrossFit
-from metaprobe.probes.examples import Examples
-from metaprobe.probes.select import choose_direction, sweep_examples
+from metaprobe.probes.calibrate import platt
+from metaprobe.probes.contract import Classifier, estimator_scores
+from metaprobe.probes.crossfit import Candidate, Folds, Nested, Sweep
+from metaprobe.probes.detector import Detector, Outputs, fit_detector
+from metaprobe.probes.examples import Examples, answers_right, failures, inside
+from metaprobe.probes.probe import Probe, Scorer
+from metaprobe.probes.select import REPLY_PLACES, choose_direction, fit_at, fit_scorer, some_layers, sweep_examples
 from metaprobe.stats.estimate import Estimate, decide, inconclusive
+from metaprobe.stats.splits import FOLDS, TEST
 
-_DEPTHS = (0.25, 0.375, 0.5, 0.625, 0.75, 0.875)
-
-
-def some_layers(model: Model) -> list[int]:
-    """Studies probe six layers. Neighbours read much alike, and all of them would take longer than the model does."""
-    return sorted({int(depth * model.n_layers) for depth in _DEPTHS})
-
-
-def failures(answers: Answers, failed: np.ndarray | None = None) -> Examples:
-    """By default every reply that is not right counts, since a refusal or an unfinished reply fails the task too."""
-    setting, folds = answers.setting, Folds(~answers_right(answers) if failed is None else failed, answers.folds)
-    items = [reply.item for reply in answers]
-    return Examples(
-        setting.model, items, folds, answers.groups, answers.activations, "error", "resid_post", setting.seed
-    )
-
-
-def answers_right(answers: Answers) -> np.ndarray:
-    return np.array([reply.reading.status == "right" for reply in answers], dtype=bool)
-
-
-def inside(
-    model: Model,
-    states: Activations,
-    rows: Mapping[Place, Sequence[int]],
-    items: Sequence[Item],
-    folds: Folds,
-    groups: np.ndarray,
-    seed: int,
-) -> Examples:
-    """Examples from within replies. `rows` gives, for each named place, each example's row in `states`."""
-    return Examples(
-        model, items, folds, groups, lambda at, n: states.layer(n)[list(rows[at])], "error", states.site, seed
-    )
+__all__ = ["CrossFittedProbe", "answers_right", "failures", "inside", "some_layers"]
 
 
 @dataclass(frozen=True, eq=False)
 class CrossFittedProbe:
-    """A cross-fitted probe at one place. No item's score depends on a label from its own fold."""
+    """A probe for each of five folds. No item's score depends on a label from its own fold.
+
+    Attributes:
+        examples: The items, their labels and folds, and the estimator.
+        swept: The scores of every candidate position, layer and method, among which each fold chooses.
+        baselines: Rival scores of the same items, by name.
+        outputs: Token-probability scores that `chances` stacks the probe with, as a monitor does.
+    """
 
     examples: Examples
-    at: Place
     swept: Sweep
-    cross: CrossFit
+    baselines: Mapping[str, Nested] = field(default_factory=dict)
+    outputs: Outputs = field(default_factory=dict)
 
     @classmethod
-    def of(cls, examples: Examples, at: Place, outputs: Mapping[str, np.ndarray] | None = None) -> "CrossFittedProbe":
-        """With `outputs`, the probe is stacked with those token scores, as in a monitor."""
-        (swept,) = sweep_examples(examples, [at], some_layers(examples.model))
-        return cls(examples, at, swept, CrossFit.of(examples, swept, outputs or {}, [at]))
+    def of(
+        cls,
+        examples: Examples,
+        at: Place | Sequence[Place],
+        outputs: Outputs | None = None,
+        layers: Sequence[int] | None = None,
+    ) -> "CrossFittedProbe":
+        """Fit at one position or several, and at `layers`: by default, six that are spread over the model."""
+        places = [at] if isinstance(at, str | int) else at
+        (swept,) = sweep_examples(examples, places, layers or some_layers(examples.model))
+        return cls(examples, swept, outputs=outputs or {})
 
-    def chances(self, others: Examples | None = None, outputs: Mapping[str, np.ndarray] | None = None) -> np.ndarray:
-        """Of error: for the items that it was fitted across, or for others in the same folds."""
-        return self.cross.chances(others or self.examples, outputs or {})
+    def beside(self, baselines: Mapping[str, Nested]) -> "CrossFittedProbe":
+        """The same probe, with these baselines."""
+        return replace(self, baselines=baselines)
 
-    def fires(self, share: float, outputs: Mapping[str, np.ndarray] | None = None) -> np.ndarray:
-        return np.asarray(self.chances(None, outputs) > self.cross.thresholds(share)[self.examples.folds.folds])
+    def among(self, allowed: Callable[[Candidate], bool]) -> "CrossFittedProbe":
+        """The probe that chooses only among these candidates."""
+        return replace(self, swept=self.swept.among(allowed))
+
+    @property
+    def at(self) -> Place:
+        return self.swept.places[0]
+
+    @property
+    def folds(self) -> Folds:
+        return self.examples.folds
+
+    @property
+    def groups(self) -> np.ndarray:
+        return self.examples.groups
+
+    @cached_property
+    def built_in(self) -> "CrossFittedProbe":
+        """The built-in linear probe on the same items, positions and layers."""
+        if self.examples.estimator is None:
+            return replace(self)  # caching `self` would keep its activations alive until the next collection
+        return self.of(replace(self.examples, estimator=None), self.swept.places, layers=self.swept.layers)
+
+    @cached_property
+    def nested(self) -> dict[str, Nested]:
+        """The scores of the "probe", of each baseline, of the "baselines" together, and of all "combined"."""
+        probe, baselines = self.swept.nested(), [*self.baselines.values()]
+        if not baselines:
+            return {"probe": probe}
+        together = {"baselines": self.folds.combine(baselines), "combined": self.folds.combine([*baselines, probe])}
+        return {"probe": probe, **self.baselines, **together}
+
+    def scores(self, name: str = "probe") -> Float[np.ndarray, " item"]:
+        """Each item's held-out score, for a name in `nested`."""
+        return self.folds.held_out(self.nested[name])
+
+    @property
+    def auroc(self) -> Estimate:
+        return self.folds.auroc(self.groups, self.swept.nested())
+
+    @property
+    def inflation(self) -> float:
+        """By how much to widen the interval of anything that is computed from its scores."""
+        return self.folds.inflation(self.groups, self.swept.nested())
+
+    def gain(self) -> Estimate:
+        """The AUROC that the probe adds to the baselines together."""
+        return self.folds.auroc(self.groups, self.nested["combined"], self.nested["baselines"])
+
+    def findings(self, check: str = "predicts_errors") -> dict[str, Estimate]:
+        """The gain as `check`, every AUROC, and the probe's paired difference from each rival."""
+        nested, auroc = dict(self.nested), self.folds.auroc
+        if self.examples.estimator is not None:
+            nested["linear_probe"] = self.built_in.swept.nested()
+        findings = {check: decide(self.gain(), "auroc")}
+        findings |= {f"auroc.{name}": auroc(self.groups, scores) for name, scores in nested.items()}
+        rivals = [name for name in nested if name not in ("probe", "combined")]
+        findings |= stats.holm({f"probe_minus.{n}": auroc(self.groups, nested["probe"], nested[n]) for n in rivals})
+        parts = self.swept.by(lambda c: c.at) | self.built_in.swept.by(lambda c: c.method)
+        return findings | {f"auroc.probe.{name}": auroc(self.groups, part.nested()) for name, part in parts.items()}
+
+    @cached_property
+    def _estimators(self) -> list[Classifier]:
+        return [fit_at(self.examples, c, self.folds.folds != k) for k, c in enumerate(self.swept.chosen)]
+
+    def assess(self, others: Examples, folds: np.ndarray) -> tuple[np.ndarray, Estimate, Estimate]:
+        """Score other items, each by the estimator of its entry in `folds`: the scores, AUROC and accuracy."""
+        fits = zip(self._estimators, self.swept.chosen, strict=True)
+        logits = np.stack([estimator_scores(fitted, others.read(c.at, c.layer).numpy()) for fitted, c in fits])
+        # Estimators differ in scale, and on other data in offset. No label enters this standardisation.
+        standardised = (logits - logits.mean(1, keepdims=True)) / np.maximum(logits.std(1, keepdims=True), 1e-12)
+        rows = np.arange(len(folds))
+        scores = standardised[folds, rows]
+        accuracy = stats.rate((logits[folds, rows] > 0) == others.labels, others.groups)
+        return scores, stats.auroc(others.labels, scores, others.groups), accuracy
+
+    @cached_property
+    def _detector_fits(self) -> list[tuple[Detector, np.ndarray]]:
+        return [fit_detector(self.examples, self.swept, self.outputs, k) for k in range(FOLDS)]
+
+    cross = property(lambda self: self)  # the former home of `detectors` and `thresholds`
+
+    @property
+    def detectors(self) -> list[Detector]:
+        """For each fold, the calibrated probe that saw none of it, stacked with `outputs`."""
+        return [detector for detector, _ in self._detector_fits]
+
+    def chances(self, others: Examples | None = None, outputs: Outputs | None = None) -> Float[np.ndarray, " item"]:
+        """The chance of error: of the items that it was fitted across, or of others that have the same folds."""
+        examples = others or self.examples
+        outputs = outputs or (self.outputs if others is None else {})
+        return examples.folds.held_out(np.stack([detector.chances(examples, outputs) for detector in self.detectors]))
+
+    def thresholds(self, share: float) -> Float[np.ndarray, " fold"]:
+        """For each fold, the chance above which `share` of the other folds' items lie."""
+        return np.array([np.quantile(seen, 1 - share) for _, seen in self._detector_fits])
+
+    def fires(self, share: float, outputs: Outputs | None = None) -> np.ndarray:
+        """Whether each item's chance is above its fold's threshold."""
+        return np.asarray(self.chances(None, outputs) > self.thresholds(share)[self.folds.folds])
 
     def moved(self, before: Examples, after: Examples, groups: np.ndarray) -> Estimate:
         """How far the chance of error rises from one context to another, on the same items.
@@ -83,25 +164,40 @@ class CrossFittedProbe:
         Any new context shifts activations, and every linear reading with them. So a clear change gets a verdict only if
         the error direction moves the same way, and further than shuffled-label directions do, each in its own spread.
         """
-        found = decide(stats.mean(self.chances(after) - self.chances(before), groups), "rate")
-        if found.value is None or found.low is None or found.high is None or found.low <= 0 <= found.high:
-            return found
+        rise = decide(stats.mean(self.chances(after) - self.chances(before), groups), "rate")
+        if rise.value is None or rise.low is None or rise.high is None or rise.low <= 0 <= rise.high:
+            return rise
         if (d := self.direction) is not None and d.shuffled is not None:
             axes = torch.cat([d.vector[None], d.shuffled]).T
             shift = (after.read(d.at, d.layer) - before.read(d.at, d.layer)).mean(0)
-            own, *others = (shift @ axes / (self.examples.read(d.at, d.layer) @ axes).std(0)).tolist()
-            if (stats.rank_test(np.sign(found.value) * own, np.abs(others), found.n).p or 1) <= 0.05:
-                return found
-        return inconclusive(found, "The new context moves shuffled-label directions as far as the error direction.")
+            along_error, *controls = (shift @ axes / (self.examples.read(d.at, d.layer) @ axes).std(0)).tolist()
+            if (stats.rank_test(np.sign(rise.value) * along_error, np.abs(controls), rise.n).p or 1) <= 0.05:
+                return rise
+        return inconclusive(rise, "The new context moves shuffled-label directions as far as the error direction.")
 
-    @property
-    def auroc(self) -> Estimate:
-        return self.examples.folds.auroc(self.examples.groups, self.swept.nested())
-
-    @property
-    def inflation(self) -> float:
-        return self.examples.folds.inflation(self.examples.groups, self.swept.nested())
+    @cached_property
+    def _scorer(self) -> Scorer:
+        return fit_scorer(self.examples, self.swept.chosen[TEST], self.folds.folds != TEST)
 
     @cached_property
     def direction(self) -> Direction | None:
-        return choose_direction(self.examples, self.swept, [self.at])
+        """The difference of class means, fitted outside the test fold. A non-linear estimator has none."""
+        return self.direction_at(self.swept.places)
+
+    def direction_at(self, places: Sequence[Place]) -> Direction | None:
+        """The same, at the best of these positions."""
+        if self.examples.estimator is not None and self._scorer.non_linear_reason:
+            return None
+        return choose_direction(self.examples, self.swept, places)
+
+    def final(self, edit_places: Sequence[Place]) -> Probe:
+        """The probe to keep: the test fold's, calibrated, with a direction at one of `edit_places` in the prompt."""
+        train = self.folds.folds != TEST
+        slope, intercept = platt(self.swept.scores[self.swept.best()[TEST], TEST, train], self.examples.labels[train])
+        return Probe(
+            **vars(self._scorer.rescaled(slope, intercept)),
+            method=self.swept.chosen[TEST].method,
+            model=self.examples.model.name,
+            target=self.examples.target,
+            direction=self.direction_at([at for at in edit_places if at not in REPLY_PLACES]),
+        )

@@ -1,21 +1,27 @@
 """What a probe is fitted on: a model's answers, labelled by error, or statements, labelled by truth."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from jaxtyping import Float
 from torch import Tensor
 
 from metaprobe.answers import Answers, Place, recorded_at
-from metaprobe.data.grouping import split
+from metaprobe.data.grouping import fingerprints, split
 from metaprobe.data.items import Item, Task
 from metaprobe.engine.model import Model, Scores
+from metaprobe.engine.outputs import Activations
 from metaprobe.engine.prompts import Prompt
+from metaprobe.errors import InputError
+from metaprobe.probes.contract import Classifier
 from metaprobe.probes.crossfit import Folds
 from metaprobe.stats.splits import TEST
 
 _CLASSES = {"error": ("wrong answers", "right ones"), "truth": ("true statements", "false ones")}
+_NEGATION = re.compile(r"\b(?:not|no|never|cannot)\b|n['’]t\b")
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +35,7 @@ class Examples:
     site: str
     seed: int
     set_aside: Sequence[Item] = ()  # refused or ungraded, outside the test fold
+    estimator: Classifier = None  # fitted in place of the built-in probes, by every control too
 
     @property
     def labels(self) -> np.ndarray:
@@ -37,6 +44,17 @@ class Examples:
     @property
     def skip_reason(self) -> str | None:
         return self.folds.skip_reason(*_CLASSES[self.target])
+
+    @property
+    def negated(self) -> np.ndarray:
+        """As the data marks it, else by an English word of negation."""
+        return np.array([_NEGATION.search(i.text) if i.negated is None else i.negated for i in self.items], dtype=bool)
+
+    @property
+    def fitted_on(self) -> list[str]:
+        """Hashes of the items outside the test fold."""
+        # Refused items count as seen too, or a later test on the same data would hold all of them and few answers.
+        return fingerprints([*self.set_aside, *self.where(self.folds.folds != TEST).items])
 
     def where(self, mask: np.ndarray) -> "Examples":
         return replace(
@@ -48,16 +66,46 @@ class Examples:
         )
 
 
-def of_errors(answers: Answers, site: str = "resid_post") -> Examples:
+def check_probe_data(model: Model, data: Answers | Task) -> None:
+    statements = isinstance(data, Task) and data.kind == "statements"
+    if not statements and not (isinstance(data, Answers) and data.setting.model.module is model.module):
+        raise InputError("Give this model's answers, from mp.answer(model, task), or a task of statements.")
+
+
+def failures(answers: Answers, failed: np.ndarray | None = None) -> Examples:
+    """By default every reply that is not right counts, since a refusal or an unfinished reply fails the task too."""
+    folds = Folds(~answers.right if failed is None else failed, answers.folds)
+    items, model = [reply.item for reply in answers], answers.setting.model
+    return Examples(
+        model, items, folds, answers.groups, answers.activations, "error", "resid_post", answers.setting.seed
+    )
+
+
+def answers_right(answers: Answers) -> np.ndarray:
+    return answers.right
+
+
+def of_errors(answers: Answers, site: str = "resid_post", estimator: Classifier = None) -> Examples:
     """Wrong against right answers. Refusals and ungraded replies are set aside."""
     answered = answers.answered
+    read = partial(answered.activations, site=site)
+    aside = [reply.item for reply in answers if not reply.answered and reply.fold != TEST]
+    return replace(failures(answered), read=read, site=site, set_aside=aside, estimator=estimator)
 
-    def read(at: Place, layer: int) -> Tensor:
-        return answered.activations(at, layer, site)
 
-    items, folds, setting = [r.item for r in answered], Folds(answered.wrong, answered.folds), answers.setting
-    aside = [r.item for r in answers if not r.answered and r.fold != TEST]
-    return Examples(setting.model, items, folds, answered.groups, read, "error", site, setting.seed, aside)
+def inside(
+    model: Model,
+    states: Activations,
+    rows: Mapping[Place, Sequence[int]],
+    items: Sequence[Item],
+    folds: Folds,
+    groups: np.ndarray,
+    seed: int,
+) -> Examples:
+    """Examples from within replies. `rows` gives, for each named position, each example's row in `states`."""
+    return Examples(
+        model, items, folds, groups, lambda at, n: states.layer(n)[list(rows[at])], "error", states.site, seed
+    )
 
 
 def of_statements(

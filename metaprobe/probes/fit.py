@@ -1,6 +1,6 @@
 """`mp.fit_probe`: choose, fit and assess a probe, beside its baselines."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
@@ -12,18 +12,20 @@ import xxhash
 from metaprobe import provenance, stats
 from metaprobe.answers import Answers, Place, prompt_places
 from metaprobe.data.items import Task
-from metaprobe.engine.model import Model
+from metaprobe.engine.model import Model, Scores
 from metaprobe.errors import InputError
 from metaprobe.grading.reading import Status
 from metaprobe.guesses import error_direction
 from metaprobe.probes import truth, views
 from metaprobe.probes.calibrate import calibrated
+from metaprobe.probes.contract import Classifier, try_estimator
+from metaprobe.probes.crossfitted import CrossFittedProbe
 from metaprobe.probes.errors import read_errors
-from metaprobe.probes.examples import Examples, of_errors, of_statements, statements_skip_reason
+from metaprobe.probes.examples import Examples, check_probe_data, of_errors, of_statements, statements_skip_reason
 from metaprobe.probes.probe import Probe
-from metaprobe.probes.select import final_probe
-from metaprobe.probes.signal import Signal
+from metaprobe.probes.select import layers_to_probe
 from metaprobe.report import Result
+from metaprobe.report.builder import ResultBuilder
 from metaprobe.report.calls import reproducible
 from metaprobe.stats.estimate import Estimate, inconclusive, undefined
 from metaprobe.stats.splits import stable_seed
@@ -42,52 +44,67 @@ def fit_probe(
     layers: int | Sequence[int] | None = None,
     site: str = "resid_post",
     seed: int = 0,
+    estimator: Classifier = None,
 ) -> Probe:
-    """An error probe from the model's answers, or a truth probe from a task of statements.
+    """Fit an error probe on the model's answers, or a truth probe on statements.
 
     Position, layer, method and penalty are chosen by cross-validation outside the test split, on which the probe is not
-    fitted. `probe.result` holds cross-fitted figures beside the baselines. `seed` splits statements; answers are split
-    already.
+    fitted. `probe.result` holds cross-fitted figures beside the baselines.
+
+    Args:
+        model: From `mp.load`.
+        data: All of its answers to a task, from `mp.answer`, or a task of statements.
+        at: The token positions to choose from. By default a statement's last token, or several in prompt and reply.
+        layers: The layers to choose from. By default all, or with an `estimator` six.
+        site: What to read in each layer, such as "mlp_out".
+        seed: Splits statements, and seeds an estimator for them. Answers bring their own seed.
+        estimator: A scikit-learn classifier or pipeline, to fit in place of the built-in linear probes.
     """
-    layers = model.layers(layers, site)
+    check_probe_data(model, data)
+    try_estimator(estimator, len(data), model.width)
+    layers = layers_to_probe(model, layers, site, estimator)
     places: Any = [at] if isinstance(at, str | int) else at
-    if isinstance(data, Task) and data.kind == "statements":
-        places = places or ["last"]
-        if skip_reason := statements_skip_reason(data, seed):
-            raise InputError(skip_reason)
-        with model.stage("Fitting a probe"):
-            fit = partial(_fit_truth, model, data, places, layers, site, seed)
-            if not model.caches:
-                return fit()
-            examples, scores = of_statements(model, data, places, site, seed)
-            return _once(fit, examples, places, layers, data.notes, scores, provenance.of_task(model, data, seed))
-    if not isinstance(data, Answers) or data.setting.model.module is not model.module:
-        raise InputError("Give this model's answers, from mp.answer(model, task), or a task of statements.")
-    if skip_reason := of_errors(data).skip_reason:
-        raise InputError(f"{skip_reason} Pass all the answers: the test split is held out for you.")
-    edit_places = places or prompt_places(data.setting.task)
-    places = places or [*edit_places, "last", "response"]
+    remembers = model.caches and estimator is None  # nothing tells two estimators apart for certain
     with model.stage("Fitting a probe"):
-        fit = partial(_fit_errors, data, places, edit_places, layers, site)
-        if not model.caches:
-            return fit()
-        said = [(r.generation, r.generation.logprobs, r.reading, r.group, r.fold) for r in data]
-        about = (data.index, said, data.warnings, edit_places, provenance.of_answers(data))
-        return _once(fit, of_errors(data, site), places, layers, *about)
+        if isinstance(data, Task):
+            places = places or ["last"]
+            if skip_reason := statements_skip_reason(data, seed):
+                raise InputError(skip_reason)
+            examples, scores = of_statements(model, data, places, site, seed)
+            fit = partial(_fit_truth, data, replace(examples, estimator=estimator), scores, places, layers)
+            inputs: list[Any] = [data.notes, scores, provenance.of_task(model, data, seed)]
+        else:
+            examples = error_examples(data, site, estimator)
+            edit_places = places or prompt_places(data.setting.task)
+            places = places or [*edit_places, "last", "response"]
+            fit = partial(_fit_errors, data, examples, places, edit_places, layers)
+            replies = [(r.generation, r.generation.logprobs, r.reading, r.group, r.fold) for r in data]
+            inputs = [data.index, replies, data.warnings, edit_places, provenance.of_answers(data)]
+        return _once(fit, examples, places, layers, inputs) if remembers else fit()
 
 
-def _fit_truth(model: Model, task: Task, places: Sequence[Place], layers: Sequence[int], site: str, seed: int) -> Probe:
-    examples, signal, found = truth.read_truth(model, task, places, layers, site, seed)
-    probe = final_probe(examples, signal.sweep, places)
-    return replace(probe, result=truth.result(task, examples, signal, found, probe))
+def error_examples(answers: Answers, site: str, estimator: Classifier) -> Examples:
+    """Wrong against right answers, or an InputError if they are too few."""
+    examples = of_errors(answers, site, estimator)
+    if examples.skip_reason:
+        raise InputError(f"{examples.skip_reason} Pass all the answers: the test split is held out for you.")
+    return examples
+
+
+def _fit_truth(
+    task: Task, examples: Examples, scores: Sequence[Scores], places: Sequence[Place], layers: Sequence[int]
+) -> Probe:
+    signal, findings = truth.read_truth(examples, scores, places, layers)
+    probe = signal.final(places)
+    return replace(probe, result=truth.result(task, signal, findings, probe))
 
 
 def _fit_errors(
-    answers: Answers, places: Sequence[Place], edit_places: Sequence[Place], layers: Sequence[int], site: str
+    answers: Answers, examples: Examples, places: Sequence[Place], edit_places: Sequence[Place], layers: Sequence[int]
 ) -> Probe:
-    examples, errors, found = read_errors(answers, places, layers, site)
-    probe = with_refused_items(final_probe(examples, errors.sweep, edit_places), answers)
-    return replace(probe, result=error_result(answers, errors, found, probe))
+    signal, findings = read_errors(answers, places, layers, examples.site, None, examples.estimator)
+    probe = with_refused_items(signal.final(edit_places), answers)
+    return replace(probe, result=error_result(answers, signal, findings, probe))
 
 
 def with_refused_items(probe: Probe, answers: Answers) -> Probe:
@@ -100,7 +117,7 @@ def with_refused_items(probe: Probe, answers: Answers) -> Probe:
 
 
 def _once(
-    fit: Callable[[], Probe], examples: Examples, places: Sequence[Place], layers: Sequence[int], *inputs: Any
+    fit: Callable[[], Probe], examples: Examples, places: Sequence[Place], layers: Sequence[int], inputs: list[Any]
 ) -> Probe:
     """Keyed by what the fit reads, the activations included, so that changed weights are never answered from memory."""
     states = [xxhash.xxh3_128_hexdigest(examples.read(at, n).numpy().tobytes()) for at in places for n in layers]
@@ -111,38 +128,34 @@ def _once(
     return deepcopy(_FITTED[key])  # its tables and tensors are the caller's to change
 
 
-def error_result(answers: Answers, signal: Signal | None, findings: dict[str, Estimate], probe: Probe | None) -> Result:
-    found, setting, others = findings | reply_findings(answers), answers.setting, other_authors(answers)
-    sentences = {"predicts_errors": views.signal_sentence(found, external=bool(others))}
-    if probe:
-        sentences["auroc.probe"] = views.probe_sentence(found, probe)
-    warnings = answers.warnings
-    about = {"external_detector": bool(others), "given_replies": setting.task[0].response is not None}
+def error_result(
+    answers: Answers, signal: CrossFittedProbe | None, findings: Mapping[str, Estimate], probe: Probe | None
+) -> Result:
+    """The report of an error probe, or of why none could be fitted."""
+    setting, others = answers.setting, other_authors(answers)
+    report = ResultBuilder({**findings, **reply_findings(answers)}, warnings=answers.warnings)
+    report.sentences["predicts_errors"] = views.signal_sentence(findings, external=bool(others))
+    report.provenance = provenance.of_answers(answers)
+    report.provenance |= {"external_detector": bool(others), "given_replies": setting.task[0].response is not None}
+    if signal and probe:
+        views.add_probe(report, signal, probe)
+    report.sections.append(views.replies_section(answers, report.findings))
+    report.rows.append(scored_frame(answers, signal))
     if others:
-        warnings.append(
+        report.warnings.append(
             f"The replies were written by {others}, so this probe is an external detector. It says nothing of what "
             f"their writer knows about itself. If {setting.model.name} wrote them, name it in an 'author' column."
         )
-    return Result(
-        "probe",
-        f"{'External error detector from' if others else 'Error probe of'} {setting.model.name} on {setting.task.name}",
-        provenance.of_answers(answers) | about | (views.describe(probe) if probe else {}),
-        found,
-        list(sentences.values()),
-        [*([views.signal_section(signal, found)] if signal else []), views.replies_section(answers, found)],
-        scored_frame(answers, signal),
-        warnings,
-        list(sentences),
-        {"probe": probe} if probe else {},
-    )
+    kind = "External error detector from" if others else "Error probe of"
+    return report.result("probe", f"{kind} {setting.model.name} on {setting.task.name}")
 
 
 def other_authors(answers: Answers) -> str:
     """Who besides the model wrote the replies, in words; empty if nobody did. An unnamed author may be anyone."""
-    own = answers.setting.model.name.casefold().rstrip("/")
+    model = answers.setting.model.name.casefold().rstrip("/")
     names = {reply.item.author or "an unnamed model" for reply in answers if reply.item.response is not None}
-    others = sorted(name for name in names if name.casefold().rstrip("/") not in (own, own.rpartition("/")[2]))
-    return ", ".join(others[:3]) + " and others" * (len(others) > 3)
+    others = sorted(name for name in names if name.casefold().rstrip("/") not in (model, model.rpartition("/")[2]))
+    return ", ".join(others[:3]) + (" and others" if len(others) > 3 else "")
 
 
 def unfitted(reason: str) -> dict[str, Estimate]:
@@ -152,10 +165,10 @@ def unfitted(reason: str) -> dict[str, Estimate]:
 def reply_findings(answers: Answers) -> dict[str, Estimate]:
     flags = {status: [reply.reading.status == status for reply in answers] for status in get_args(Status)}
     flags["hedged"] = [reply.reading.hedge for reply in answers]
-    return {f"rate.{name}": stats.rate(own, answers.groups) for name, own in flags.items()}
+    return {f"rate.{name}": stats.rate(marked, answers.groups) for name, marked in flags.items()}
 
 
-def scored_frame(answers: Answers, signal: Signal | None) -> pd.DataFrame:
+def scored_frame(answers: Answers, signal: CrossFittedProbe | None) -> pd.DataFrame:
     """Each reply with its held-out error scores, joined by id."""
     if signal is None:
         return answers.to_frame()

@@ -1,63 +1,137 @@
 """A fitted probe: a small frozen value."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+import pandas as pd
+import torch
 from jaxtyping import Float
+from scipy.special import expit
 from torch import Tensor
 
 from metaprobe.direction import Direction, load_direction
 from metaprobe.engine.model import Model
 from metaprobe.engine.prompts import PromptLike
 from metaprobe.errors import InputError
+from metaprobe.probes.contract import Classifier, estimator_name, estimator_scores
 from metaprobe.report import Result, load_result
 from metaprobe.store.artifacts import load_artifact, save_artifact
 from metaprobe.store.runs import RESULTS
 
 
 @dataclass(frozen=True, eq=False)
-class Probe:
-    """`sigmoid(x @ weights + bias)` is the calibrated chance of `target`, for a raw activation `x`.
+class Scorer:
+    """Scores the raw activation `x` at one layer and position as `x @ weights + bias`.
 
-    `direction` is for interventions: the difference of class means, at the best layer that later ones can still read.
-    `result` holds the held-out figures and baselines; a saved probe leaves it to its run.
+    A non-linear estimator has no weights. Its own score, times `slope`, takes the place of the product.
     """
 
-    weights: Float[Tensor, " width"] = field(repr=False)
+    weights: Float[Tensor, " width"] | None = field(repr=False)
     bias: float = field(repr=False)
     layer: int
     at: str | int
     site: str
+    _: KW_ONLY
+    width: int = field(repr=False)
+    estimator: Classifier = field(default=None, repr=False)
+    slope: float = field(default=1.0, repr=False)
+
+    def read(self, activations: Float[Tensor, "item width"] | np.ndarray) -> Float[np.ndarray, " item"]:
+        """The score of each row of `activations`. Once calibrated, it is a log-odds."""
+        x = torch.as_tensor(activations).double()
+        if self.weights is not None:
+            return (x @ self.weights.double() + self.bias).numpy()
+        return self.slope * estimator_scores(self.estimator, x.numpy()) + self.bias if len(x) else np.empty(0)
+
+    @property
+    def non_linear_reason(self) -> str | None:
+        """Why it can be neither saved nor steered along, or None if it is linear."""
+        if self.weights is not None:
+            return None
+        return (
+            f"{estimator_name(self.estimator)} is not linear in the activations. It has no direction to steer along, "
+            "and cannot be saved without a pickle, which metaprobe never writes."
+        )
+
+    def rescaled(self, slope: float, intercept: float) -> Self:
+        weights = None if self.weights is None else slope * self.weights
+        return replace(self, weights=weights, slope=slope * self.slope, bias=slope * self.bias + intercept)
+
+    def stored_fields(self, *more: str) -> dict[str, Any]:
+        if self.non_linear_reason:
+            raise InputError(f"{self.non_linear_reason} Its report can be: call .result.save(folder).")
+        return {name: getattr(self, name) for name in ("weights", "bias", "layer", "at", "site", *more)}
+
+
+@dataclass(frozen=True, eq=False)
+class Probe(Scorer):
+    """A calibrated probe, from `mp.fit_probe` or `mp.load_probe`.
+
+    Attributes:
+        weights: With `bias`, they give the chance of `target` as `sigmoid(x @ weights + bias)`. None if non-linear.
+        layer: With `at` and `site`, where it reads.
+        method: "logistic", "mass_mean", or the class of your estimator.
+        estimator: The fitted copy of your estimator, if you gave one. It is not saved.
+        model: The name of the model that it was fitted on.
+        target: "error" or "truth".
+        direction: For interventions: the difference of class means, at the best layer that later ones can still
+            read. None if the estimator is non-linear, or only the reply was probed.
+        result: The held-out figures and baselines. A saved probe leaves them to its run.
+    """
+
     method: str
     model: str
     target: str
     direction: Direction | None = field(default=None, repr=False)
     result: Result | None = field(default=None, repr=False)
 
-    def predict(self, activations: Float[Tensor, "item width"]) -> Float[np.ndarray, " item"]:
-        return (activations.double() @ self.weights.double() + self.bias).sigmoid().numpy()
+    def predict(self, activations: Float[Tensor, "item width"] | np.ndarray) -> Float[np.ndarray, " item"]:
+        """The chance of `target` for each item.
+
+        Args:
+            activations: `[item, width]`, from the probe's layer, position and site.
+        """
+        return np.asarray(expit(self.read(activations)))
 
     def score(self, model: Model, prompts: Sequence[PromptLike]) -> Float[np.ndarray, " item"]:
-        """The chance of `target` for each prompt, which should be worded like those the probe was fitted on."""
-        if model.name != self.model or model.width != len(self.weights):
+        """Run the model, and give the chance of `target` for each prompt.
+
+        Args:
+            model: The model that the probe was fitted on.
+            prompts: Worded like those that it was fitted on.
+        """
+        if model.name != self.model or model.width != self.width:
             raise InputError(f"This probe was fitted on {self.model}, not on {model.name}.")
-        found = model.record(prompts, [self.at], layers=self.layer, site=self.site, scores=False)[1]
-        return self.predict(found.layer(self.layer))
+        recorded = model.record(prompts, [self.at], layers=self.layer, site=self.site, scores=False)[1]
+        return self.predict(recorded.layer(self.layer))
 
     def save(self, folder: str | Path) -> Path:
-        own = {name: value for name, value in vars(self).items() if name not in ("direction", "result")}
-        folder = save_artifact(folder, "probe", own)
+        """Write the probe and its direction, and return the folder. A non-linear probe raises InputError.
+
+        Args:
+            folder: One that holds no probe yet.
+        """
+        folder = save_artifact(folder, "probe", self.stored_fields("method", "model", "target"))
         return folder if self.direction is None else self.direction.save(folder)
 
     def plot(self, which: int | str = 0, ax: Any = None) -> Any:
-        """A figure of its `result`."""
+        """Draw a figure of its `result`.
+
+        Args:
+            which: The figure's index or title.
+            ax: Matplotlib axes. By default, those of a new figure.
+        """
         return self._assessed().plot(which, ax)
 
-    def to_frame(self, figure: int | str | None = None) -> Any:
-        """The findings of its `result`, or one figure's numbers."""
+    def to_frame(self, figure: int | str | None = None) -> pd.DataFrame:
+        """The findings of its `result`, one a row.
+
+        Args:
+            figure: A figure's index or title, to get the numbers that it draws instead.
+        """
         return self._assessed().to_frame(figure)
 
     def _assessed(self) -> Result:
@@ -70,12 +144,17 @@ class Probe:
 
 
 def load_probe(source: str | Path) -> Probe:
-    """Open a saved probe, given its folder or its run's. From a run's, it brings that run as its `result`."""
+    """Open a saved probe.
+
+    Args:
+        source: Its folder, or its run's. From a run's, it brings that run as its `result`.
+    """
 
     def make(**fields: Any) -> Probe:
         folder = Path(source).expanduser()
         beside = [p for p in (folder, folder / "probe") if (p / "direction.json").is_file()]
+        direction = load_direction(beside[0]) if beside else None
         result = load_result(folder) if (folder / RESULTS).is_file() else None
-        return Probe(**fields, direction=load_direction(beside[0]) if beside else None, result=result)
+        return Probe(**fields, width=len(fields["weights"]), direction=direction, result=result)
 
     return load_artifact(source, "probe", make)

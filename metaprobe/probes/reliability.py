@@ -8,9 +8,8 @@ from scipy.special import expit
 
 from metaprobe import stats
 from metaprobe.probes.calibrate import METHODS, fit_calibrator
-from metaprobe.probes.crossfit import Sweep
-from metaprobe.probes.examples import Examples
-from metaprobe.probes.select import fit_at
+from metaprobe.probes.crossfitted import CrossFittedProbe
+from metaprobe.probes.select import scores_at
 from metaprobe.probes.views import NAMES, reliability_chart
 from metaprobe.report import Section, Table
 from metaprobe.stats.estimate import Estimate, undefined
@@ -19,45 +18,38 @@ from metaprobe.stats.splits import FOLDS
 _METHODS = {"none": "none", "temperature": "temperature", "platt": "Platt", "isotonic": "isotonic"}
 
 
-def calibrations(
-    examples: Examples, swept: Sweep, logits: Mapping[str, np.ndarray]
-) -> dict[tuple[str, str], np.ndarray]:
+def calibrations(probe: CrossFittedProbe, logits: Mapping[str, np.ndarray]) -> dict[tuple[str, str], np.ndarray]:
     """Each item's probability, by score and method. `logits` are baselines that claim to be probabilities.
 
     For each fold, the next is its validation split: the probe is fitted on the other three, the calibrator on that.
     """
-    folds, labels = examples.folds.folds, examples.labels
-    found = {(name, method): np.empty(len(labels)) for name in ("probe", *logits) for method in _METHODS}
+    folds, labels = probe.folds.folds, probe.folds.labels
+    chances = {(name, method): np.empty(len(labels)) for name in ("probe", *logits) for method in _METHODS}
     constant = np.empty(len(labels))
-    for k, best in enumerate(swept.best()):
-        c, test, validation = swept.candidates[best], folds == k, folds == (k + 1) % FOLDS
-        probe = fit_at(examples, c, ~test & ~validation).decision_function(examples.read(c.at, c.layer).numpy())
-        for name, own in {"probe": probe, **logits}.items():
-            found[name, "none"][test] = expit(own[test])
+    for k, candidate in enumerate(probe.swept.chosen):
+        test, validation = folds == k, folds == (k + 1) % FOLDS
+        for name, z in {"probe": scores_at(probe.examples, candidate, ~test & ~validation), **logits}.items():
+            chances[name, "none"][test] = expit(z[test])
             for method in METHODS:
-                found[name, method][test] = fit_calibrator(own[validation], labels[validation], method)(own[test])
+                chances[name, method][test] = fit_calibrator(z[validation], labels[validation], method)(z[test])
         constant[test] = labels[~test].mean()
-    return found | {("base_rate", "none"): constant}
+    return chances | {("base_rate", "none"): constant}
 
 
-def compare(
-    examples: Examples, swept: Sweep, logits: Mapping[str, np.ndarray]
-) -> tuple[dict[str, Estimate], list[Section]]:
-    labels, groups = examples.labels, examples.groups
-    if any(len(set(labels[examples.folds.folds == k])) < 2 for k in range(FOLDS)):
+def compare(probe: CrossFittedProbe, logits: Mapping[str, np.ndarray]) -> tuple[dict[str, Estimate], list[Section]]:
+    """The ECE and Brier score of each of `calibrations`."""
+    labels, groups = probe.folds.labels, probe.groups
+    if any(len(set(labels[probe.folds.folds == k])) < 2 for k in range(FOLDS)):
         return {"ece.probe.platt": undefined("A validation split holds only one class.")}, []
-    chances = calibrations(examples, swept, logits)
-    found, rows = {}, []
+    chances = calibrations(probe, logits)
+    findings, rows = {}, []
     for (name, method), p in chances.items():
-        ece = found[f"ece.{name}.{method}"] = stats.expected_calibration_error(labels, p, groups)
-        brier = found[f"brier.{name}.{method}"] = stats.brier(labels, p, groups)
+        ece = findings[f"ece.{name}.{method}"] = stats.expected_calibration_error(labels, p, groups)
+        brier = findings[f"brier.{name}.{method}"] = stats.brier(labels, p, groups)
         rows.append([NAMES.get(name, name), _METHODS[method], str(ece), str(brier)])
-    chart = reliability_chart(
-        labels, {_METHODS[m]: p for (n, m), p in chances.items() if n == "probe"}, examples.target
-    )
+    curves = {_METHODS[method]: p for (name, method), p in chances.items() if name == "probe"}
+    chart = replace(reliability_chart(labels, curves, probe.examples.target), title="Reliability by method")
     caption = "Lower is better. A constant has a low ECE and says nothing, so read the Brier score beside it."
     table = Table("Calibration", caption, ["Score", "Calibration", "ECE", "Brier"], rows)
     text = "Each fold's probe is fitted on three folds, calibrated on a fourth, and tested on the fifth."
-    return found, [
-        Section("Are its probabilities right?", text, [replace(chart, title="Reliability by method")], [table])
-    ]
+    return findings, [Section("Are its probabilities right?", text, [chart], [table])]

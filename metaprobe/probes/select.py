@@ -1,24 +1,40 @@
-"""The probe and direction that are kept. They are fitted and chosen without the test fold."""
+"""Fitting: the sweep over positions and layers, the candidate that it chose, and the direction to keep."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 
 from metaprobe.answers import Place
-from metaprobe.data.grouping import fingerprints
 from metaprobe.direction import Direction, mean_difference
-from metaprobe.probes.calibrate import platt
+from metaprobe.engine.model import Model
+from metaprobe.probes.contract import Classifier, estimator_name, estimator_scores, fit_copy, linear_form
 from metaprobe.probes.crossfit import Candidate, Folds, Sweep, sweep
-from metaprobe.probes.estimators import LogisticProbe, MassMeanProbe
+from metaprobe.probes.estimators import LogisticProbe, MassMeanProbe, TTPDProbe
 from metaprobe.probes.examples import Examples
-from metaprobe.probes.probe import Probe
+from metaprobe.probes.probe import Scorer
 from metaprobe.stats.estimate import SMALLEST_EFFECT, widen
 from metaprobe.stats.ranks import auroc
 from metaprobe.stats.splits import TEST
 
 REPLY_PLACES = ("answer", "response")
 _PLATEAU = (0.01, SMALLEST_EFFECT["auroc"])
+_DEPTHS = (0.25, 0.375, 0.5, 0.625, 0.75, 0.875)
+
+
+def some_layers(model: Model) -> list[int]:
+    """Six layers, spread over the model. Neighbours read much alike, and all would take longer than the model does."""
+    return sorted({int(depth * model.n_layers) for depth in _DEPTHS})
+
+
+def layers_to_probe(
+    model: Model, layers: int | Sequence[int] | None, site: str, estimator: Classifier
+) -> Sequence[int]:
+    """By default all, or six for a user's estimator, which is fitted 15 times at each layer and position."""
+    thinned = layers is None and estimator is not None and model.n_layers > len(_DEPTHS)
+    return model.layers(some_layers(model) if thinned else layers, site)
 
 
 def sweep_examples(
@@ -30,35 +46,56 @@ def sweep_examples(
         examples.read(at, layers[0])  # any capture comes first, with a progress bar of its own
     steps = len(places) * len(layers)
     size = len(examples.items) * examples.model.width * len(splits)
-    with examples.model.bar("Fitting probes", steps, seconds=steps * size / 5e6) as advance:
-        return sweep(examples.read, places, layers, splits, advance)
+    if examples.estimator is None:
+        with examples.model.bar("Fitting probes", steps, seconds=steps * size / 5e6) as advance:
+            return sweep(examples.read, places, layers, splits, advance)
+    candidates = [Candidate(at, layer, estimator_name(examples.estimator)) for at in places for layer in layers]
+    with examples.model.bar("Fitting probes", steps * len(splits), seconds=steps * size / 1e5) as advance:
+        return [_sweep_estimator(replace(examples, folds=split), candidates, advance) for split in splits]
 
 
-def fit_at(examples: Examples, candidate: Candidate, train: np.ndarray) -> LogisticProbe | MassMeanProbe:
-    estimator = MassMeanProbe() if candidate.c is None else LogisticProbe(candidate.c)
-    return estimator.fit(examples.read(candidate.at, candidate.layer).numpy()[train], examples.labels[train])
+def _sweep_estimator(examples: Examples, candidates: list[Candidate], advance: Callable[[float], None]) -> Sweep:
+    # One fit at a time: liblinear and libsvm share one random generator among threads.
+    scores = []
+    for candidate in candidates:
+        scores.append(examples.folds.fit(partial(scores_at, examples, candidate)))
+        advance(1)
+    return Sweep.of(examples.folds, candidates, np.stack(scores))
 
 
-def centred_fit(examples: Examples, chosen: Candidate, train: np.ndarray) -> tuple[np.ndarray, float]:
-    """Weights and an offset that score on the sweep's scale, so that whatever is fitted to its scores carries over."""
-    weights = fit_at(examples, chosen, train).coef_[0]
-    scores = examples.read(chosen.at, chosen.layer).numpy()[train].astype(float) @ weights
-    scale = max(scores.std(), 1e-20) if chosen.c is None else 1.0
-    return weights / scale, float(-scores.mean() / scale)
+def fit_at(examples: Examples, candidate: Candidate, train: np.ndarray) -> Classifier:
+    """The examples' estimator, or else the candidate's built-in one, fitted on the items that `train` marks."""
+    estimator, fit_params = examples.estimator, {}
+    if estimator is None:
+        estimator = MassMeanProbe() if candidate.c is None else LogisticProbe(candidate.c)
+    elif isinstance(estimator, TTPDProbe):
+        topics = np.array([item.topic or "" for item in examples.items])
+        fit_params = {"negated": examples.negated[train], "datasets": topics[train]}
+    x = examples.read(candidate.at, candidate.layer).numpy()
+    return fit_copy(estimator, x[train], examples.labels[train], examples.seed, **fit_params)
 
 
-def final_probe(examples: Examples, swept: Sweep, edit_places: Sequence[Place]) -> Probe:
-    best = swept.best()[TEST]
-    chosen, train = swept.candidates[best], examples.folds.folds != TEST
-    weights, offset = centred_fit(examples, chosen, train)
-    slope, intercept = platt(swept.scores[best, TEST, train], examples.labels[train])
-    about = (chosen.layer, chosen.at, examples.site, chosen.method, examples.model.name, examples.target)
-    direction = choose_direction(examples, swept, [at for at in edit_places if at not in REPLY_PLACES])
-    return Probe(torch.from_numpy(slope * weights), intercept + slope * offset, *about, direction)
+def scores_at(examples: Examples, candidate: Candidate, train: np.ndarray) -> np.ndarray:
+    """What that fit gives to every item."""
+    return estimator_scores(fit_at(examples, candidate, train), examples.read(candidate.at, candidate.layer).numpy())
+
+
+def fit_scorer(examples: Examples, chosen: Candidate, train: np.ndarray) -> Scorer:
+    """A fit that scores on the sweep's scale, so that whatever was fitted to the sweep's scores carries over."""
+    fitted = fit_at(examples, chosen, train)
+    x = examples.read(chosen.at, chosen.layer).numpy()[train].astype(float)
+    scorer = partial(Scorer, layer=chosen.layer, at=chosen.at, site=examples.site, width=x.shape[1])
+    if examples.estimator is None:
+        scores = x @ fitted.coef_[0]
+        scale = max(scores.std(), 1e-20) if chosen.c is None else 1.0
+        return scorer(torch.from_numpy(fitted.coef_[0] / scale), float(-scores.mean() / scale))
+    if linear := linear_form(fitted, x):
+        return scorer(torch.from_numpy(linear[0]), linear[1], estimator=fitted)
+    return scorer(None, 0.0, estimator=fitted)
 
 
 def choose_direction(examples: Examples, swept: Sweep, places: Sequence[Place]) -> Direction | None:
-    """Its place and layer come from probe fit alone; no effect on behaviour has been seen."""
+    """The difference of class means outside the test fold, at a position and layer chosen by probe fit alone."""
     usable = [i for i, c in enumerate(swept.candidates) if c.at in places]
     # An edit in the last fifth of the layers has little left to act through (Arditi et al.).
     usable = [i for i in usable if swept.candidates[i].layer < int(0.8 * examples.model.n_layers)] or usable
@@ -68,7 +105,7 @@ def choose_direction(examples: Examples, swept: Sweep, places: Sequence[Place]) 
     handicap = {"question": SMALLEST_EFFECT["auroc"]}
     fits = {swept.candidates[i]: swept.validation[i, TEST] for i in usable}
     if examples.target == "truth":  # a logistic probe reads truth well before the class means part
-        fits = {c: fit for c, fit in fits.items() if c.method == "mass_mean"}
+        fits = {c: fit for c, fit in fits.items() if c.method != "logistic"}
     best = max(fits, key=lambda c: fits[c] - handicap.get(str(c.at), 0))
     # A signal stays readable long after later tokens have read it, and then an edit comes too late. Along that plateau
     # the best fit is a matter of chance, so take the layer where it begins. A late start gets a second, looser look.
@@ -80,11 +117,9 @@ def choose_direction(examples: Examples, swept: Sweep, places: Sequence[Place]) 
     x, labels = examples.read(chosen.at, chosen.layer)[train], examples.labels[train]
     if not (vector := mean_difference(x, labels)).norm() > 1e-6 * x.norm(dim=1).mean():
         return None  # every item has the same activation there
-    # Refused items count as seen too, or a later test on the same data would hold all of them and few answers.
-    seen = fingerprints([*examples.set_aside, *(i for i, used in zip(examples.items, train, strict=True) if used)])
-    about = (chosen.layer, chosen.at, examples.site, examples.model.name, examples.target)
     # Unless the winner's fit is far beyond what choosing among noise gives, its controls get as many tries as it had.
     groups, scores = examples.groups[train], swept.scores[swept.candidates.index(best), TEST, train]
     clear = (widen(auroc(labels, scores, groups), 2).low or 0) > 0.5
     tries = 1 if clear else len({(c.at, c.layer) for c in fits})
-    return Direction(vector, *about, fitted_on=seen).measured(x, labels, examples.seed, groups, tries)
+    direction = Direction(vector, chosen.layer, chosen.at, examples.site, examples.model.name, examples.target)
+    return replace(direction, fitted_on=examples.fitted_on).measured(x, labels, examples.seed, groups, tries)

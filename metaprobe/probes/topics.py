@@ -10,8 +10,7 @@ from metaprobe import stats
 from metaprobe.answers import Place
 from metaprobe.probes.crossfit import FEWEST_PER_CLASS, PENALTIES, Candidate
 from metaprobe.probes.examples import Examples
-from metaprobe.probes.family import negated
-from metaprobe.probes.select import fit_at
+from metaprobe.probes.select import scores_at
 from metaprobe.probes.solver import fit_logistic
 from metaprobe.report import Figure, Heatmap, Section
 from metaprobe.report.build import forest
@@ -27,23 +26,23 @@ def across_topics(examples: Examples, at: Place, layers: Sequence[int]) -> tuple
     """Each probe's layer and penalty are chosen within the items that it is fitted on."""
     test = examples.folds.folds == TEST
     datasets = _largest(_datasets(examples))
-    sources = _fittable(examples, {name: own & ~test for name, own in datasets.items()})
+    sources = _fittable(examples, {name: rows & ~test for name, rows in datasets.items()})
     # A topic is not left out while its negations, or anything else in its groups, stay in.
     topics = _largest([(item.topic or "").removeprefix("neg_") for item in examples.items])
-    rests = _fittable(examples, {t: ~np.isin(examples.groups, examples.groups[own]) for t, own in topics.items()})
+    rests = _fittable(examples, {t: ~np.isin(examples.groups, examples.groups[rows]) for t, rows in topics.items()})
     sources = sources if len(datasets) > 1 else {}
     scores = _fit_each(examples, [*sources.values(), *rests.values()], at, layers)
 
-    def auroc(own: np.ndarray, among: np.ndarray) -> Estimate:
-        return stats.auroc(examples.labels[among], own[among], examples.groups[among])
+    def auroc(scores: np.ndarray, among: np.ndarray) -> Estimate:
+        return stats.auroc(examples.labels[among], scores[among], examples.groups[among])
 
     matrix = {
-        a: {b: auroc(s, own & test) for b, own in datasets.items()} for a, s in zip(sources, scores, strict=False)
+        a: {b: auroc(s, rows & test) for b, rows in datasets.items()} for a, s in zip(sources, scores, strict=False)
     }
     left_out = {topic: auroc(s, topics[topic]) for topic, s in zip(rests, scores[len(sources) :], strict=True)}
-    found = {f"matrix.{a}.to.{b}": estimate for a, row in matrix.items() for b, estimate in row.items()}
-    found |= {f"left_out.{topic}": estimate for topic, estimate in left_out.items()}
-    return found, [_section(matrix, left_out)] if found else []
+    findings = {f"matrix.{a}.to.{b}": estimate for a, row in matrix.items() for b, estimate in row.items()}
+    findings |= {f"left_out.{topic}": estimate for topic, estimate in left_out.items()}
+    return findings, [_section(matrix, left_out)] if findings else []
 
 
 def _datasets(examples: Examples) -> list[str]:
@@ -51,7 +50,7 @@ def _datasets(examples: Examples) -> list[str]:
     topics = [item.topic or "" for item in examples.items]
     if examples.target != "truth":
         return topics
-    pairs = list(zip(topics, negated(examples.items).tolist(), strict=True))
+    pairs = list(zip(topics, examples.negated.tolist(), strict=True))
     counts, sizes = Counter(pairs), Counter(topics)
     mixed = {t for t in sizes if min(counts[t, True], counts[t, False]) >= sizes[t] / 4}
     return [f"{t or 'all'}, {'negated' if n else 'affirmed'}" if t in mixed else t for t, n in pairs]
@@ -71,32 +70,37 @@ def _fittable(examples: Examples, masks: Masks) -> Masks:
 
 
 def _fit_each(examples: Examples, sources: list[np.ndarray], at: Place, layers: Sequence[int]) -> list[np.ndarray]:
-    """For each set of training items, the scores that its logistic probe gives to all items."""
+    """For each set of training items, the scores that its probe gives to all items."""
     if not sources:
         return []
     checking, labels = examples.folds.folds == VALIDATION, examples.labels
-    columns = [(source, c) for source in sources for c in PENALTIES]
-    masks = torch.from_numpy(np.stack([source & ~checking for source, _ in columns], axis=1)).float()
-    y, penalties, start, fits = torch.from_numpy(labels).float(), torch.tensor([c for _, c in columns]), None, []
-    with examples.model.bar("Fitting topics", len(layers), len(layers) * masks.numel() / 1e5) as advance:
+    penalties = PENALTIES if examples.estimator is None else (None,)
+    columns = [source for source in sources for _ in penalties]
+    masks = np.stack(columns, axis=1) & ~checking[:, None]
+    start, fits = None, []
+    with examples.model.bar("Fitting topics", len(layers), len(layers) * masks.size / 1e5) as advance:
         for layer in layers:
-            logits, start = fit_logistic(examples.read(at, layer), y, masks, penalties, start)
-            tested = [(source & checking, z) for (source, _), z in zip(columns, logits.numpy().T, strict=True)]
+            if examples.estimator is None:
+                y, c = torch.from_numpy(labels).float(), torch.tensor(PENALTIES * len(sources))
+                logits, start = fit_logistic(examples.read(at, layer), y, torch.from_numpy(masks).float(), c, start)
+                by_column = list(logits.numpy().T)
+            else:
+                by_column = [scores_at(examples, Candidate(at, layer, "estimator"), mask) for mask in masks.T]
+            tested = [(source & checking, z) for source, z in zip(columns, by_column, strict=True)]
             fits.append([point_auroc(labels[among], z[among]) for among, z in tested])
             advance(1)
     scores = []
-    for source, own in zip(sources, np.split(np.array(fits), len(sources), axis=1), strict=True):
+    for source, aurocs in zip(sources, np.split(np.array(fits), len(sources), axis=1), strict=True):
         # Easy data ties at 1 over many layers. The middle one of those is the safest.
-        best = np.argwhere(own == own.max())
+        best = np.argwhere(aurocs == aurocs.max())
         layer, penalty = best[len(best) // 2]
-        chosen = Candidate(at, layers[layer], "logistic", PENALTIES[penalty])
-        scores.append(fit_at(examples, chosen, source).decision_function(examples.read(at, chosen.layer).numpy()))
+        scores.append(scores_at(examples, Candidate(at, layers[layer], "logistic", penalties[penalty]), source))
     return scores
 
 
 def _section(matrix: Mapping[str, Mapping[str, Estimate]], left_out: Mapping[str, Estimate]) -> Section:
     figures: list[Figure] = []
-    text = "Each logistic probe here has its layer and penalty chosen within its own training items."
+    text = "Each probe here has its layer, and any penalty, chosen within its own training items."
     if matrix:
         caption = "AUROC on each dataset's test split. Below 0.5 the probe is reversed. Intervals are in the findings."
         columns, values = list(next(iter(matrix.values()))), [[e.value for e in r.values()] for r in matrix.values()]

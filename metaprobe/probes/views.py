@@ -4,16 +4,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from sklearn.base import BaseEstimator
 from sklearn.metrics import roc_curve
 
 from metaprobe.answers import Answers
 from metaprobe.confidence.outputs import LABELS
 from metaprobe.probes.calibrate import calibrated
+from metaprobe.probes.contract import Classifier
 from metaprobe.probes.crossfit import Nested, Sweep
-from metaprobe.probes.probe import Probe
-from metaprobe.probes.signal import Signal
-from metaprobe.report import Chart, Figure, Heatmap, Section, Series, Table
+from metaprobe.probes.crossfitted import CrossFittedProbe
+from metaprobe.probes.probe import Probe, Scorer
+from metaprobe.report import Chart, Figure, Heatmap, Saveable, Section, Series, Table
 from metaprobe.report.build import by_verdict, estimate_series, forest, level_line
+from metaprobe.report.builder import ResultBuilder
 from metaprobe.report.text import place_name
 from metaprobe.stats.calibration import reliability
 from metaprobe.stats.estimate import Estimate
@@ -24,6 +27,7 @@ NAMES = LABELS | {
     "text_only": "text-only classifier",
     "baselines": "baselines together",
     "combined": "probe plus baselines",
+    "linear_probe": "built-in linear probe",
     "letter_probability": "answer-letter probability",
     "p_true": "P(True)",
     "p_true_samples": "P(True) with samples",
@@ -33,18 +37,16 @@ NAMES = LABELS | {
 
 
 def _by_layer(swept: Sweep) -> dict[str | int, dict[int, Nested]]:
-    """Scores at each place and layer, with the method and penalty still chosen inside the folds."""
-    found: dict[str | int, dict[int, Nested]] = {}
-    for at, layer in dict.fromkeys((c.at, c.layer) for c in swept.candidates):
-        found.setdefault(at, {})[layer] = swept.nested(lambda c: (c.at, c.layer) == (at, layer))  # noqa: B023
-    return found
+    """Scores at each position and layer, with the method and penalty still chosen inside the folds."""
+    by_place = swept.by(lambda c: c.at).items()
+    return {at: {layer: one.nested() for layer, one in part.by(lambda c: c.layer).items()} for at, part in by_place}
 
 
 def layer_curve(swept: Sweep, groups: np.ndarray, references: Mapping[str, Estimate]) -> Chart:
-    layers = sorted({c.layer for c in swept.candidates})
+    layers = sorted(swept.layers)
     series = [
-        estimate_series(place_name(at), list(own), [swept.folds.auroc(groups, s) for s in own.values()])
-        for at, own in _by_layer(swept).items()
+        estimate_series(place_name(at), list(row), [swept.folds.auroc(groups, s) for s in row.values()])
+        for at, row in _by_layer(swept).items()
     ]
     series += [level_line(name, layers, e.value, "control") for name, e in references.items()]
     caption = (
@@ -55,16 +57,16 @@ def layer_curve(swept: Sweep, groups: np.ndarray, references: Mapping[str, Estim
 
 
 def layer_map(swept: Sweep) -> Heatmap:
-    found, folds = _by_layer(swept), swept.folds
-    values = [[float(point_auroc(folds.labels, folds.held_out(s))) for s in own.values()] for own in found.values()]
-    layers = [str(layer) for layer in next(iter(found.values()))]
-    return Heatmap("Layer and position", "Held-out AUROC.", "Layer", "Position", layers, list(map(str, found)), values)
+    folds, rows = swept.folds, _by_layer(swept).values()
+    values = [[float(point_auroc(folds.labels, folds.held_out(s))) for s in row.values()] for row in rows]
+    layers, places = list(map(str, swept.layers)), list(map(str, swept.places))
+    return Heatmap("Layer and position", "Held-out AUROC.", "Layer", "Position", layers, places, values)
 
 
 def roc(labels: np.ndarray, scores: Mapping[str, np.ndarray], controls: Sequence[str] = ()) -> Chart:
     series = []
-    for name, own in scores.items():
-        x, y, _ = roc_curve(labels, own)
+    for name, values in scores.items():
+        x, y, _ = roc_curve(labels, values)
         keep = np.unique(np.linspace(0, len(x) - 1, 400).astype(int))
         series.append(Series(NAMES.get(name, name), x[keep], y[keep], role="control" if name in controls else "main"))
     series.append(Series("chance", [0, 1], [0, 1], role="reference"))
@@ -89,7 +91,7 @@ def choices_table(swept: Sweep) -> Table:
         c = swept.candidates[best]
         rows.append([fold, str(c.at), c.layer, c.method, c.c, round(float(swept.validation[best, fold]), 3)])
     caption = (
-        "Each fold's probe was chosen on the other four. Fold 0 is the test split, and its probe is the one saved."
+        "Each fold's probe was chosen on the other four. Fold 0 is the test split, and its probe is the final one."
     )
     return Table("Chosen probes", caption, ["Fold", "Position", "Layer", "Method", "C", "Validation AUROC"], rows)
 
@@ -100,20 +102,40 @@ def standing(difference: Estimate) -> str:
     return "tie" if difference.p > 0.05 else "probe better" if difference.value > 0 else "probe worse"
 
 
-def describe(probe: Probe) -> dict[str, Any]:
-    return {"probe": {name: getattr(probe, name) for name in ("target", "site", "layer", "at", "method")}}
+def add_probe(report: ResultBuilder, signal: CrossFittedProbe, probe: Probe) -> None:
+    """Put a probe in the report that holds its findings: a sentence, a section, its provenance and the artifact."""
+    aurocs = {name.removeprefix("auroc."): estimate.value for name, estimate in report.findings.items()}
+    sentence = f"The probe's held-out AUROC is {aurocs['probe']:.2f}"
+    if probe.estimator is not None:
+        sentence += f" with {probe.method}, against {aurocs['linear_probe']:.2f} for the built-in linear probe"
+    report.sentences["auroc.probe"] = f"{sentence}; the final one reads {place_name(probe.at)} at layer {probe.layer}."
+    report.sections.append(signal_section(signal, report.findings, probe.target))
+    report.provenance["probe"] = {name: getattr(probe, name) for name in ("target", "site", "layer", "at", "method")}
+    add_estimator(report, signal.examples.estimator)
+    add_artifact(report, "probe", probe, probe)
 
 
-def probe_sentence(found: Mapping[str, Estimate], probe: Probe) -> str:
-    return (
-        f"The probe's held-out AUROC is {found['auroc.probe'].value:.2f}; the saved one reads "
-        f"{place_name(probe.at)} at layer {probe.layer}."
-    )
+def add_estimator(report: ResultBuilder, estimator: Classifier) -> None:
+    """Record a user's estimator, with its parameters."""
+    if estimator is not None:
+        written = estimator.__repr__(N_CHAR_MAX=10_000) if isinstance(estimator, BaseEstimator) else repr(estimator)
+        report.provenance["estimator"] = name = " ".join(written.split())
+        report.methods.append(f"The reported probe is {name}, cloned for each fit, with its layer chosen in each fold.")
 
 
-def signal_sentence(found: Mapping[str, Estimate], target: str = "error", external: bool = False) -> str:
+def add_artifact(report: ResultBuilder, name: str, artifact: Saveable, scorer: Scorer) -> None:
+    """One that cannot be stored is left out with a warning, so that the rest of the run can be saved."""
+    if scorer.non_linear_reason:
+        report.warnings.append(
+            f"This run holds no {name}: mp.fit_{name} gives it in memory. {scorer.non_linear_reason}"
+        )
+    else:
+        report.artifacts[name] = artifact
+
+
+def signal_sentence(findings: Mapping[str, Estimate], target: str = "error", external: bool = False) -> str:
     """`external` marks replies that another model wrote."""
-    check = found["predicts_errors" if target == "error" else "predicts_truth"]
+    check = findings["predicts_errors" if target == "error" else "predicts_truth"]
     claim = "predicts errors" if target == "error" else "tells true statements from false"
     claim += " beyond what the output shows"
     what = "external detector" if external else "internal signal"
@@ -126,9 +148,9 @@ def signal_sentence(found: Mapping[str, Estimate], target: str = "error", extern
         f"It is unclear whether an {what} {claim}",
     )
     verbs = {"probe better": "beats", "probe worse": "trails"}
-    verb = verbs.get(standing(found["probe_minus.sequence_probability"]), "only ties with")
+    verb = verbs.get(standing(findings["probe_minus.sequence_probability"]), "only ties with")
     value = {
-        name: f"{found[f'auroc.{name}'].value:.2f}"
+        name: f"{findings[f'auroc.{name}'].value:.2f}"
         for name in ("baselines", "combined", "probe", "sequence_probability")
     }
     return (
@@ -137,63 +159,63 @@ def signal_sentence(found: Mapping[str, Estimate], target: str = "error", extern
     )
 
 
-def signal_section(signal: Signal, found: Mapping[str, Estimate], target: str = "error") -> Section:
-    """Where the findings hold `cost.*`, the table of baselines shows it."""
+def signal_section(signal: CrossFittedProbe, findings: Mapping[str, Estimate], target: str = "error") -> Section:
+    """The probe by layer and beside its baselines, its ROC and reliability, and each fold's choice."""
     classes = "wrong against right answers" if target == "error" else "true against false statements"
-    costed = any(name.startswith("cost.") for name in found)
-    labels, shown = signal.folds.labels, ("combined", "probe", "baselines", "sequence_probability")
-    order = ["combined", "probe", "baselines", *signal.baselines]
+    labels, swept = signal.folds.labels, signal.swept
+    rivals = ["baselines", *signal.baselines]
+    if signal.examples.estimator is not None:
+        rivals.append("linear_probe")
+    shown = ("combined", "probe", "baselines", "sequence_probability")
     chances = {NAMES.get(n, n): calibrated(signal.folds, signal.nested[n]) for n in shown[:2]}
-    figures: list[Figure] = [
-        layer_curve(signal.sweep, signal.groups, {NAMES["sequence_probability"]: found["auroc.sequence_probability"]}),
-        forest(
-            "Probe and baselines",
-            f"Held-out AUROC for {classes}, with 95% intervals; n = {len(labels):,}.",
-            "AUROC",
-            {NAMES.get(name, name): found[f"auroc.{name}"] for name in order},
-            controls=[NAMES[name] for name in order[2:]],
-            reference=0.5,
-        ),
+    figures: list[Figure] = []
+    tables = [_baselines_table(findings, rivals)]
+    if len(swept.candidates) > 1:
+        reference = {NAMES["sequence_probability"]: findings["auroc.sequence_probability"]}
+        figures.append(layer_curve(swept, signal.groups, reference))
+        tables.append(choices_table(swept))
+    if len(swept.places) > 1:
+        figures.append(layer_map(swept))
+    caption = f"Held-out AUROC for {classes}, with 95% intervals; n = {len(labels):,}."
+    aurocs = {NAMES.get(name, name): findings[f"auroc.{name}"] for name in ("combined", "probe", *rivals)}
+    figures += [
+        forest("Probe and baselines", caption, "AUROC", aurocs, controls=[NAMES[n] for n in rivals], reference=0.5),
         roc(labels, {name: signal.scores(name) for name in shown}, controls=shown[2:]),
         reliability_chart(labels, chances, target),
-    ]
-    rows = [
-        [NAMES[name], str(found[f"auroc.{name}"]), str(difference), difference.p, standing(difference)]
-        + [_cost(found, name, signal.baselines)] * costed
-        for name in order[2:]
-        for difference in [found[f"probe_minus.{name}"]]
-    ]
-    columns = ["Baseline", "AUROC", "Probe less baseline", "p", "Standing", *["Extra tokens an item"] * costed]
-    tables = [
-        Table("The probe alone against each baseline", "Paired on the same items; p is Holm-adjusted.", columns, rows)
     ]
     nouns = ("answered items", "wrong") if target == "error" else ("statements", "true")
     text = f"Scores are cross-fitted over five group folds on {len(labels):,} {nouns[0]}, "
     text += f"{labels.sum():,} of them {nouns[1]}."
-    if (gain := found.get("by_answer.gain")) and gain.value is not None:
+    if (gain := findings.get("by_answer.gain")) and gain.value is not None:
         text += (
             " A probe can also learn which answers are usually right. With each correct answer kept within one fold, "
-            f"its AUROC is {found['by_answer.auroc.probe']}, and it adds {gain} to the baselines."
+            f"its AUROC is {findings['by_answer.auroc.probe']}, and it adds {gain} to the baselines."
         )
-    if len(signal.sweep.candidates) == 1:
-        return Section("Is there a signal?", text, figures[1:], tables)
-    if len({c.at for c in signal.sweep.candidates}) > 1:
-        figures.insert(1, layer_map(signal.sweep))
-    return Section("Is there a signal?", text, figures, [*tables, choices_table(signal.sweep)])
+    return Section("Is there a signal?", text, figures, tables)
 
 
-def _cost(found: Mapping[str, Estimate], name: str, baselines: Sequence[str]) -> str:
-    if name == "baselines":
-        return "all of those below" if any(f"cost.{n}" in found for n in baselines) else "0"
-    return f"{found.get(f'cost.{name}', Estimate(0)).value:.0f}"
+def _baselines_table(findings: Mapping[str, Estimate], rivals: Sequence[str]) -> Table:
+    columns, rows = ["Baseline", "AUROC", "Probe − baseline", "p", "Standing"], []
+    for name in rivals:
+        difference = findings[f"probe_minus.{name}"]
+        rows.append([NAMES[name], str(findings[f"auroc.{name}"]), str(difference), difference.p, standing(difference)])
+    if costs := {name: f"{findings[key].value:.0f}" for name in rivals if (key := f"cost.{name}") in findings}:
+        costs["baselines"] = "all of those below"
+        columns.append("Extra tokens an item")
+        rows = [[*row, costs.get(name, "0")] for name, row in zip(rivals, rows, strict=True)]
+    return Table(
+        "The probe alone against each baseline", "Paired on the same items; p is Holm-adjusted.", columns, rows
+    )
 
 
-def replies_section(answers: Answers, found: Mapping[str, Estimate]) -> Section:
+def replies_section(answers: Answers, findings: Mapping[str, Estimate]) -> Section:
     rows: list[list[Any]] = []
     for status, count in answers.counts.items():
         first = next(reply for reply in answers if reply.reading.status == status)
-        rows.append([status, count, str(found[f"rate.{status}"]), first.item.text[:300], first.generation.text[:300]])
+        rows.append(
+            [status, count, str(findings[f"rate.{status}"]), first.item.text[:300], first.generation.text[:300]]
+        )
     columns = ["Outcome", "Replies", "Share", "A question", "Its reply"]
-    caption = f"Only right and wrong answers enter the probes. The share that hedge is {found['rate.hedged']}."
+    caption = f"Only right and wrong answers enter the probes. The share that hedge is {findings['rate.hedged']}."
     grader = answers.setting.graders.describe()["grader"]
     return Section("The replies", f"Graded by {grader}.", (), [Table("Outcomes", caption, columns, rows)])

@@ -11,9 +11,8 @@ import metaprobe as mp
 from metaprobe.monitor.abstain import keeps
 from metaprobe.probes.calibrate import calibrated
 from metaprobe.probes.crossfit import Candidate, Folds, sweep
+from metaprobe.probes.crossfitted import CrossFittedProbe
 from metaprobe.probes.examples import Examples
-from metaprobe.probes.select import final_probe
-from metaprobe.probes.signal import Signal
 from metaprobe.probes.text import text_scores
 from metaprobe.stats.splits import TEST
 
@@ -31,8 +30,8 @@ def fit(x=X, y=Y):
     model = SimpleNamespace(name="synthetic", n_layers=LAYERS)
     examples = Examples(model, items, folds, ALONE, lambda _, layer: x[layer], "error", "resid_post", 0)
     (swept,) = sweep(examples.read, ["subject"], range(LAYERS), [folds])
-    signal = Signal.of(swept, ALONE, {"output": folds.fixed(OUTPUT), "text_only": text_scores(folds, TEXTS)})
-    return signal, final_probe(examples, swept, ["subject"])
+    signal = CrossFittedProbe(examples, swept, {"output": folds.fixed(OUTPUT), "text_only": text_scores(folds, TEXTS)})
+    return signal, signal.final(["subject"])
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +47,7 @@ def numbers(probe):
 
 def test_the_planted_layer_and_direction_are_found(fitted):
     signal, probe = fitted
-    assert {signal.sweep.candidates[best].layer for best in signal.sweep.best()} == {PLANTED}
+    assert {signal.swept.candidates[best].layer for best in signal.swept.best()} == {PLANTED}
     assert probe.layer == probe.direction.layer == PLANTED and probe.direction.vector[3] > 0.9
     found = signal.findings()["auroc.probe"]
     assert 0.8 < found.low < 0.921 < found.high  # the best possible: Φ(2 / √2)
@@ -56,7 +55,7 @@ def test_the_planted_layer_and_direction_are_found(fitted):
 
 @pytest.mark.parametrize(("outer", "inner"), [(0, 0), (1, 3), (3, 1)])
 def test_each_score_comes_from_a_fit_without_the_outer_fold_and_its_own(fitted, outer, inner):
-    swept, x = fitted[0].sweep, X[PLANTED].numpy()
+    swept, x = fitted[0].swept, X[PLANTED].numpy()
     train, scored = ~np.isin(FOLD, (outer, inner)), inner == FOLD
     logistic = make_pipeline(StandardScaler(), LogisticRegression(C=0.1)).fit(x[train], Y[train])
     projection = x @ (x[train & Y].mean(0) - x[train & ~Y].mean(0))

@@ -30,8 +30,8 @@ from metaprobe.grading.reading import Reading
 from metaprobe.guesses import not_demonstrated
 from metaprobe.monitor import abstain
 from metaprobe.probes.crossfit import sweep
+from metaprobe.probes.crossfitted import CrossFittedProbe
 from metaprobe.probes.examples import of_errors
-from metaprobe.probes.signal import Signal
 from metaprobe.stats.estimate import decide
 from metaprobe.stats.splits import stable_seed
 
@@ -155,7 +155,7 @@ def audit(world, behavior="hedging"):
     examples, kept = of_errors(answers), answers.index
     (swept,) = sweep(examples.read, ["subject"], range(LAYERS), [examples.folds])
     baselines = {"sequence_probability": world.output[kept], "text_only": world.text[kept]}
-    signal = Signal.of(swept, examples.groups, {name: examples.folds.fixed(s) for name, s in baselines.items()})
+    signal = CrossFittedProbe(examples, swept, {name: examples.folds.fixed(s) for name, s in baselines.items()})
     stated = 0.5 - 0.1 * (world.drive(world.x) + 0.5 * world.draw())[kept]
     return use.findings | {
         "predicts_errors": decide(signal.gain(), "auroc"),

@@ -9,8 +9,8 @@ from sklearn.metrics import brier_score_loss, roc_auc_score
 import metaprobe as mp
 from metaprobe.cli import main
 from metaprobe.probes import reliability
+from metaprobe.probes.crossfitted import CrossFittedProbe
 from metaprobe.probes.examples import of_errors
-from metaprobe.probes.select import sweep_examples
 from tests import planted, tiny
 
 
@@ -111,7 +111,7 @@ def test_calibration_never_sees_the_labels_that_test_it(subject):
     flipped = replace(examples, folds=replace(examples.folds, labels=examples.labels ^ tested))
     overconfident = {"p_true": 40 * subject.doubt}
     first, second = (
-        reliability.calibrations(e, sweep_examples(e, ["subject"], [0, 1])[0], overconfident)
+        reliability.calibrations(CrossFittedProbe.of(e, "subject", layers=[0, 1]), overconfident)
         for e in (examples, flipped)
     )
     for key, chances in first.items():

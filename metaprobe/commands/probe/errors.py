@@ -1,6 +1,6 @@
 """`metaprobe probe` on questions, or on replies that the user already has."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -8,24 +8,24 @@ import numpy as np
 import pandas as pd
 from scipy.special import logit
 
-from metaprobe.answers import Answers, Place, answer, check_answerable
+from metaprobe.answers import Answers, answer, check_answerable
 from metaprobe.commands.probe.parts import Plan, add_robustness, add_transfer
 from metaprobe.confidence.baselines import further_baselines
 from metaprobe.confidence.outputs import output_scores
 from metaprobe.engine.entailment import Entailment
 from metaprobe.monitor.abstain import risk_chart
-from metaprobe.monitor.fit import from_sweep
+from metaprobe.monitor.fit import add_monitor
 from metaprobe.probes import privilege
+from metaprobe.probes.crossfitted import CrossFittedProbe
 from metaprobe.probes.errors import read_errors
-from metaprobe.probes.examples import Examples, of_errors
-from metaprobe.probes.family import fit_folds
+from metaprobe.probes.examples import of_errors
+from metaprobe.probes.family import of_method
 from metaprobe.probes.fit import error_result, other_authors, unfitted
 from metaprobe.probes.probe import Probe
 from metaprobe.probes.sampled import sampled_probes
-from metaprobe.probes.select import REPLY_PLACES, final_probe
-from metaprobe.probes.signal import Signal
+from metaprobe.probes.select import REPLY_PLACES
 from metaprobe.probes.transfer import transfer
-from metaprobe.report import Result, Section
+from metaprobe.report import Result
 from metaprobe.report.builder import ResultBuilder
 from metaprobe.stats.estimate import Estimate, undefined
 from metaprobe.stats.means import positive_mean
@@ -41,55 +41,40 @@ def probe_errors(
     for model, task in ((plan.model, plan.test), (plan.other, plan.task)):  # these run late, and must not fail late
         if model and task:
             check_answerable(model, task, places, asking)
-    answers, more = answer(plan.model, plan.task, **recording, **asking), ResultBuilder()
+    answers = answer(plan.model, plan.task, **recording, **asking)
+    more = ResultBuilder()
     if reason := of_errors(answers).skip_reason:
         more.findings = {"auroc.transfer": undefined(reason)} if plan.test else {}
         return more.to(error_result(answers, None, unfitted(reason), None))
 
     answered = answers.answered
     extra = further_baselines(answered, samples, nli)
-    examples, signal, found = read_errors(answers, places, plan.layers, plan.site, extra.scores)
-    found |= {f"cost.{name}": positive_mean(tokens, examples.groups) for name, tokens in extra.tokens.items()}
-    probe = final_probe(examples, signal.sweep, [at for at in places if at != "last"] or places)
+    signal, findings = read_errors(answers, places, plan.layers, plan.site, extra.scores, plan.estimator)
+    findings |= {f"cost.{name}": positive_mean(tokens, signal.groups) for name, tokens in extra.tokens.items()}
+    probe = signal.final([at for at in places if at != "last"] or places)
     columns: dict[str, np.ndarray] = {}
     more.warnings += extra.warnings
     more.provenance = {"samples": samples, "nli": nli and nli.name, "other_model": plan.other and plan.other.name}
-    _controls(more, plan, answered, examples, signal, found, places, asking)
+    controls = {"auroc.shuffled_label": privilege.shuffled_probe(signal)}
+    if plan.other:
+        theirs = privilege.other_sweep(plan.other, answered, signal)
+        controls |= privilege.against_other(signal, theirs, privilege.disagreements(plan.other, answered, asking))
+        more.sentences[privilege.CHECK] = privilege.sentence(controls, plan.other.name)
+    external = bool(other_authors(answered))
+    more.add(controls, [privilege.section(findings | controls, more.provenance["other_model"], external)])
     if samples:
-        findings, columns, section = sampled_probes(examples, signal, extra, samples, places, plan.layers)
-        more.add(findings, [section])
+        sampled, columns, section = sampled_probes(signal, extra, samples)
+        more.add(sampled, [section])
     if plan.test:
-        _transfer(more, answer(plan.model, plan.test, **recording, **asking), examples, signal, found)
-    add_robustness(more, plan, examples, signal, places[-1], _claimed_logits(answered, extra.scores))
-    more.sections.append(Section("What would abstaining buy?", "", [risk_chart(signal)]))
-    fit = from_sweep(answers, examples, signal.sweep, probe.direction, max_error)
-    fit.add_to(more, headline=max_error is not None)
-    result = error_result(answers, signal, found, probe)
+        _transfer(more, answer(plan.model, plan.test, **recording, **asking), signal, findings)
+    add_robustness(more, signal, _claimed_logits(answered, extra.scores))
+    more.section("What would abstaining buy?", "", risk_chart(signal))
+    add_monitor(more, answers, signal, probe.direction, max_error)
+    result = error_result(answers, signal, findings, probe)
     return more.to(replace(result, items=_with_scores(result.items, answers, probe, columns)))
 
 
-def _controls(
-    more: ResultBuilder,
-    plan: Plan,
-    answered: Answers,
-    examples: Examples,
-    signal: Signal,
-    found: Mapping[str, Estimate],
-    places: Sequence[Place],
-    asking: Mapping[str, Any],
-) -> None:
-    own = {"auroc.shuffled_label": privilege.shuffled_probe(examples, places, plan.layers)}
-    if plan.other:
-        theirs = privilege.other_sweep(plan.other, answered, examples, places)
-        own |= privilege.against_other(signal, theirs, privilege.disagreements(plan.other, answered, asking))
-        more.sentences[privilege.CHECK] = privilege.sentence(own, plan.other.name)
-    other = plan.other.name if plan.other else None
-    more.add(own, [privilege.section({**found, **own}, other, external=bool(other_authors(answered)))])
-
-
-def _transfer(
-    more: ResultBuilder, test: Answers, examples: Examples, signal: Signal, home: Mapping[str, Estimate]
-) -> None:
+def _transfer(more: ResultBuilder, test: Answers, signal: CrossFittedProbe, home: Mapping[str, Estimate]) -> None:
     name = test.setting.task.name
     more.warnings += [f"{name}: {warning}" for warning in test.warnings]
     more.provenance["test_replies"] = test.counts
@@ -98,10 +83,8 @@ def _transfer(
         more.findings["auroc.transfer"] = undefined(reason)
         more.sentences["auroc.transfer"] = f"Transfer to {name} could not be tested. {reason}"
         return
-    fitted = {
-        method or "probe": fit_folds(examples, signal.sweep, method) for method in (None, "logistic", "mass_mean")
-    }
-    moved = transfer(examples, of_errors(test, examples.site), name, fitted, output_scores(test.answered))
+    methods = {method: of_method(signal, method) for method in ("logistic", "mass_mean")}
+    moved = transfer(signal, of_errors(test, signal.examples.site), name, methods, output_scores(test.answered))
     add_transfer(more, moved, home, test.to_frame())
 
 
@@ -116,8 +99,8 @@ def _with_scores(
     frame: pd.DataFrame, answers: Answers, probe: Probe, columns: Mapping[str, np.ndarray]
 ) -> pd.DataFrame:
     """Replies with no label cannot be cross-fitted, and get the saved probe's chance of error."""
-    for name, own in columns.items():
-        frame[f"score.{name}"] = frame["id"].map(dict(zip((r.item.id for r in answers.answered), own, strict=True)))
+    for name, scores in columns.items():
+        frame[f"score.{name}"] = frame["id"].map(dict(zip((r.item.id for r in answers.answered), scores, strict=True)))
     unlabelled = answers.where(reply.reading.status == "unlabelled" for reply in answers)
     if len(unlabelled):
         chances = probe.predict(unlabelled.activations(probe.at, probe.layer, probe.site))

@@ -10,8 +10,8 @@ from metaprobe.answers import Place
 from metaprobe.data.items import Task
 from metaprobe.engine.model import Model
 from metaprobe.probes import reliability, topics, transfer
-from metaprobe.probes.examples import Examples
-from metaprobe.probes.signal import Signal
+from metaprobe.probes.contract import Classifier
+from metaprobe.probes.crossfitted import CrossFittedProbe
 from metaprobe.report.builder import ResultBuilder
 from metaprobe.stats.estimate import Estimate
 
@@ -26,6 +26,7 @@ class Plan:
     site: str
     seed: int
     other: Model | None
+    estimator: Classifier = None
 
 
 def add_transfer(
@@ -39,8 +40,7 @@ def add_transfer(
     more.rows.append(frame.assign(**{"arm": "transfer", "score.probe": frame["id"].map(scores)}))
 
 
-def add_robustness(
-    more: ResultBuilder, plan: Plan, examples: Examples, signal: Signal, at: Place, logits: Mapping[str, np.ndarray]
-) -> None:
-    more.add(*topics.across_topics(examples, at, plan.layers))
-    more.add(*reliability.compare(examples, signal.sweep, logits))
+def add_robustness(more: ResultBuilder, signal: CrossFittedProbe, logits: Mapping[str, np.ndarray]) -> None:
+    """Transfer across topics, and calibration. `logits` are the baselines that claim to be probabilities."""
+    more.add(*topics.across_topics(signal.examples, signal.swept.places[-1], signal.swept.layers))
+    more.add(*reliability.compare(signal, logits))

@@ -1,6 +1,7 @@
 """`metaprobe probe` on statements."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,69 +9,66 @@ from metaprobe.causal import indirect
 from metaprobe.commands.probe.parts import Plan, add_robustness, add_transfer
 from metaprobe.direction import Direction
 from metaprobe.engine.prompts import Prompt
+from metaprobe.errors import InputError
 from metaprobe.probes import privilege, truth
-from metaprobe.probes.examples import Examples, of_statements
-from metaprobe.probes.family import METHODS, Fitted, fit_folds, ttpd_skip_reason
-from metaprobe.probes.select import final_probe
-from metaprobe.probes.signal import Signal
+from metaprobe.probes.crossfitted import CrossFittedProbe
+from metaprobe.probes.examples import Examples, of_statements, statements_skip_reason
+from metaprobe.probes.family import METHODS, of_method
 from metaprobe.probes.transfer import transfer
-from metaprobe.report import Result, Section, Table
+from metaprobe.report import Result, Table
 from metaprobe.report.builder import ResultBuilder
 from metaprobe.stats.estimate import Estimate, undefined, widen
 from metaprobe.stats.splits import TEST, stable_seed
 
 
 def probe_truth(plan: Plan) -> Result:
-    model, places, more = plan.model, plan.places or ["last"], ResultBuilder()
+    model, places = plan.model, plan.places or ["last"]
     for prompt in model.encode([Prompt(item.text, item.subject) for item in plan.test or ()]):
-        [prompt.positions(at) for at in places]  # a place that the test data lacks fails before the slow part
-    examples, signal, found = truth.read_truth(model, plan.task, places, plan.layers, plan.site, plan.seed)
-    probe = final_probe(examples, signal.sweep, places)
-    fitted: dict[str, Fitted | str] = {
-        method: (method == "ttpd" and ttpd_skip_reason(examples)) or fit_folds(examples, signal.sweep, method)
-        for method in METHODS
-    }
-    more.findings["auroc.shuffled_label"] = privilege.shuffled_probe(examples, places, plan.layers)
-    _compare_methods(more, examples, signal, found, fitted)
+        for at in places:
+            prompt.positions(at)  # a position that the test data lacks fails before the slow part
+    if skip_reason := statements_skip_reason(plan.task, plan.seed):
+        raise InputError(skip_reason)
+    examples, scores = of_statements(model, plan.task, places, plan.site, plan.seed)
+    signal, findings = truth.read_truth(replace(examples, estimator=plan.estimator), scores, places, plan.layers)
+    probe = signal.final(places)
+    methods = {method: of_method(signal, method) for method in METHODS}
+    more = ResultBuilder({"auroc.shuffled_label": privilege.shuffled_probe(signal)})
+    _compare_methods(more, signal.built_in, findings, methods)
     if plan.test:
         target, scores = of_statements(model, plan.test, places, plan.site, plan.seed)
         baseline = {"sequence_probability": np.array([sum(s.logprobs) for s in scores])}
-        moved = transfer(
-            examples, target, plan.test.name, {"probe": fit_folds(examples, signal.sweep)} | fitted, baseline
-        )
-        add_transfer(more, moved, found, truth.statement_frame(plan.test))
+        moved = transfer(signal, target, plan.test.name, methods, baseline)
+        add_transfer(more, moved, findings, truth.statement_frame(plan.test))
         more.warnings += [f"{plan.test.name}: {note}" for note in plan.test.notes]
     asked = {"p_true": signal.scores("p_true")} if "p_true" in signal.nested else {}
-    add_robustness(more, plan, examples, signal, places[-1], asked)
-    _intervene(more, examples, probe.direction, None if asked else found["auroc.p_true"].reason)
-    return more.to(truth.result(plan.task, examples, signal, found, probe))
+    add_robustness(more, signal, asked)
+    _intervene(more, examples, probe.direction, probe.non_linear_reason if asked else findings["auroc.p_true"].reason)
+    return more.to(truth.result(plan.task, signal, findings, probe))
 
 
 def _compare_methods(
     more: ResultBuilder,
-    examples: Examples,
-    signal: Signal,
+    signal: CrossFittedProbe,
     swept: Mapping[str, Estimate],
-    fitted: Mapping[str, Fitted | str],
+    methods: Mapping[str, CrossFittedProbe | str],
 ) -> None:
-    found, rows = dict[str, Estimate](), []
-    # Only the swept probes have the inner fits that measure this, so the others borrow theirs.
-    inflation = signal.folds.inflation(signal.groups, signal.nested["probe"])
-    for method, own in fitted.items():
-        if isinstance(own, str):
-            auroc = accuracy = undefined(own)
+    rows = []
+    inflation = signal.inflation  # only the swept probes have the inner fits that measure this; the others borrow it
+    for method, fitted in methods.items():
+        if isinstance(fitted, str):
+            auroc = accuracy = undefined(fitted)
         else:
-            _, auroc, accuracy = own.assess(examples, examples.folds.folds)
+            _, auroc, accuracy = fitted.assess(signal.examples, signal.folds.folds)
             auroc = swept.get(f"auroc.probe.{method}") or widen(auroc, inflation, least=0.0)
-        found |= {f"auroc.probe.{method}": auroc, f"accuracy.probe.{method}": accuracy}
+        more.add({f"auroc.probe.{method}": auroc, f"accuracy.probe.{method}": accuracy})
         rows.append([METHODS[method], str(auroc), str(accuracy)])
     text = (
         "The logistic and mass-mean probes each choose a layer inside every fold, and the others take the logistic "
-        f"probe's. The same procedure on shuffled labels gives {more.findings['auroc.shuffled_label']}."
+        f"probe's. On shuffled labels, the main probe's procedure gives {more.findings['auroc.shuffled_label']}."
     )
-    text += "".join(f" {own}" for own in fitted.values() if isinstance(own, str))
+    text += "".join(f" {reason}" for reason in methods.values() if isinstance(reason, str))
     table = Table("Kinds of probe", "Held out, with 95% intervals.", ["Probe", "AUROC", "Accuracy"], rows)
-    more.add(found, [Section("Which probe reads it?", text, (), [table])])
+    more.section("Which probe reads it?", text, table)
 
 
 def _intervene(more: ResultBuilder, examples: Examples, direction: Direction | None, skip_reason: str | None) -> None:
