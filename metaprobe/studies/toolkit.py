@@ -2,23 +2,31 @@
 
 # ruff: noqa: F401
 from metaprobe.answers import gold_ids, reply_ids
-from metaprobe.confidence.judged import contexts
+from metaprobe.confidence.judged import contexts, odds_of_false
 from metaprobe.confidence.outputs import output_scores
 from metaprobe.confidence.prompt import SCALES, ConfidencePrompt, final_text, shown
 from metaprobe.confidence.samples import majority, meaning, resample
 from metaprobe.data.bundled import arithmetic
+from metaprobe.data.grouping import split
 from metaprobe.data.prompts import question_text
+from metaprobe.data.readers.traces import CONFIDENCE, STEPS, Trace
+from metaprobe.data.readers.unanswerable import read_answerability
 from metaprobe.engine.choices import choice_probabilities
 from metaprobe.engine.model import Generation
 from metaprobe.engine.prompts import find_parts
 from metaprobe.grading.grade import answer_key, extract_answer
-from metaprobe.grading.reading import read_replies
+from metaprobe.grading.reading import Reading, read_replies
 from metaprobe.grading.readout import log_odds
 from metaprobe.monitor.triggers import against_random
-from metaprobe.probes.crossfitted import CrossFittedProbe, failures, inside
+from metaprobe.probes.crossfit import Folds
+from metaprobe.probes.crossfitted import CrossFittedProbe, failures, inside, some_layers
 from metaprobe.probes.examples import Examples
+from metaprobe.probes.topics import across_topics
+from metaprobe.stats.decisions import f1
+from metaprobe.stats.ranks import point_auroc
 from metaprobe.stats.splits import TEST, stable_seed
 from metaprobe.studies import chains
+from metaprobe.studies.charts import calibration_chart, trend_chart
 from metaprobe.studies.context import Execute, LargerModel, Unanswerable, at_least, one_of, picked, turns
 from metaprobe.studies.replies import examples_after, follow_ups, regraded, same_answer, token_counts
 from metaprobe.studies.stated import Stated
