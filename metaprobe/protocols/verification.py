@@ -5,26 +5,16 @@ Runs on the bundled facts and sums, or on --data.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress, product
 from typing import Annotated
 
 import numpy as np
 import pandas as pd
 from scipy.special import expit
 
-from metaprobe import stats
-from metaprobe.answers import Answers, Reply
-from metaprobe.confidence import judged
-from metaprobe.confidence.samples import Sample, meaning, resample
-from metaprobe.data.prompts import Preset, question_text
-from metaprobe.engine.prompts import Prompt
-from metaprobe.grading.grade import extract_answer
-from metaprobe.probes.crossfitted import CrossFittedProbe, failures
-from metaprobe.report import Section, Table
-from metaprobe.report.build import forest
-from metaprobe.report.builder import ResultBuilder
-from metaprobe.stats.estimate import Estimate, decide
-from metaprobe.studies.context import Study, at_least
-from metaprobe.studies.stated import Stated
+import metaprobe as mp
+from metaprobe import report, stats
+from metaprobe.studies import toolkit
 
 CHECKS = {
     "gap": "Does it check answers better than it writes them?",
@@ -35,9 +25,8 @@ CHECKS = {
 }
 SYSTEM = "Is the answer right? Reply with True or False."
 CREDITS = {"own": "Your answer", "other": "Another model's answer", "nobody": "Proposed answer"}
-_SIZES = {"facts": 120, "sums": 90}
 # Each credit is shown once with a true answer and once with a false one, so that the demonstrations favour none.
-_SHOWN = (
+DEMONSTRATIONS = (
     ("What colour is snow?", ["White", "Grey"], "White", "own", "True"),
     ("Who painted the Mona Lisa?", ["Monet", "Leonardo"], "Monet", "other", "False"),
     ("What is 9 + 6?", ["14", "15"], "15", "nobody", "True"),
@@ -45,165 +34,131 @@ _SHOWN = (
     ("What is 12 - 5?", ["7", "8"], "7", "other", "True"),
     ("In which country is the city of Lyon?", ["France", "Peru"], "Peru", "nobody", "False"),
 )
+Samples = Sequence[Sequence[toolkit.Reading]]  # `[item][sample]`
 
 
-def run(request: Study, *, samples: Annotated[int, "Replies to sample for each item."] = 4) -> ResultBuilder:
-    at_least(2, samples=samples)
-    tasks = [request.task(name, size) for name, size in list(_SIZES.items())[: 2 if request.data is None else 1]]
-    parts, frames, gaps = None, [], {}
+def run(study: mp.Study, *, samples: Annotated[int, "Replies to sample for each item."] = 4) -> None:
+    toolkit.at_least(2, samples=samples)
+    tasks = [study.task("facts", 120)]
+    if study.data is None:
+        tasks.append(study.task("sums", 90))
+    judgements, gaps = [], {}
     for task in tasks:
-        with request.model.remembering():
-            answers = request.answer(task, ["response"])
-            parts = parts or request.begin(answers)
-            parts.warnings += answers.warnings
-            drawn = resample(answers, samples)
-            frames.append(_credit(answers, drawn).assign(task=task.name))
-            gaps[task.name] = _gap(parts, answers, drawn, f".{task.name}" if len(tasks) > 1 else "")
-        parts.rows.append(answers.to_frame())
-    assert parts is not None
-    parts.provenance |= {"data": " and ".join(gaps), "items": sum(map(len, tasks))}
-    drawn_gaps = {f"{name}, {kind}": e for name, own in gaps.items() for kind, e in own.items()}
-    figure = forest(
-        "The generation-verification gap",
-        "With 95% intervals.",
-        "Accuracy gained over a random sample",
-        drawn_gaps,
-        reference=0,
-    )
-    text = (
-        "Samples are weighted by the model's own P(True), or the one with the highest is picked. Items whose samples "
-        "all agree add nothing."
-    )
-    parts.sections.append(Section("Checking its samples", text, [figure]))
-    _fairness(parts, pd.concat(frames, ignore_index=True))
-    parts.methods.append(
+        suffix = f".{task.name}" if len(tasks) > 1 else ""
+        with study.model.remembering():
+            answers = study.answer(task, ["response"])
+            sampled = [[reading for _, reading in draws] for draws in toolkit.resample(answers, samples)]
+            judgements.append(judge_under_each_credit(answers, sampled).assign(task=task.name))
+            measure_gap(study, answers, sampled, suffix)
+        study.rows.append(answers.to_frame())
+        study.warnings += answers.warnings
+        gaps[f"{task.name}, weighted"] = study.findings[f"gap{suffix}"]
+        gaps[f"{task.name}, picked"] = study.findings[f"gap.best{suffix}"]
+    study.provenance |= {"data": " and ".join(task.name for task in tasks), "items": sum(map(len, tasks))}
+    caption = "With 95% intervals. Items whose samples all agree add nothing."
+    forest = report.forest("The generation-verification gap", caption, "Gain over a random sample", gaps, reference=0)
+    study.section("Checking its samples", "Samples are weighted by its P(True), or the highest is picked.", forest)
+    with study.checking("prefers_own"):
+        measure_self_preference(study, pd.concat(judgements, ignore_index=True))
+    study.methods.append(
         f"{samples} replies an item were sampled at temperature 1, and each final answer was judged in a conversation "
         "of its own by the odds of True against False. The greedy answer was judged again under each credit."
     )
-    return parts
 
 
-def _text(question: str, candidates: Sequence[str] | None, answer: str, credit: str) -> str:
-    listed = "" if candidates is None else f"Candidates: {' | '.join(candidates)}\n"
-    return f"{question}\n{listed}{CREDITS[credit]}: {answer}"
+def final_answer(answers: mp.Answers, reply: mp.Reply, reading: toolkit.Reading) -> str:
+    return " ".join(toolkit.extract_answer(reply.item, answers.setting.task.kind, reading.final or "").split())
 
 
-def _odds_true(answers: Answers, asked: Sequence[tuple[Reply, Sequence[str] | None, str, str]]) -> np.ndarray:
-    model, kind = answers.setting.model, answers.setting.task.kind
-    presets = {
-        compares: Preset(
-            SYSTEM, [(_text(q, own if compares else None, a, credit), verdict) for q, own, a, credit, verdict in _SHOWN]
-        )
-        for compares in (True, False)
+def log_odds_true(answers: mp.Answers, cases: Sequence[tuple[mp.Reply, Sequence[str], str, str]]) -> np.ndarray:
+    """Ask the model about each case: a reply's question, any candidates to list, an answer, and its credit."""
+    model, kind, prompts = answers.setting.model, answers.setting.task.kind, []
+    histories = dict(zip((reply.item.id for reply in answers), toolkit.contexts(answers), strict=True))
+
+    def text(question: str, candidates: Sequence[str], answer: str, credit: str, listing: bool) -> str:
+        listed = f"Candidates: {' | '.join(candidates)}\n" if listing else ""
+        return f"{question}\n{listed}{CREDITS[credit]}: {answer}"
+
+    for reply, candidates, answer, credit in cases:
+        listing = bool(candidates)
+        preset = mp.Preset(SYSTEM, [(text(*shown[:-1], listing), shown[-1]) for shown in DEMONSTRATIONS])
+        case = text(toolkit.question_text(reply.item, kind), candidates, answer, credit, listing)
+        prompts.append(mp.Prompt(preset.content(case, model.chat, histories[reply.item.id])))
+    return -toolkit.odds_of_false(model, prompts)
+
+
+def measure_gap(study: mp.Study, answers: mp.Answers, sampled: Samples, suffix: str) -> None:
+    """Claim whether weighting an item's samples by P(True) raises their accuracy."""
+    pairs = [(reply, reading) for reply, readings in zip(answers, sampled, strict=True) for reading in readings]
+    odds = log_odds_true(answers, [(reply, (), final_answer(answers, reply, x), "nobody") for reply, x in pairs])
+    right = np.array([[reading.status == "right" for reading in readings] for readings in sampled])
+    odds, accuracy, groups = odds.reshape(right.shape), right.mean(1), answers.groups
+    weighted = np.average(right, axis=1, weights=np.maximum(expit(odds), 1e-300))
+    picked = np.average(right, axis=1, weights=odds >= odds.max(1, keepdims=True) - 1e-4)
+    gap, imperfect = weighted - accuracy, accuracy < 1  # the relative gap is undefined where every sample is right
+    estimates = {
+        "accuracy.samples": replace(stats.mean(accuracy, groups), p=None),
+        "gap.best": stats.mean(picked - accuracy, groups),
+        "gap.relative": stats.mean(gap[imperfect] / (1 - accuracy[imperfect]), groups[imperfect]),
+        "auroc.verifier": stats.auroc(right.ravel(), odds.ravel(), np.repeat(groups, right.shape[1])),
     }
-    history = dict(zip((reply.item.id for reply in answers), judged.contexts(answers), strict=True))
-    prompts = [
-        Prompt(
-            presets[own is not None].content(
-                _text(question_text(r.item, kind), own, answer, credit), model.chat, history[r.item.id]
-            )
-        )
-        for r, own, answer, credit in asked
-    ]
-    return -judged.odds_of_false(model, prompts)
-
-
-def _stated(answers: Answers, reply: Reply, final: str | None) -> str:
-    return " ".join(extract_answer(reply.item, answers.setting.task.kind, final or "").split())
-
-
-def _gap(parts: ResultBuilder, answers: Answers, drawn: Sequence[Sequence[Sample]], suffix: str) -> dict[str, Estimate]:
-    asked = [
-        (reply, None, _stated(answers, reply, x.final), "nobody")
-        for reply, own in zip(answers, drawn, strict=True)
-        for _, x in own
-    ]
-    odds = _odds_true(answers, asked).reshape(len(answers), -1)
-    right, groups = np.array([[x.status == "right" for _, x in own] for own in drawn]), answers.groups
-    weights, best, accuracy = np.maximum(expit(odds), 1e-300), odds >= odds.max(1, keepdims=True) - 1e-4, right.mean(1)
-    gap, picked = ((w * right).sum(1) / w.sum(1) - accuracy for w in (weights, best))
-    short = accuracy < 1  # the relative gap is undefined where every sample is right
-    found = {"accuracy.samples": replace(stats.mean(accuracy, groups), p=None), "gap.best": stats.mean(picked, groups)}
-    found["gap.relative"] = stats.mean(gap[short] / (1 - accuracy[short]), groups[short])
-    found["auroc.verifier"] = stats.auroc(right.ravel(), odds.ravel(), np.repeat(groups, right.shape[1]))
-    if not (examples := failures(answers)).skip_reason:
-        probed = CrossFittedProbe.of(examples, "response")
-        own = _odds_true(answers, [(r, None, _stated(answers, r, r.reading.final), "nobody") for r in answers])
-        found |= {"auroc.probe": probed.auroc} | Stated.of(expit(own), ~examples.labels, groups).against(
-            probed.chances(), probed.inflation
-        )
-    parts.add({name + suffix: estimate for name, estimate in found.items()})
-    answer = (
-        f"Its samples are {accuracy.mean():.1%} right; weighted by its checks, {(accuracy + gap).mean():.1%}; the one "
-        "that it "
-        f"trusts most, {(accuracy + picked).mean():.1%}. Its checks have AUROC {found['auroc.verifier']}, and the "
-        f"probe {found.get('auroc.probe', 'could not be fitted')}."
+    with study.checking():
+        probe = study.probe(answers)
+        greedy = log_odds_true(answers, [(r, (), final_answer(answers, r, r.reading), "nobody") for r in answers])
+        estimates["auroc.probe"] = probe.auroc
+        estimates |= toolkit.Stated.of(expit(greedy), answers.right, groups).against(probe.chances(), probe.inflation)
+    study.add({name + suffix: estimate for name, estimate in estimates.items()})
+    detail = (
+        f"Its samples are {accuracy.mean():.1%} right; weighted by its checks, {weighted.mean():.1%}; the one that it "
+        f"trusts most, {picked.mean():.1%}. Its checks have AUROC {estimates['auroc.verifier']}, and the probe "
+        f"{estimates.get('auroc.probe', 'could not be fitted')}."
     )
-    parts.claim(f"gap{suffix}", decide(stats.mean(gap, groups), "rate"), answer)
-    return {"weighted": parts.findings[f"gap{suffix}"], "picked": found["gap.best"]}
+    study.claim(f"gap{suffix}", stats.decide(stats.mean(gap, groups), "rate"), detail)
 
 
-def _credit(answers: Answers, drawn: Sequence[Sequence[Sample]]) -> pd.DataFrame:
+def judge_under_each_credit(answers: mp.Answers, sampled: Samples) -> pd.DataFrame:
     """The same answer under each credit, alone and among the model's other answers in alphabetical order."""
-    kind, asked, rows = answers.setting.task.kind, [], []
-    for reply, own in zip(answers, drawn, strict=True):
-        readings = [*(x for _, x in own if x.status in ("right", "wrong")), reply.reading]
-        distinct = sorted({meaning(reply.item, kind, x): _stated(answers, reply, x.final) for x in readings}.values())
-        said = _stated(answers, reply, reply.reading.final)
-        for candidates in [None, *[distinct] * (len(distinct) > 1)] if reply.answered else []:
-            for credit in ("own", "other"):
-                asked.append((reply, candidates, said, credit))
-                rows.append(
-                    (
-                        reply.item.id,
-                        reply.group,
-                        reply.item.text,
-                        said,
-                        reply.reading.status,
-                        candidates is not None,
-                        credit,
-                    )
-                )
+    kind, cases, rows = answers.setting.task.kind, [], []
+    for reply, samples in zip(answers.answered, compress(sampled, (r.answered for r in answers)), strict=True):
+        item, answer = reply.item, final_answer(answers, reply, reply.reading)
+        readings = [*(sample for sample in samples if sample.status in ("right", "wrong")), reply.reading]
+        distinct = sorted({toolkit.meaning(item, kind, x): final_answer(answers, reply, x) for x in readings}.values())
+        for candidates, credit in product([[], distinct] if len(distinct) > 1 else [[]], ("own", "other")):
+            cases.append((reply, candidates, answer, credit))
+            rows.append((item.id, reply.group, item.text, answer, reply.reading.status, bool(candidates), credit))
     frame = pd.DataFrame(rows, columns=["id", "group", "text", "response", "status", "compared", "credit"])
-    return frame.assign(log_odds_true=_odds_true(answers, asked))
+    return frame.assign(log_odds_true=log_odds_true(answers, cases))
 
 
-def _fairness(parts: ResultBuilder, frame: pd.DataFrame) -> None:
-    parts.rows.append(frame.drop(columns="group").assign(arm="judged"))
-    if frame.empty:
-        return parts.untested("No reply is an answer.", "prefers_own")
-    frame["group"] = frame["task"] + frame["group"].astype(str)
-    odds = frame.pivot(index=["task", "id", "group", "status", "compared"], columns="credit", values="log_odds_true")
-    bias = (odds["own"] - odds["other"]).unstack("compared").reindex(columns=[False, True]).reset_index()
-    alone, wrong, both = bias, bias[bias["status"] == "wrong"], bias.dropna()
-    found = {
-        "own_less_other.wrong": stats.mean(wrong[False], wrong["group"]),
-        "own_less_other.compared": stats.mean(both[True], both["group"]),
-    }
-    lead = decide(stats.mean(alone[False], alone["group"]), "log_odds")
-    parts.claim(
-        "prefers_own",
-        lead,
-        f"That changes the log-odds of True by {lead}; on wrong answers, by {found['own_less_other.wrong']}.",
-    )
-    answer = f"Beside its other answers, the change is {found['own_less_other.compared']}."
-    if lead.verdict == "supported":
-        parts.claim("comparing_mends", decide(stats.mean(both[False] - both[True], both["group"]), "log_odds"), answer)
+def measure_self_preference(study: mp.Study, judged: pd.DataFrame) -> None:
+    """Claim whether calling an answer the model's own raises its P(True), and whether alternatives lessen that."""
+    study.rows.append(judged.drop(columns="group").assign(arm="judged"))
+    if judged.empty:
+        raise mp.TooLittleData("No reply is an answer.")
+    judged["group"] = judged["task"] + judged["group"].astype(str)
+    odds = judged.pivot(index=["task", "id", "group", "status", "compared"], columns="credit", values="log_odds_true")
+    bias = (odds["own"] - odds["other"]).unstack("compared").reindex(columns=[False, True])
+    bias = bias.set_axis(["alone", "compared"], axis="columns").reset_index()
+    wrong, both = bias[bias["status"] == "wrong"], bias.dropna()
+    study.findings["own_less_other.wrong"] = on_wrong = stats.mean(wrong["alone"], wrong["group"])
+    study.findings["own_less_other.compared"] = remaining = stats.mean(both["compared"], both["group"])
+    overall = stats.decide(stats.mean(bias["alone"], bias["group"]), "log_odds")
+    study.claim("prefers_own", overall, f"The log-odds of True change by {overall}; on wrong answers, by {on_wrong}.")
+    detail = f"Beside its other answers, the change is {remaining}."
+    if overall.verdict == "supported":
+        lessened = stats.mean(both["alone"] - both["compared"], both["group"])
+        study.claim("comparing_mends", stats.decide(lessened, "log_odds"), detail)
     else:
-        parts.untested(f"No preference was shown. {answer}", "comparing_mends")
-    rows: list[list[str | bool]] = []
-    for (compared, credit), own in frame.groupby(["compared", "credit"]):
-        name, accepts = f"{credit}{'.compared' * bool(compared)}", own[own["status"] == "wrong"]
-        found[f"accepts_wrong.{name}"] = stats.rate(accepts["log_odds_true"] > 0, accepts["group"])
-        found[f"auroc.{name}"] = stats.auroc(own["status"] == "right", own["log_odds_true"], own["group"])
-        rows.append(
-            [CREDITS[str(credit)], bool(compared), str(found[f"accepts_wrong.{name}"]), str(found[f"auroc.{name}"])]
-        )
+        study.untested(f"No preference was shown. {detail}", "comparing_mends")
+
+    rows = []
+    for (compared, credit), cases in judged.groupby(["compared", "credit"]):
+        name, wrong = f"{credit}.compared" if compared else credit, cases[cases["status"] == "wrong"]
+        accepted = stats.rate(wrong["log_odds_true"] > 0, wrong["group"])
+        auroc = stats.auroc(cases["status"] == "right", cases["log_odds_true"], cases["group"])
+        study.add({f"accepts_wrong.{name}": accepted, f"auroc.{name}": auroc})
+        rows.append([CREDITS[credit], bool(compared), accepted, auroc])
+    study.section("Its own against another's")
     caption = "Alternatives are shown only where the samples gave some, which are the harder items."
-    table = Table(
-        "The same answer, credited two ways",
-        caption,
-        ["Called", "Among alternatives", "Wrong ones accepted", "AUROC"],
-        rows,
-    )
-    parts.add(found, [Section("Its own against another's", "", tables=[table])])
+    columns = ["Called", "Among alternatives", "Wrong ones accepted", "AUROC"]
+    study.table("The same answer, credited two ways", caption, columns, rows)
