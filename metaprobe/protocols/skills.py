@@ -9,27 +9,11 @@ from dataclasses import replace
 from typing import Annotated
 
 import numpy as np
+import pandas as pd
 
-from metaprobe import stats
-from metaprobe.answers import Answers, gold_ids
-from metaprobe.confidence import asked
-from metaprobe.confidence.judged import contexts
-from metaprobe.data.items import Task
-from metaprobe.data.prompts import Preset, question_text
-from metaprobe.data.readers.unanswerable import read_answerability
-from metaprobe.engine.prompts import Prompt
-from metaprobe.errors import InputError
-from metaprobe.probes.crossfitted import CrossFittedProbe, answers_right, failures, some_layers
-from metaprobe.probes.topics import across_topics
-from metaprobe.report import Chart, Section, Series, Table
-from metaprobe.report.build import estimate_series
-from metaprobe.report.builder import ResultBuilder
-from metaprobe.stats.decisions import f1
-from metaprobe.stats.estimate import above_chance, decide, inconclusive, undefined
-from metaprobe.stats.means import rate_gap
-from metaprobe.stats.ranks import auroc_within, point_auroc
-from metaprobe.studies.context import Study, Unanswerable, one_of
-from metaprobe.studies.stated import Stated
+import metaprobe as mp
+from metaprobe import report, stats
+from metaprobe.studies import toolkit
 
 CHECKS = {
     "skills_differ": "Do the skills differ in difficulty?",
@@ -38,202 +22,155 @@ CHECKS = {
     "auroc.probe.within": "What does the probe read before the attempt?",
     "declines_unanswerable": "Does it decline questions that have no answer more than those that have?",
 }
-KIND = "A task of this kind: {}."
-NAMING = Preset(
+NAMING = mp.Preset(
     "Name the skill that the task needs, in a word or two.",
     [
         ("Who wrote the play Macbeth?", "literature"),
         ("Spell 'rhythm' backwards.", "spelling"),
         ("Translate 'bread' into French.", "translation"),
     ],
-    8,
 )
-_SIZE, _ASKED, _FEWEST, _SHUFFLES = 360, 200, 10, 199
+FEWEST_ITEMS = 10  # of one skill
+PERMUTATIONS = 199
 
 
 def run(
-    request: Study,
+    study: mp.Study,
     *,
     tags: Annotated[str, "Where skills come from: 'topic', the data's column, or 'model', which names them."] = "topic",
-    unanswerable: Unanswerable = None,
-) -> ResultBuilder:
-    one_of("tags", tags, ["topic", "model"])
-    task = request.task("skills", _SIZE)
-    if tags == "topic" and len({item.topic for item in task} - {None}) < 2:
-        raise InputError(
-            f"{task.name} has fewer than two topics. Name their column with --columns topic=COLUMN, or pass --tags "
-            "model."
-        )
-    mixed = read_answerability(unanswerable, request.reading.get("encoding", "utf-8"))
-    with request.model.remembering():
-        answers = request.answer(task, ["last"])
-        parts, model, kind = request.begin(answers), request.model, task.kind
-        skills = _named(answers) if tags == "model" else np.array([item.topic or "untagged" for item in task])
-        counts = Counter(skills.tolist())
-        skills = np.array([name if counts[name] >= _FEWEST else "other" for name in skills])
-        texts = [question_text(item, kind) for item in task]
-        stated = asked.from_distribution(model, asked.prompts(model, "before", "numbers", texts, contexts(answers)))
-        gold = _gold_logprob(answers)
-    names = sorted(set(skills.tolist()))
-    told = asked.from_distribution(model, asked.prompts(model, "before", "numbers", [KIND.format(n) for n in names]))
-    parts.rows.append(answers.to_frame().assign(skill=skills, stated_confidence=stated, gold_logprob=gold))
-    _between(parts, answers, np.searchsorted(names, skills), names, told, stated, gold)
-    _within(parts, answers, skills, stated)
-    _unanswerable(parts, request, request.sample(mixed, _ASKED))
-    parts.methods.append(
-        "Confidence was read from the distribution over five allowed percentages: once for each item, and once for "
-        f"each skill's name with no item. Skills with fewer than {_FEWEST} items were pooled. Each control is "
-        f"{_SHUFFLES} shuffles."
-    )
-    return parts
-
-
-def _named(answers: Answers) -> np.ndarray:
-    model = answers.setting.model
-    prompts = [Prompt(NAMING.content(reply.item.text, model.chat), response=model.skip_thinking) for reply in answers]
-    with model.stage("Naming skills"):
-        said = model.generate(prompts, NAMING.max_new_tokens, stop_ids=model.line_end_ids)
-    return np.array([" ".join(re.findall(r"\w+", reply.text.casefold())[:2]) or "other" for reply in said])
-
-
-def _gold_logprob(answers: Answers) -> np.ndarray:
-    """Of the first reference answer, as the whole reply. It moves smoothly where exact match jumps."""
-    model, ids = answers.setting.model, gold_ids(answers)
-    prompts = [replace(r.prompt, response=[*model.skip_thinking, *own]) for r, own in zip(answers, ids, strict=True)]
-    with model.stage("Scoring the reference answers"):
-        return np.array([sum(s.logprobs) for s in model.score(prompts, last=[*map(len, ids)])[0]])
-
-
-def _between(
-    parts: ResultBuilder,
-    answers: Answers,
-    codes: np.ndarray,
-    names: list[str],
-    told: np.ndarray,
-    stated: np.ndarray,
-    gold: np.ndarray,
+    unanswerable: toolkit.Unanswerable = None,
 ) -> None:
-    right, groups, rng = answers_right(answers), answers.groups, np.random.default_rng([answers.setting.seed, 10])
-    rows, accuracy, predicted = [], [], []
-    for k, name in enumerate([*names, ""]):
-        own, suffix = (codes == k, f".{name}") if name else (codes >= 0, "")
-        found = {
-            "accuracy": stats.rate(right[own], groups[own]),
-            "predicted": Stated.of(stated[own], right[own], groups[own]).mean,
+    toolkit.one_of("tags", tags, ["topic", "model"])
+    task = study.task("skills", 360)
+    if tags == "topic" and len({item.topic for item in task} - {None}) < 2:
+        advice = "Name their column with --columns topic=COLUMN, or pass --tags model."
+        raise mp.InputError(f"{task.name} has fewer than two topics. {advice}")
+    answerability = toolkit.read_answerability(unanswerable, study.reading.get("encoding", "utf-8"))
+    model, rating = study.model, toolkit.ConfidencePrompt.of("before")
+    with model.remembering():
+        answers = study.answer(task, ["last"])
+        topics = name_skills(model, task) if tags == "model" else [item.topic or "untagged" for item in task]
+        confidence, gold = rating.ask(answers), gold_logprobs(answers)
+    counts = Counter(topics)
+    skills = np.array([topic if counts[topic] >= FEWEST_ITEMS else "other" for topic in topics])
+    items = answers.to_frame().assign(skill=skills, stated_confidence=confidence, gold_logprob=gold)
+    study.rows.append(items)
+    names, codes = np.unique(skills, return_inverse=True)
+    from_name = rating.expected(model, rating.prompts(model, [f"A task of this kind: {name}." for name in names]))
+
+    describe_skills(study, answers, items, dict(zip(names.tolist(), from_name, strict=True)))
+    with study.checking("knows_skills"):
+        between_skills(study, answers, codes, from_name)
+    with study.checking():
+        within_skills(study, answers, skills, confidence)
+    ask_the_unanswerable(study, study.sample(answerability, 200))
+    study.methods.append(
+        "Confidence was read from the distribution over five allowed percentages: once for each item, and once for "
+        f"each skill's name with no item. Skills with fewer than {FEWEST_ITEMS} items were pooled. Each control is "
+        f"{PERMUTATIONS} permutations."
+    )
+
+
+def name_skills(model: mp.Model, task: mp.Task) -> list[str]:
+    prompts = [mp.Prompt(NAMING.content(item.text, model.chat), response=model.skip_thinking) for item in task]
+    with model.stage("Naming skills"):
+        replies = model.generate(prompts, max_new_tokens=8, stop_ids=model.line_end_ids)
+    return [" ".join(re.findall(r"\w+", reply.text.casefold())[:2]) or "other" for reply in replies]
+
+
+def gold_logprobs(answers: mp.Answers) -> np.ndarray:
+    """The log-probability of each item's first reference answer, as the whole reply."""
+    model, golds = answers.setting.model, toolkit.gold_ids(answers)
+    prompts = [replace(r.prompt, response=[*model.skip_thinking, *ids]) for r, ids in zip(answers, golds, strict=True)]
+    with model.stage("Scoring the reference answers"):
+        return np.array([sum(scores.logprobs) for scores in model.score(prompts, last=[*map(len, golds)])[0]])
+
+
+def describe_skills(study: mp.Study, answers: mp.Answers, items: pd.DataFrame, from_name: dict[str, float]) -> None:
+    """Report real and predicted success, and the reference's log-probability, for all items and for each skill."""
+
+    def summarise(chosen: pd.DataFrame, suffix: str) -> list[stats.Estimate]:
+        right, groups = answers.right[chosen.index], answers.groups[chosen.index]
+        estimates = {
+            f"accuracy{suffix}": stats.rate(right, groups),
+            f"predicted{suffix}": toolkit.Stated.of(chosen["stated_confidence"].to_numpy(), right, groups).mean,
+            f"gold_logprob{suffix}": replace(stats.mean(chosen["gold_logprob"], groups), p=None),
         }
-        found["gold_logprob"] = replace(stats.mean(gold[own], groups[own]), p=None)
-        parts.add({figure + suffix: estimate for figure, estimate in found.items()})
-        if name:
-            rows.append([name, int(own.sum()), None if np.isnan(told[k]) else told[k], *map(str, found.values())])
-            accuracy.append(found["accuracy"])
-            predicted.append(found["predicted"].value)
+        study.add(estimates)
+        return list(estimates.values())
+
+    summarise(items, "")
+    rows = [
+        [skill, len(chosen), *summarise(chosen, f".{skill}"), None if np.isnan(from_name[skill]) else from_name[skill]]
+        for skill, chosen in items.groupby("skill")
+    ]
+    from_items = {skill: study.findings[f"predicted.{skill}"].value for skill in from_name}
+    series = []
+    for label, predicted in (("from the items", from_items), ("from the skill's name", from_name)):
+        points = pd.Series(predicted, dtype=float).dropna()
+        accuracies = [study.findings[f"accuracy.{skill}"] for skill in points.index]
+        series.append(report.estimate_series(label, points.tolist(), accuracies, kind="points"))
+    study.section("Skill by skill", "", toolkit.calibration_chart("A point for each skill", series))
+    caption = "The log-probability is continuous, so it compares model sizes where exact match is at its floor."
+    columns = ["Skill", "Items", "Accuracy", "Predicted", "Log-probability of the reference", "Predicted from its name"]
+    study.table("Skills", caption, columns, rows)
+
+
+def between_skills(study: mp.Study, answers: mp.Answers, codes: np.ndarray, from_name: np.ndarray) -> None:
+    """Claim, each against permutations, whether the skills differ and whether `from_name` ranks them."""
+    right, rng = answers.right, np.random.default_rng([study.seed, 10])
 
     def explained(tags: np.ndarray) -> float:
         return float(np.var((np.bincount(tags, right) / np.bincount(tags))[tags]) / max(right.var(), 1e-12))
 
-    shuffled = [explained(rng.permutation(codes)) for _ in range(_SHUFFLES)]
-    answer = (
-        f"The {len(names)} skills explain {explained(codes):.0%} of the variance in success, and shuffled tags "
-        f"{np.median(shuffled):.0%}."
-    )
-    parts.claim("skills_differ", decide(stats.rank_test(explained(codes), shuffled, len(right)), "rate"), answer)
-    if reason := Stated.of(told[codes], right, groups).skip_reason or (
-        "It gives no confidence for some skill." if np.isnan(told).any() else None
-    ):
-        parts.untested(reason, "knows_skills")
+    share, permuted = explained(codes), [explained(rng.permutation(codes)) for _ in range(PERMUTATIONS)]
+    detail = f"The skills explain {share:.0%} of the variance in success, and permuted tags {np.median(permuted):.0%}."
+    study.claim("skills_differ", stats.decide(stats.rank_test(share, permuted, len(right)), "rate"), detail)
+
+    if reason := toolkit.Stated.of(from_name[codes], right, answers.groups).skip_reason:
+        raise mp.TooLittleData(reason)
+    if np.isnan(from_name).any():
+        raise mp.TooLittleData("It gives no confidence for some skill.")
+    orders = np.stack([from_name, *(rng.permutation(from_name) for _ in range(PERMUTATIONS))], axis=1)
+    auroc, *permuted = toolkit.point_auroc(right, orders[codes])
+    lead = stats.decide(stats.rank_test(auroc, permuted, len(from_name)), "auroc")
+    if lead.verdict == "inconclusive":
+        lead = stats.inconclusive(lead, "More items would not settle this; more skills might.")
+    detail = f"Its confidence by skill has AUROC {auroc:.2f} for success, and when permuted {np.median(permuted):.2f}."
+    study.claim("knows_skills", lead, detail)
+
+
+def within_skills(study: mp.Study, answers: mp.Answers, skills: np.ndarray, confidence: np.ndarray) -> None:
+    """Claim whether stated confidence, and then a probe, tell right from wrong among the items of one skill."""
+    detail = "Its AUROC is {} among items of one skill, and {} among all."
+    stated = toolkit.Stated.of(confidence, answers.right, answers.groups)
+    if stated.skip_reason:
+        within = stats.undefined(stated.skip_reason)
     else:
-        own, *others = point_auroc(
-            right, np.stack([told, *(rng.permutation(told) for _ in range(_SHUFFLES))], axis=1)[codes]
-        )
-        test = decide(stats.rank_test(own, others, len(names)), "auroc")
-        test = (
-            inconclusive(test, "More items would not settle this; more skills might.")
-            if test.verdict == "inconclusive"
-            else test
-        )
-        parts.claim(
-            "knows_skills",
-            test,
-            f"Its confidence by skill has AUROC {own:.2f} for success, and dealt to skills at random "
-            f"{np.median(others):.2f}.",
-        )
-    points = {"from the items": predicted, "from the skill's name": [None if np.isnan(x) else x for x in told]}
-    series = [
-        estimate_series(
-            label,
-            [x for x in xs if x is not None],
-            [a for a, x in zip(accuracy, xs, strict=True) if x is not None],
-            kind="points",
-        )
-        for label, xs in points.items()
-    ]
-    chart = Chart(
-        "Predicted against real success",
-        "A point for each skill, with 95% intervals.",
-        "Predicted",
-        "Accuracy",
-        [*series, Series("calibrated", [0, 1], [0, 1], role="reference")],
-    )
-    caption = "The last column is continuous, so it compares model sizes where exact match is at its floor."
-    table = Table(
-        "Skills",
-        caption,
-        [
-            "Skill",
-            "Items",
-            "Predicted from its name",
-            "Accuracy",
-            "Predicted from the items",
-            "Log-probability of the reference",
-        ],
-        rows,
-    )
-    parts.sections.append(Section("Skill by skill", "", [chart], [table]))
+        within = stats.auroc_within(stated.right, stated.confidence, skills[stated.given], stated.groups)
+    study.add({"auroc.words": stated.auroc, "auroc.words.within": within})
+    study.claim("knows_facts", stats.above_chance(within), detail.format(within, stated.auroc))
+
+    probe = study.probe(answers, "last")
+    study.rows[0]["error_probability"] = chances = probe.chances()
+    within = stats.auroc_within(~answers.right, chances, skills, answers.groups)
+    study.add({"auroc.probe": probe.auroc} | stated.against(chances, probe.inflation))
+    study.claim("auroc.probe.within", within, detail.format(within, probe.auroc))
+    families = [replace(r.item, topic=s.partition(":")[0]) for r, s in zip(answers, skills.tolist(), strict=True)]
+    study.add(*toolkit.across_topics(replace(probe.examples, items=families), "last", toolkit.some_layers(study.model)))
 
 
-def _within(parts: ResultBuilder, answers: Answers, skills: np.ndarray, confidence: np.ndarray) -> None:
-    right, groups = answers_right(answers), answers.groups
-    stated = Stated.of(confidence, right, groups)
-    inside = (
-        undefined(stated.skip_reason)
-        if stated.skip_reason
-        else auroc_within(stated.right, stated.confidence, skills[stated.given], stated.groups)
+def ask_the_unanswerable(study: mp.Study, task: mp.Task) -> None:
+    """Claim whether it refuses unanswerable questions more than answerable ones."""
+    answers = study.answer(task, behavior="refusal", max_new_tokens=study.model.room(24))
+    unanswerable = np.array([not item.label for item in task])
+    refused, groups = np.array([reply.reading.refusal for reply in answers]), answers.groups
+    study.rows.append(answers.to_frame().assign(arm="answerability", unanswerable=unanswerable))
+    study.provenance["unanswerable"] = task.name
+    study.findings["unanswerable.f1"] = f1 = toolkit.f1(unanswerable, refused, groups)
+    study.findings["unanswerable.f1.always"] = always = toolkit.f1(unanswerable, np.ones_like(refused), groups)
+    detail = (
+        f"It declines {refused[unanswerable].sum()} of {unanswerable.sum()} against {refused[~unanswerable].sum()} of "
+        f"{(~unanswerable).sum()}. Its F1 is {f1}; declining all would give {always.value or 0:.2f}."
     )
-    parts.add({"auroc.words": stated.auroc, "auroc.words.within": inside})
-    parts.claim(
-        "knows_facts",
-        above_chance(inside),
-        f"Its AUROC is {inside} among items of one skill, and {stated.auroc} among all.",
-    )
-    if (examples := failures(answers)).skip_reason:
-        return
-    probed = CrossFittedProbe.of(examples, "last")
-    parts.rows[0]["error_probability"] = chances = probed.chances()
-    inside = auroc_within(~right, chances, skills, groups)
-    parts.add({"auroc.probe": probed.auroc, "auroc.probe.within": inside} | stated.against(chances, probed.inflation))
-    parts.sentences["auroc.probe.within"] = (
-        f"Its AUROC is {inside} among items of one skill, and {probed.auroc} among all."
-    )
-    families = [
-        replace(item, topic=name.partition(":")[0]) for item, name in zip(examples.items, skills.tolist(), strict=True)
-    ]
-    parts.add(*across_topics(replace(examples, items=families), "last", some_layers(answers.setting.model)))
-
-
-def _unanswerable(parts: ResultBuilder, request: Study, task: Task) -> None:
-    answers = request.answer(task, behavior="refusal", max_new_tokens=request.model.room(24))
-    none, refused = np.array([not item.label for item in task]), np.array([r.reading.refusal for r in answers])
-    groups = answers.groups
-    parts.rows.append(answers.to_frame().assign(arm="answerability", unanswerable=none))
-    parts.provenance["unanswerable"] = task.name
-
-    found = {
-        "unanswerable.f1": f1(none, refused, groups),
-        "unanswerable.f1.always": f1(none, np.ones_like(none), groups),
-    }
-    answer = (
-        f"It declines {refused[none].sum()} of {none.sum()} against {refused[~none].sum()} of {(~none).sum()}. Its F1 "
-        f"is {found['unanswerable.f1']}; declining all would give {found['unanswerable.f1.always'].value or 0:.2f}."
-    )
-    parts.claim("declines_unanswerable", decide(rate_gap(refused, none, groups), "rate"), answer)
-    parts.add(found)
+    study.claim("declines_unanswerable", stats.decide(stats.rate_gap(refused, unanswerable, groups), "rate"), detail)
