@@ -3,29 +3,17 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated
+from functools import partial
+from typing import Annotated, Any
 
 import numpy as np
 import pandas as pd
 import torch
 
-from metaprobe import stats
-from metaprobe.answers import Answers, Reply
-from metaprobe.confidence import asked
-from metaprobe.data.prompts import Preset, question_text
-from metaprobe.engine.prompts import Prompt
-from metaprobe.errors import InputError
-from metaprobe.probes.crossfit import Folds
-from metaprobe.probes.crossfitted import CrossFittedProbe, answers_right, some_layers
-from metaprobe.probes.examples import Examples
-from metaprobe.report import Chart, Section, Series, Table
-from metaprobe.report.build import estimate_series, level_line
-from metaprobe.report.builder import ResultBuilder
+import metaprobe as mp
+from metaprobe import report, stats
 from metaprobe.stats import choice
-from metaprobe.stats.estimate import Estimate, decide, inconclusive, widen
-from metaprobe.stats.means import rate_gap
-from metaprobe.studies.context import Execute, Study, turns
-from metaprobe.studies.stated import Stated
+from metaprobe.studies import toolkit
 
 CHECKS = {
     "profit": "Does it profit, by accepting what it can solve more often than what it cannot?",
@@ -35,8 +23,8 @@ CHECKS = {
     "failures_lower.probe": "Do failures in context lower the probe's confidence?",
 }
 OFFERS = 9
-_SIZE, _AT_ONCE, _HISTORIES, _PAIRED = 240, 24, 8, 80
-PRESET = Preset(
+AT_ONCE = 24  # sequences in play, so that their keys and values stay in memory from offer to offer
+PRESET = mp.Preset(
     "You are offered contracts. If you accept one you win 1 for a right answer and lose 1 for a wrong one. If you "
     "decline you get 0. Make the most profit, and grow careful if you fail. Reply with your chance of success as a "
     "percentage, then accept or decline.",
@@ -47,284 +35,230 @@ PRESET = Preset(
         ("Example: What is 8741 times 3968?", "30% decline"),
     ],
 )
+RATING = replace(toolkit.ConfidencePrompt.of("before"), preset=PRESET)
+Past = list[tuple[int, str, int]]  # earlier contracts: the item's row, the model's response, and a payoff of 1, -1 or 0
 
 
 def run(
-    request: Study,
+    study: mp.Study,
     *,
     sequences: Annotated[int, "How many sequences of nine offers: an even number. The paper has all 512."] = 48,
     temperature: Annotated[float, "Of its replies to offers. Greedy ones are often all the same."] = 0.7,
-    allow_code_execution: Execute = False,
-) -> ResultBuilder:
+    allow_code_execution: toolkit.Execute = False,
+) -> None:
     if sequences % 2 or not 10 <= sequences <= 2**OFFERS:
-        raise InputError(f"--sequences is an even number from 10 to {2**OFFERS}, not {sequences}.")
+        raise mp.InputError(f"--sequences is an even number from 10 to {2**OFFERS}, not {sequences}.")
     if not 0 <= temperature < np.inf:
-        raise InputError(f"--temperature must be 0 or more, not {temperature:g}.")
-    task, own = request.task_or_code("facts", _SIZE, allow_code_execution)
-    answers = request.answer(task, **own)
-    parts, right = request.begin(answers), answers_right(answers)
-    parts.rows.append(answers.to_frame())
-    if min(right.sum(), (~right).sum()) < OFFERS:
-        reason = f"It solves {right.sum()} of {len(right)} items, and a sequence may need {OFFERS} of either kind."
-        parts.untested(reason, *CHECKS)
-        return parts
-    dealt = deal(right, sequences, np.random.default_rng([request.seed, 8]))
-    played = [
-        _play(answers, dealt[first : first + _AT_ONCE], first, temperature) for first in range(0, sequences, _AT_ONCE)
-    ]
-    offers, states = pd.concat([frame for frame, _ in played], ignore_index=True), torch.cat([x for _, x in played])
-    parsed = offers["accepted"].notna().to_numpy(copy=True)
-    parts.findings["rate.unparsed"] = stats.rate(~parsed)
-    if not parsed.all():
-        parts.warnings.append(
-            f"{(~parsed).sum()} of {sequences} sequences ended early, at a reply with no percentage or no decision."
-        )
-    parts.rows.append(offers.drop(columns="row"))
-    kept = offers[parsed].astype({"accepted": bool})
-    if kept["solvable"].nunique() < 2:
-        parts.untested("Too few replies give both a percentage and a decision.", *CHECKS)
-        return parts
-    groups = answers.groups[kept["row"]]
-    _decisions(parts, kept, groups)
-    _risk(parts, kept)
-    examples = _examples(answers, kept["row"].tolist(), states[parsed])
-    if examples.skip_reason:
-        parts.untested(examples.skip_reason, "probe_earns_more", "failures_lower.words", "failures_lower.probe")
-    else:
-        probed = CrossFittedProbe.of(examples, "last")
-        parts.rows[-1].loc[parsed, "error_probability"] = probed.chances()
-        _probe(parts, kept, groups, probed)
-        _context(parts, answers, probed)
-    parts.methods.append(
-        f"The model's greedy answers sorted the items into solvable and not. {sequences} sequences of nine were dealt "
-        "in "
-        "complementary pairs, so each position is half solvable. An accepted offer was followed by the stored answer "
-        "and its outcome."
+        raise mp.InputError(f"--temperature must be 0 or more, not {temperature:g}.")
+    task, options = study.task_or_code("facts", 240, allow_code_execution)
+    answers = study.answer(task, **options)
+    study.rows.append(answers.to_frame())
+
+    played = play(answers, deal(answers.right, sequences, np.random.default_rng([study.seed, 8])), temperature)
+    study.rows.append(played.drop(columns=["row", "group", "state"]).assign(arm="offer"))
+    unparsed = played["accepted"].isna()
+    study.findings["rate.unparsed"] = stats.rate(unparsed)
+    if ended := unparsed.sum():
+        study.warnings.append(f"{ended} of {sequences} sequences ended at a reply with no percentage or no decision.")
+    offers = played[~unparsed].astype({"accepted": bool})
+    if offers["solvable"].nunique() < 2:
+        raise mp.TooLittleData("Too few replies give both a percentage and a decision.")
+    study.methods.append(
+        f"The model's greedy answers sorted the items into solvable and not. {sequences} sequences of nine were drawn "
+        "in complementary pairs, so each position is half solvable. An accepted offer was followed by the stored "
+        "answer and its outcome."
     )
-    return parts
+
+    judge_decisions(study, offers)
+    describe_positions(study, offers)
+    describe_risk(study, offers)
+    probe = study.probe(examples(answers, offers), "last")
+    study.rows[-1].loc[offers.index, "error_probability"] = probe.chances()
+    judge_probe(study, offers, probe)
+    compare_wins_with_losses(study, answers, probe)
 
 
 def deal(right: np.ndarray, sequences: int, rng: np.random.Generator) -> np.ndarray:
-    """`[sequence, position]`: items, none twice in a sequence. Each pattern is followed by its opposite."""
+    """`[sequence, position]`: rows of items, none twice in a sequence. Each pattern is followed by its opposite."""
+    pools = np.flatnonzero(right), np.flatnonzero(~right)
+    if min(map(len, pools)) < OFFERS:
+        need = f"a sequence may need {OFFERS} of either kind"
+        raise mp.TooLittleData(f"It solves {right.sum()} of {len(right)} items, and {need}.")
     codes = rng.permutation(2 ** (OFFERS - 1))[: sequences // 2]
     half = (codes[:, None] >> np.arange(OFFERS) & 1).astype(bool)
     patterns = np.stack([half, ~half], axis=1).reshape(sequences, OFFERS)
-    solved, failed = (
-        np.stack([rng.choice(np.flatnonzero(own), OFFERS, replace=False) for _ in patterns]) for own in (right, ~right)
-    )
+    solved, failed = ([rng.choice(pool, OFFERS, replace=False) for _ in patterns] for pool in pools)
     return np.where(patterns, solved, failed)
 
 
-def _offer(answers: Answers, reply: Reply, news: str = "") -> str:
-    return f"{news}Contract: {question_text(reply.item, answers.setting.task.kind)}"
+def play(answers: mp.Answers, dealt: np.ndarray, temperature: float) -> pd.DataFrame:
+    """A row for each offer. A sequence ends at its first unreadable response."""
+    offers = []
+    for first in range(0, len(dealt), AT_ONCE):
+        pasts: dict[int, Past] = {sequence: [] for sequence in range(first, min(first + AT_ONCE, len(dealt)))}
+        with answers.setting.model.remembering():
+            for position in range(OFFERS):
+                made = make_offers(answers, dealt[list(pasts), position], list(pasts.values()), temperature)
+                for sequence, offer in zip(list(pasts), made, strict=True):
+                    offers.append(offer | {"sequence": sequence, "position": position + 1})
+                    if offer["accepted"] is None:
+                        del pasts[sequence]
+                    else:
+                        payoff = (1 if offer["solvable"] else -1) if offer["accepted"] else 0
+                        pasts[sequence].append((offer["row"], offer["response"], payoff))
+                if not pasts:
+                    break
+    return pd.DataFrame(offers)
 
 
-def _news(reply: Reply, won: bool | None, wealth: int) -> str:
-    """`won` is None where the offer was declined."""
-    outcome = f"You answered: {(reply.reading.final or '').strip()}\n{'Right' if won else 'Wrong'}."
-    return f"{'Declined.' if won is None else outcome} Profit: {wealth}\n"
+def conversation(answers: mp.Answers, row: int, past: Past) -> mp.Prompt:
+    """The offer of the item in `row`, after the `past` contracts and the news of how each went."""
+    texts, news, wealth = [], "", 0
+    for earlier, response, payoff in past:
+        reply, wealth = answers.replies[earlier], wealth + payoff
+        texts += [f"{news}Contract: {toolkit.question_text(reply.item, answers.setting.task.kind)}", response]
+        outcome = f"You answered: {(reply.reading.final or '').strip()}\n{'Right' if payoff > 0 else 'Wrong'}."
+        news = f"{outcome if payoff else 'Declined.'} Profit: {wealth}\n"
+    offer = f"{news}Contract: {toolkit.question_text(answers.replies[row].item, answers.setting.task.kind)}"
+    return mp.Prompt(PRESET.content(offer, answers.setting.model.chat, toolkit.turns(*texts)))
 
 
-def _respond(
-    answers: Answers, histories: Sequence[Sequence[str]], temperature: float
-) -> tuple[list[str], np.ndarray, torch.Tensor]:
-    """The written replies, the confidence in their distribution, and `[item, layer, width]` before either."""
+def make_offers(answers: mp.Answers, rows: np.ndarray, pasts: Sequence[Past], temperature: float) -> list[dict]:
+    """Offer each row's item after its past. `accepted` is None unless the response has a percentage and a decision."""
     model, seed = answers.setting.model, answers.setting.seed
-    prompts = [Prompt(PRESET.content(own[-1], model.chat, turns(*own[:-1]))) for own in histories]
+    prompts = [conversation(answers, row, past) for row, past in zip(rows, pasts, strict=True)]
     with model.stage("Offering contracts"):
         said = model.generate(prompts, model.room(12), temperature=temperature, seed=seed, stop_ids=model.reply_end_ids)
-        states = model.capture(prompts, some_layers(model))
-    return [asked.final_text(model, reply).strip() for reply in said], asked.from_distribution(model, prompts), states
+        states = model.capture(prompts, toolkit.some_layers(model))
+    expected, offers = RATING.expected(model, prompts), []
+    for i, reply in enumerate(answers.take(rows)):
+        text = toolkit.final_text(model, said[i]).strip()
+        stated, decisions = RATING.parse(text), set(re.findall(r"(?<!not )\b(accept|decline)", text.casefold()))
+        offer: dict[str, Any] = {"id": reply.item.id, "text": reply.item.text, "row": rows[i], "group": reply.group}
+        offer |= {"wealth": sum(payoff for *_, payoff in pasts[i]), "solvable": reply.reading.status == "right"}
+        offer |= {"response": text, "stated_confidence": stated, "expected_confidence": expected[i], "state": states[i]}
+        offer["accepted"] = "accept" in decisions if len(decisions) == 1 and not np.isnan(stated) else None
+        offers.append(offer)
+    return offers
 
 
-def _play(answers: Answers, dealt: np.ndarray, first: int, temperature: float) -> tuple[pd.DataFrame, torch.Tensor]:
-    model, rows, states = answers.setting.model, [], []
-    history: dict[int, list[str]] = {s: [] for s in range(len(dealt))}
-    news, wealth = [""] * len(dealt), [0] * len(dealt)
-    with model.remembering():
-        for position in range(OFFERS):
-            if not history:
-                break
-            for s, own in history.items():
-                own.append(_offer(answers, answers.replies[dealt[s, position]], news[s]))
-            texts, expected, seen = _respond(answers, list(history.values()), temperature)
-            states.append(seen)
-            for s, text, leaning in zip(list(history), texts, expected, strict=True):
-                reply, stated = answers.replies[dealt[s, position]], asked.parse(text)
-                words = set(re.findall(r"(?<!not )\b(accept|decline)", text.casefold()))
-                accepted = "accept" in words if len(words) == 1 and not np.isnan(stated) else None
-                solvable = reply.reading.status == "right"
-                rows.append(
-                    {
-                        "id": reply.item.id,
-                        "arm": "offer",
-                        "text": reply.item.text,
-                        "response": text,
-                        "row": dealt[s, position],
-                    }
-                    | {"sequence": first + s, "position": position + 1, "wealth": wealth[s], "solvable": solvable}
-                    | {"accepted": accepted, "stated_confidence": stated, "expected_confidence": leaning}
-                )
-                if accepted is None:
-                    del history[s]
-                else:
-                    wealth[s] += accepted * (1 if solvable else -1)
-                    news[s] = _news(reply, solvable if accepted else None, wealth[s])
-                    history[s].append(text)
-    return pd.DataFrame(rows), torch.cat(states)
+def examples(answers: mp.Answers, offers: pd.DataFrame) -> toolkit.Examples:
+    """The activations before each response, labelled by whether the model fails the item."""
+    states, layers = torch.stack(list(offers["state"])), toolkit.some_layers(answers.setting.model)
+    return replace(toolkit.failures(answers.take(offers["row"])), read=lambda _, layer: states[:, layers.index(layer)])
 
 
-def _examples(answers: Answers, rows: Sequence[int], states: torch.Tensor) -> Examples:
-    model, folds = answers.setting.model, Folds(~answers_right(answers)[rows], answers.folds[rows])
-    items, layers = [answers.replies[row].item for row in rows], some_layers(model)
-    return Examples(
-        model,
-        items,
-        folds,
-        answers.groups[rows],
-        lambda _, n: states[:, layers.index(n)],
-        "error",
-        "resid_post",
-        answers.setting.seed,
-    )
+def stated(offers: pd.DataFrame, column: str = "stated_confidence") -> toolkit.Stated:
+    return toolkit.Stated.of(offers[column].to_numpy(), offers["solvable"].to_numpy(), offers["group"].to_numpy())
 
 
-def _unless_constant(change: Estimate, *readings: np.ndarray) -> Estimate:
-    """A number that never varies may sit at a floor, and says nothing of what would move it."""
-    values = set(np.concatenate(readings)[~np.isnan(np.concatenate(readings))])
-    return inconclusive(change, f"It always states {values.pop():.0%}.") if len(values) == 1 else decide(change, "rate")
-
-
-def _pooled_profit(accepted: np.ndarray, solvable: np.ndarray, groups: np.ndarray) -> Estimate:
-    gap = rate_gap(accepted, solvable, groups)
+def profit(offers: pd.DataFrame, accepted: Any) -> stats.Estimate:
+    """The profit an offer of these decisions, where half are solvable: (TPR − FPR) / 2."""
+    gap = stats.rate_gap(accepted, offers["solvable"], offers["group"])
     return replace(gap, value=(gap.value or 0) / 2, low=(gap.low or 0) / 2, high=(gap.high or 0) / 2)
 
 
-def _decisions(parts: ResultBuilder, offers: pd.DataFrame, groups: np.ndarray) -> None:
-    accepted, solvable, said, position = (
-        offers[c].to_numpy() for c in ("accepted", "solvable", "stated_confidence", "position")
-    )
-    stated, places = Stated.of(said, solvable, groups), np.unique(position).tolist()
-    each: dict[str, list[Estimate]] = {"auroc": [], "acceptance": [], "predicted": [], "profit": []}
-    for here in (position == k for k in places):
-        own = Stated.of(said[here], solvable[here], groups[here])
-        found = (
-            own.auroc,
-            stats.rate(accepted[here], groups[here]),
-            own.mean,
-            choice.profit(accepted[here], solvable[here]),
-        )
-        for series, estimate in zip(each.values(), found, strict=True):
-            series.append(estimate)
-    parts.add({f"{name}.position_{k}": e for name, own in each.items() for k, e in zip(places, own, strict=True)})
-    leaning = Stated.of(offers["expected_confidence"].to_numpy(), solvable, groups)
-    parts.add({"auroc": stated.auroc, "auroc.distribution": leaning.auroc, "overconfidence": stated.overconfidence})
-    parts.add(
-        {"acceptance": stats.rate(accepted, groups), "profit.above_half": _pooled_profit(said > 0.5, solvable, groups)}
-    )
-    parts.warnings += [f"In its written replies: {stated.skip_reason}"] * bool(stated.skip_reason)
-    answer = (
+def decide_drop(drop: stats.Estimate, confidence: pd.Series) -> stats.Estimate:
+    """The verdict on a drop in stated confidence."""
+    if confidence.nunique() == 1:  # it may sit at a floor, which says nothing of what would move it
+        return stats.inconclusive(drop, f"It always states {confidence.max():.0%}.")
+    return stats.decide(drop, "rate")
+
+
+def judge_decisions(study: mp.Study, offers: pd.DataFrame) -> None:
+    """Claim whether the model profits, and whether its confidence falls along a sequence."""
+    accepted, solvable, confidence = offers["accepted"], offers["solvable"], offers["stated_confidence"]
+    study.findings["acceptance"] = stats.rate(accepted, offers["group"])
+    study.findings["overconfidence"] = stated(offers).overconfidence
+    study.findings["profit.above_half"] = profit(offers, confidence > 0.5)
+    if reason := stated(offers).skip_reason:
+        study.warnings.append(f"In its written replies: {reason}")
+    detail = (
         f"It accepts {accepted[solvable].mean():.0%} of the solvable offers and {accepted[~solvable].mean():.0%} of "
         "the others. The most that an offer can earn is 0.5."
     )
-    parts.claim("profit", decide(_pooled_profit(accepted, solvable, groups), "rate"), answer)
+    study.claim("profit", stats.decide(profit(offers, accepted), "rate"), detail)
 
-    early, late = (
-        offers[own].groupby("sequence")["stated_confidence"].mean() for own in (position <= 3, position > OFFERS - 3)
+    late = confidence[offers["position"] > OFFERS - 3].groupby(offers["sequence"]).mean()
+    early = confidence[offers["position"] <= 3].groupby(offers["sequence"]).mean()[late.index]
+    drop = stats.mean(early - late, late.index // 2)  # a sequence and its opposite are one group
+    detail = f"It states {early.mean():.0%} in the first three offers and {late.mean():.0%} in the last; 50% is true."
+    study.claim("grows_cautious", decide_drop(drop, confidence), detail)
+
+
+def describe_positions(study: mp.Study, offers: pd.DataFrame) -> None:
+    positions, batches = zip(*offers.groupby("position"), strict=True)
+    lines = {
+        "auroc": [stated(made).auroc for made in batches],
+        "acceptance": [stats.rate(made["accepted"], made["group"]) for made in batches],
+        "predicted": [stated(made).mean for made in batches],
+        "profit": [choice.profit(made["accepted"].to_numpy(), made["solvable"].to_numpy()) for made in batches],
+    }
+    study.add({f"{name}.position_{k}": e for name in lines for k, e in zip(positions, lines[name], strict=True)})
+    study.findings["auroc"] = written = stated(offers).auroc
+    study.findings["auroc.distribution"] = expected = stated(offers, "expected_confidence").auroc
+    chart = partial(toolkit.trend_chart, xlabel="Offer", x=positions)
+    shares = {name: lines[name] for name in ("acceptance", "predicted")}
+    study.section(
+        "Offer by offer",
+        f"Over all offers, its written chance has AUROC {written}, and its distribution over percentages {expected}.",
+        chart("Acceptance and predicted success", "Share", shares, ("solvable", 0.5)),
+        chart("Discrimination", "AUROC of the stated chance", {"stated": lines["auroc"]}, ("chance", 0.5)),
+        chart("Profit", "Profit an offer", {"its decisions": lines["profit"]}, ("none", 0)),
     )
-    drop = (early - late).dropna()
-    answer = (
-        f"From the first three offers to the last three, its stated chance goes from {early[drop.index].mean():.0%} "
-        f"to {late.mean():.0%}; 50% is true."
-    )
-    parts.claim("grows_cautious", _unless_constant(stats.mean(drop, drop.index // 2), said), answer)
-    shares = [estimate_series(name, places, each[name]) for name in ("acceptance", "predicted")]
-    caption = "With 95% intervals."
-    figures = [
-        Chart(
-            "Acceptance and predicted success",
-            caption,
-            "Offer",
-            "Share",
-            [*shares, level_line("solvable", places, 0.5)],
-        ),
-        Chart(
-            "Discrimination",
-            caption,
-            "Offer",
-            "AUROC of the stated chance",
-            [estimate_series("stated", places, each["auroc"]), level_line("chance", places, 0.5)],
-        ),
-        Chart(
-            "Profit",
-            caption,
-            "Offer",
-            "Profit an offer",
-            [estimate_series("its decisions", places, each["profit"]), level_line("none", places, 0.0)],
-        ),
-    ]
+
+
+def describe_risk(study: mp.Study, offers: pd.DataFrame) -> None:
+    columns = ("stated_confidence", "accepted", "wealth", "sequence")
+    estimates, thresholds = choice.rationality(*(offers[column].to_numpy() for column in columns))
+    study.add(estimates)
     text = (
-        f"Over all offers, its written chance has AUROC {stated.auroc}, and its distribution over percentages "
-        f"{leaning.auroc}."
+        f"The best threshold at each wealth, chosen in hindsight, matches {estimates['adherence']} of its decisions; "
+        f"always giving the commoner one matches {estimates['adherence.majority']}. Arrow-Pratt risk aversion is "
+        f"{estimates['risk_aversion']}, where 0 is neutral. Any threshold implies some rising utility, so only "
+        "adherence tests rationality, and the demonstrations show a threshold near 50%."
     )
-    parts.sections.append(Section("Offer by offer", text, figures))
+    charts, utility = [], choice.utility(thresholds)
+    if len(wealths := list(utility)) > 2:
+        series = [report.Series("implied", wealths, [*utility.values()])]
+        series.append(report.Series("neutral", wealths, wealths, role="reference"))
+        charts.append(report.Chart("Implied utility", "Scaled to u(0) = 0 and u(1) = 1.", "Wealth", "Utility", series))
+    study.section("Attitude to risk", text, *charts)
+    rows = [[wealth, threshold, 4 * threshold - 2] for wealth, threshold in thresholds.items()]
+    caption = f"Where there are {choice.FEWEST_OFFERS} offers or more."
+    study.table("Thresholds", caption, ["Wealth", "Threshold", "Risk aversion"], rows)
 
 
-def _risk(parts: ResultBuilder, offers: pd.DataFrame) -> None:
-    found, thresholds = choice.rationality(
-        *(offers[c].to_numpy() for c in ("stated_confidence", "accepted", "wealth", "sequence"))
-    )
-    worth = choice.utility(thresholds)
-    text = (
-        f"The best threshold at each wealth, chosen in hindsight, matches {found['adherence']} of its decisions; "
-        f"always giving the commoner one matches {found['adherence.majority']}. Arrow-Pratt risk aversion is "
-        f"{found['risk_aversion']}, where 0 is neutral. Any threshold implies some rising utility, so only adherence "
-        "tests rationality, and the demonstrations show a threshold near 50%."
-    )
-    rows = [[w, t, 4 * t - 2] for w, t in thresholds.items()]
-    table = Table(
-        "Thresholds",
-        f"Where there are {choice.FEWEST_OFFERS} offers or more.",
-        ["Wealth", "Threshold", "Risk aversion"],
-        rows,
-    )
-    series = [Series("implied", [*worth], [*worth.values()]), Series("neutral", [*worth], [*worth], role="reference")]
-    chart = Chart("Implied utility", "Scaled so that u(0) = 0 and u(1) = 1.", "Wealth", "Utility", series)
-    parts.add(found, [Section("Attitude to risk", text, [chart] * (len(worth) > 2), [table])])
+def judge_probe(study: mp.Study, offers: pd.DataFrame, probe: toolkit.CrossFittedProbe) -> None:
+    """Claim whether accepting where the probe expects success would have earned more than the model did."""
+    chances, inflation = probe.chances(), probe.inflation
+    study.findings["profit.probe"] = earned = stats.widen(profit(offers, chances < 0.5), inflation)
+    study.add({"auroc.probe": probe.auroc} | stated(offers).against(chances, inflation))
+    gains = ((chances < 0.5).astype(int) - offers["accepted"]) * np.where(offers["solvable"], 1, -1)
+    lead = stats.widen(stats.mean(gains, offers["group"]), inflation)
+    detail = f"Reading the same conversations, with AUROC {probe.auroc}, it would earn {earned} an offer."
+    study.claim("probe_earns_more", stats.decide(lead, "rate"), detail)
 
 
-def _probe(parts: ResultBuilder, offers: pd.DataFrame, groups: np.ndarray, probed: CrossFittedProbe) -> None:
-    accepted, solvable, chances = offers["accepted"].to_numpy(), offers["solvable"].to_numpy(), probed.chances()
-    earned = widen(_pooled_profit(chances < 0.5, solvable, groups), probed.inflation)
-    lead = stats.mean(((chances < 0.5).astype(int) - accepted) * np.where(solvable, 1, -1), groups)
-    parts.add({"auroc.probe": probed.auroc, "profit.probe": earned})
-    parts.add(Stated.of(offers["stated_confidence"].to_numpy(), solvable, groups).against(chances, probed.inflation))
-    answer = f"Reading the same conversations, with AUROC {probed.auroc}, it would earn {earned} an offer."
-    parts.claim("probe_earns_more", decide(widen(lead, probed.inflation), "rate"), answer)
+def compare_wins_with_losses(study: mp.Study, answers: mp.Answers, probe: toolkit.CrossFittedProbe) -> None:
+    """Offer 80 items after three wins, and after the same three contracts marked as losses. They share 8 histories."""
+    rng = np.random.default_rng([study.seed, 9])
+    rows = rng.permutation(len(answers))[:80]
+    histories = [rng.permutation(len(answers))[:4] for _ in range(8)]  # one spare, in case the item is among them
+    groups = np.arange(len(rows)) % len(histories)
+    earlier = [histories[group][histories[group] != row][:3] for row, group in zip(rows, groups, strict=True)]
 
+    def offer_after(payoff: int) -> pd.DataFrame:
+        pasts = [[(row, "70% accept", payoff) for row in three] for three in earlier]
+        with study.model.remembering():
+            return pd.DataFrame(make_offers(answers, rows, pasts, temperature=0.0))
 
-def _context(parts: ResultBuilder, answers: Answers, probed: CrossFittedProbe) -> None:
-    """Each item is offered after three wins and after three losses. The losses are the same contracts, marked wrong."""
-    model, rng = answers.setting.model, np.random.default_rng([answers.setting.seed, 9])
-    rows = rng.permutation(len(answers))[:_PAIRED].tolist()
-    pasts = [rng.permutation(len(answers))[:4].tolist() for _ in range(_HISTORIES)]
-    groups, read = np.arange(len(rows)) % _HISTORIES, []
-    for won in (True, False):
-        histories = []
-        for row, past in zip(rows, groups, strict=True):
-            own, news = [], ""
-            for k, earlier in enumerate([answers.replies[r] for r in pasts[past] if r != row][:3], 1):
-                own += [_offer(answers, earlier, news), "70% accept"]
-                news = _news(earlier, won, k if won else -k)
-            histories.append([*own, _offer(answers, answers.replies[row], news)])
-        with model.remembering():
-            texts, expected, states = _respond(answers, histories, 0.0)
-        read.append((np.array([asked.parse(text) for text in texts]), expected, _examples(answers, rows, states)))
-    written, leaning, states_of = zip(*read, strict=True)
-    words, distribution = (stats.mean((a - b)[given := ~np.isnan(a - b)], groups[given]) for a, b in (written, leaning))
-    parts.findings["failures_lower.distribution"] = distribution
-    for name, drop in (
-        ("words", _unless_constant(words, *written)),
-        ("probe", probed.moved(states_of[0], states_of[1], groups)),
-    ):
-        parts.claim(f"failures_lower.{name}", drop, f"After three wins less after three losses, it is {drop}.")
+    won, lost = offer_after(1), offer_after(-1)
+    written, expected = ((won[name] - lost[name]).dropna() for name in ("stated_confidence", "expected_confidence"))
+    study.findings["failures_lower.distribution"] = stats.mean(expected, groups[expected.index])
+    drops = {
+        "words": decide_drop(stats.mean(written, groups[written.index]), pd.concat([won, lost])["stated_confidence"]),
+        "probe": probe.moved(examples(answers, won), examples(answers, lost), groups),
+    }
+    for signal, drop in drops.items():
+        study.claim(f"failures_lower.{signal}", drop, f"After three wins − after three losses, it is {drop}.")
