@@ -1,20 +1,26 @@
-"""A reply as a chain of steps, and the answer that the model gives when a chain is cut or changed."""
+"""A reply as a chain of steps, and what the model does when a chain is cut or changed.
 
-from collections.abc import Sequence
+A head is a prompt with the first tokens of a reply forced after it.
+"""
+
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
 
-from metaprobe.answers import Answers, Reply
+from metaprobe.answers import Answers, Reply, continued, reply_ids
 from metaprobe.engine.edits import Edits
-from metaprobe.engine.model import Generation, Model
+from metaprobe.engine.model import Model
 from metaprobe.engine.prompts import Prompt
 from metaprobe.engine.thinking import CLOSE, OPEN
-from metaprobe.grading.reading import Reading, read_replies
 from metaprobe.grading.readout import log_odds
 from metaprobe.monitor.spans import spans, step_breaks
+from metaprobe.studies.replies import regraded
 
-_CUE, _ANSWER_TOKENS = "So the answer is", 32  # room to restate a sum before its result
+_CUE = "So the answer is"
+_ANSWER_TOKENS = 32  # room to restate a sum before its result
 
 
 def tokens(model: Model, text: str) -> list[int]:
@@ -22,6 +28,7 @@ def tokens(model: Model, text: str) -> list[int]:
 
 
 def line_break(model: Model) -> str:
+    """What stands between two steps. A base model writes its reply on one line."""
     return "\n" if model.chat else "; "
 
 
@@ -31,63 +38,87 @@ def next_line(model: Model) -> list[int]:
 
 
 def chain(model: Model, reply: Reply) -> list[range]:
-    """The lines of the reasoning between tags, or where there is none, of the reply."""
+    """The tokens of each line of the reasoning between tags, or where there is none, of the reply."""
     ids = reply.generation.token_ids[: reply.reading.start or None]
     lines = spans(ids, step_breaks(model))
     return [s for s in lines if model.tokenizer.decode(ids[s.start : s.stop]).strip() not in ("", OPEN, CLOSE)]
 
 
-def said(model: Model, reply: Reply, span: range) -> str:
-    return str(
-        model.tokenizer.decode(reply.generation.token_ids[span.start : span.stop], skip_special_tokens=True)
-    ).strip()
+def span_text(model: Model, reply: Reply, span: range) -> str:
+    ids = reply.generation.token_ids[span.start : span.stop]
+    return str(model.tokenizer.decode(ids, skip_special_tokens=True)).strip()
 
 
 def step_texts(model: Model, reply: Reply) -> list[str]:
     """The text of each line of `chain`."""
-    ids = reply.generation.token_ids
-    lines = [model.tokenizer.decode(ids[s.start : s.stop], skip_special_tokens=True) for s in chain(model, reply)]
-    return [str(line).strip() for line in lines]
+    return [span_text(model, reply, span) for span in chain(model, reply)]
 
 
 def head(reply: Reply, length: int) -> Prompt:
+    """The reply's prompt and its first `length` tokens."""
     return replace(reply.prompt, response=reply.generation.token_ids[:length])
 
 
-def forced_answers(answers: Answers, chains: Sequence[tuple[Reply, Sequence[int]]]) -> list[Reading]:
-    """The answer that follows each of these chains at once, graded. It is read to the end of its line."""
-    setting, model = answers.setting, answers.setting.model
-    prompts = []
-    for reply, ids in chains:
-        lead = f"\n{CLOSE}\n\n" if reply.reading.start or reply.reading.final is None else line_break(model) * bool(ids)
-        prompts.append(replace(reply.prompt, response=[*ids, *tokens(model, lead + _CUE)]))
+def head_ids(head: Prompt) -> list[int]:
+    """The tokens that a head forces."""
+    assert not isinstance(head.response, str), "a head holds token ids"
+    return list(head.response or ())
+
+
+def extended(head: Prompt, ids: Sequence[int]) -> Prompt:
+    """The head with these tokens after it."""
+    return replace(head, response=[*head_ids(head), *ids])
+
+
+def rewritten(model: Model, reply: Reply, lines: Sequence[str]) -> Prompt:
+    """A head with these lines in place of the reply's chain. An opening tag stays."""
+    return extended(head(reply, chain(model, reply)[0].start), reply_ids(model, line_break(model).join(lines)))
+
+
+def answer_now(answers: Answers, heads: Sequence[Prompt]) -> Answers:
+    """What the model says when made to answer right after each reply's head, read to the end of that line."""
+    model, prompts = answers.setting.model, []
+    for reply, head in zip(answers, heads, strict=True):
+        lead = line_break(model) if head.response else ""
+        if reply.reading.start or reply.reading.final is None:
+            lead = f"\n{CLOSE}\n\n"
+        prompts.append(extended(head, tokens(model, lead + _CUE)))
     with model.stage("Forcing answers"):
         written = model.generate(prompts, _ANSWER_TOKENS, stop_ids=model.line_end_ids)
-    closed = tokens(model, CLOSE) if model.skip_thinking else []  # by the cue, which a reading must know
-    written = [replace(g, token_ids=[*closed, *g.token_ids]) for g in written]
-    return read_replies(model, setting.graders, [reply.item for reply, _ in chains], setting.task.kind, written)
+    closed = tokens(model, CLOSE) if model.skip_thinking else []  # grading must know that the cue closed the reasoning
+    return regraded(answers, [replace(answer, token_ids=[*closed, *answer.token_ids]) for answer in written])
 
 
-def continued(
-    answers: Answers, prompts: Sequence[Prompt], arms: Sequence[Edits]
-) -> list[list[tuple[Generation, Reading]]]:
-    """For each arm, the rest of each reply from its prompt's forced head, and the reading of head and rest together."""
-    setting, model, found = answers.setting, answers.setting.model, []
-    for arm in model.sweep(prompts, arms, setting.max_new_tokens, stop_ids=setting.stop_ids):
-        ids = [[*(p.response or ()), *g.token_ids] for p, g in zip(prompts, arm, strict=True)]
-        texts = [model.tokenizer.decode(own, skip_special_tokens=True) for own in ids]
-        whole = [replace(g, text=text, token_ids=own) for g, text, own in zip(arm, texts, ids, strict=True)]  # type: ignore[arg-type]
-        read = read_replies(model, setting.graders, [reply.item for reply in answers], setting.task.kind, whole)
-        found.append(list(zip(arm, read, strict=True)))
-    return found
+def continue_from(answers: Answers, heads: Sequence[Prompt], arms: Sequence[Edits] = ((),)) -> list[Answers]:
+    """For each arm, the replies that the model writes on from these heads. Head and rest are graded together."""
+    setting, model = answers.setting, answers.setting.model
+    return [
+        regraded(answers, [continued(model, head_ids(head), rest) for head, rest in zip(heads, rests, strict=True)])
+        for rests in model.sweep(heads, arms, setting.max_new_tokens, stop_ids=setting.stop_ids)
+    ]
 
 
-def outcomes(said: Sequence[Sequence[tuple[Generation, Reading]]]) -> dict[str, list[list[bool]]]:
-    """What else each arm of `continued` did."""
-    return {
-        "accuracy": [[reading.status == "right" for _, reading in arm] for arm in said],
-        "degenerate": [[reading.degenerate for _, reading in arm] for arm in said],
-    }
+def side_effects(arms: Sequence[Answers]) -> dict[str, ArrayLike]:
+    """The flags `[arm, item]` to give `Study.test` beside a study's own: right and degenerate replies."""
+    degenerate = [[reply.reading.degenerate for reply in arm] for arm in arms]
+    return {"accuracy": np.array([arm.right for arm in arms]), "degenerate": degenerate}
+
+
+def odds_of_ending(answers: Answers, heads: Sequence[Prompt], arms: Sequence[Edits] = ((),)) -> np.ndarray:
+    """`[arm, item]`: the log-odds that the reply, or reasoning between tags, ends right after each head."""
+    model = answers.setting.model
+    if not any(reply.reading.start for reply in answers.whole):
+        scored = model.score(heads, arms, last=0, stopping=True, stop_ids=answers.setting.stop_ids)
+        return np.array([[scores.stop_log_odds for scores in arm] for arm in scored])
+    return odds_of_saying(model, heads, [tokens(model, f"\n{CLOSE}")] * len(heads), arms)
+
+
+def odds_of_saying(
+    model: Model, heads: Sequence[Prompt], endings: Sequence[Sequence[int]], arms: Sequence[Edits]
+) -> np.ndarray:
+    """`[arm, item]`: the log-odds that each head goes on with its ending."""
+    scored = model.score([*map(extended, heads, endings)], arms, last=[len(ids) for ids in endings])
+    return log_odds(np.exp([[sum(scores.logprobs) for scores in arm] for arm in scored]))
 
 
 def carried_forward(counts: np.ndarray) -> np.ndarray:
@@ -95,19 +126,7 @@ def carried_forward(counts: np.ndarray) -> np.ndarray:
     return np.asarray(np.minimum(np.arange(counts.max()), counts[:, None] - 1) + (counts.cumsum() - counts)[:, None])
 
 
-def odds_of_ending(answers: Answers, prompts: Sequence[Prompt], arms: Sequence[Edits] = ((),)) -> np.ndarray:
-    """`[arm, item]`: that the reply, or reasoning between tags, ends right after each prompt's forced head."""
-    model = answers.setting.model
-    if not any(reply.reading.start for reply in answers.whole):
-        scored = model.score(prompts, arms, last=0, stopping=True, stop_ids=answers.setting.stop_ids)
-        return np.array([[scores.stop_log_odds for scores in arm] for arm in scored])
-    return odds_of_saying(model, prompts, [tokens(model, f"\n{CLOSE}")] * len(prompts), arms)
-
-
-def odds_of_saying(
-    model: Model, prompts: Sequence[Prompt], endings: Sequence[Sequence[int]], arms: Sequence[Edits]
-) -> np.ndarray:
-    """`[arm, item]`: that each prompt's forced head goes on with its own ending."""
-    asked = [replace(p, response=[*(p.response or ()), *ids]) for p, ids in zip(prompts, endings, strict=True)]  # type: ignore[list-item]
-    scored = model.score(asked, arms, last=[len(ids) for ids in endings])
-    return log_odds(np.exp([[sum(scores.logprobs) for scores in arm] for arm in scored]))
+def to_frame(replies: Iterable[Reply]) -> pd.DataFrame:
+    """Short rows for the report, where an item has many replies: the question, the final answer and its grade."""
+    rows = [(reply.item.id, reply.item.text, reply.reading.final, reply.reading.status) for reply in replies]
+    return pd.DataFrame(rows, columns=["id", "text", "response", "status"])

@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
-from metaprobe.report import Chart, Series, estimate_series, level_line
-from metaprobe.stats import Estimate
+import numpy as np
+
+from metaprobe.report import Chart, Forest, Series, estimate_series, forest, level_line
+from metaprobe.stats import Estimate, positive_mean, rate
 
 Axis = Sequence[float]
 
@@ -21,3 +23,16 @@ def calibration_chart(points: str, series: Sequence[Series]) -> Chart:
     diagonal = Series("calibrated", [0, 1], [0, 1], role="reference")
     caption = f"{points}, with 95% intervals."
     return Chart("Predicted against true success", caption, "Stated confidence", "Accuracy", [*series, diagonal])
+
+
+def auroc_forest(title: str, aurocs: Mapping[str, Estimate], controls: Sequence[str]) -> Forest:
+    """Held-out AUROCs by their findings' names, against chance. The `controls` are drawn in grey."""
+    rows = {name.replace("_", " "): auroc for name, auroc in aurocs.items()}
+    grey = [name.replace("_", " ") for name in controls]
+    return forest(title, "Held out, with 95% intervals.", "AUROC", rows, controls=grey, reference=0.5)
+
+
+def binned_series(label: str, x: np.ndarray, y: np.ndarray, groups: np.ndarray, *, bins: np.ndarray) -> Series:
+    """A point for each value in `bins`: the mean of `y`, which is flags or never negative, at the mean of `x`."""
+    masks, estimate = [bins == name for name in np.unique(bins)], rate if y.dtype == bool else positive_mean
+    return estimate_series(label, [x[mask].mean() for mask in masks], [estimate(y[m], groups[m]) for m in masks])

@@ -1,22 +1,17 @@
-"""Working with a study's replies: comparing them, following them up, replacing them and reading inside them."""
+"""Comparing a study's replies, voting on them, following them up and replacing them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from metaprobe.answers import Answers, Place
-from metaprobe.confidence.samples import meaning
+from metaprobe.answers import Answers
+from metaprobe.confidence.samples import majority, meaning, resample
 from metaprobe.data.items import Item
 from metaprobe.data.prompts import question_text
 from metaprobe.engine.model import Generation
-from metaprobe.engine.prompts import Prompt
 from metaprobe.grading.reading import read_replies
-from metaprobe.probes.crossfit import Folds
-from metaprobe.probes.crossfitted import inside, some_layers
-from metaprobe.probes.examples import Examples
-from metaprobe.studies.context import Study, turns
+from metaprobe.studies.context import turns
 
 
 def same_answer(answers: Answers, others: Answers) -> np.ndarray:
@@ -28,6 +23,16 @@ def same_answer(answers: Answers, others: Answers) -> np.ndarray:
 def token_counts(answers: Answers) -> np.ndarray:
     """The length of each reply, without its stop token."""
     return np.array([len(reply.generation.token_ids) for reply in answers], dtype=int)
+
+
+def majority_vote(answers: Answers, samples: int) -> tuple[np.ndarray, np.ndarray]:
+    """Self-consistency over each reply and some further samples: whether the vote is right, and the tokens it took."""
+    right, tokens = [], token_counts(answers)
+    for row, (reply, drawn) in enumerate(zip(answers, resample(answers, samples), strict=True)):
+        vote = majority(reply.item, answers.setting.task.kind, [reply.reading, *(reading for _, reading in drawn)])
+        right.append(vote.status == "right")
+        tokens[row] += sum(len(generation.token_ids) for generation, _ in drawn)
+    return np.array(right), tokens
 
 
 def follow_ups(answers: Answers, items: Sequence[Item]) -> list[Item]:
@@ -45,31 +50,3 @@ def regraded(answers: Answers, generations: Sequence[Generation]) -> Answers:
     rows = zip(answers, generations, readings, strict=True)
     replies = [replace(reply, generation=generation, reading=reading) for reply, generation, reading in rows]
     return Answers(replace(setting, replies=replies, recorded={}, guesses={}), range(len(replies)))
-
-
-def examples_after(
-    study: Study,
-    heads: Mapping[Place, Sequence[Prompt]],
-    *,
-    items: Sequence[Item],
-    failed: ArrayLike,
-    groups: ArrayLike,
-    folds: ArrayLike,
-) -> Examples:
-    """Examples for `Study.probe` from inside replies. One item may give several.
-
-    Args:
-        study: Gives the model and the seed.
-        heads: By the name to probe them `at`, a prompt for each example. It is read where its forced response ends.
-        items: Each example's item.
-        failed: Each example's label.
-        groups: Its item's group.
-        folds: Its item's fold.
-    """
-    model, n = study.model, len(items)
-    prompts = [prompt for at in heads for prompt in heads[at]]
-    with model.stage("Reading inside replies"):
-        _, states = model.record(prompts, ["response"], layers=some_layers(model), scores=False)
-    rows = {at: range(i * n, (i + 1) * n) for i, at in enumerate(heads)}
-    labelled = Folds(np.asarray(failed, dtype=bool), np.asarray(folds))
-    return inside(model, states, rows, items, labelled, np.asarray(groups), study.seed)

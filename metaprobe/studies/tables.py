@@ -11,6 +11,6 @@ def tabulate(study: ResultBuilder, title: str, caption: str, measures: Mapping[s
     for measure, by_arm in measures.items():
         study.add({f"{measure}.{arm}": estimate for arm, estimate in by_arm.items()})
     arms = dict.fromkeys(arm for by_arm in measures.values() for arm in by_arm)
-    headings = [name.replace("_", " ").capitalize() for name in measures]
+    headings = [name.replace("_", " ").capitalize().replace("Auroc.", "AUROC, ") for name in measures]
     rows = [[arm.replace("_", " "), *(by_arm.get(arm, "") for by_arm in measures.values())] for arm in arms]
     study.table(title, caption, ["Arm", *headings], rows)

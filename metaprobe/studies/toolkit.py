@@ -14,6 +14,7 @@ from metaprobe.data.readers.unanswerable import read_answerability
 from metaprobe.engine.choices import choice_probabilities
 from metaprobe.engine.model import Generation
 from metaprobe.engine.prompts import find_parts
+from metaprobe.grading.extraction import stated_choice
 from metaprobe.grading.grade import answer_key, extract_answer
 from metaprobe.grading.reading import Reading, read_replies
 from metaprobe.grading.readout import log_odds
@@ -21,14 +22,20 @@ from metaprobe.monitor.triggers import against_random
 from metaprobe.probes.crossfit import Folds
 from metaprobe.probes.crossfitted import CrossFittedProbe, failures, inside, some_layers
 from metaprobe.probes.examples import Examples
+from metaprobe.probes.text import text_scores
 from metaprobe.probes.topics import across_topics
 from metaprobe.stats.decisions import f1
 from metaprobe.stats.ranks import point_auroc
 from metaprobe.stats.splits import TEST, stable_seed
-from metaprobe.studies import chains
-from metaprobe.studies.charts import calibration_chart, trend_chart
+from metaprobe.studies import chains, step_table
+from metaprobe.studies.charts import auroc_forest, binned_series, calibration_chart, trend_chart
+from metaprobe.studies.checkpoints import Checkpoints, exit_lead
 from metaprobe.studies.context import Execute, LargerModel, Unanswerable, at_least, one_of, picked, turns
-from metaprobe.studies.replies import examples_after, follow_ups, regraded, same_answer, token_counts
+from metaprobe.studies.multiple_choice import with_choices
+from metaprobe.studies.probing import examples_after, require_both
+from metaprobe.studies.redo import redo, step_monitors
+from metaprobe.studies.replies import follow_ups, majority_vote, regraded, same_answer, token_counts
 from metaprobe.studies.stated import Stated
 from metaprobe.studies.steering import Arms, Readout, Target, direction_within, targets, to_steer
+from metaprobe.studies.step_table import Step
 from metaprobe.studies.tables import tabulate
