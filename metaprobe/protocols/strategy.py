@@ -3,28 +3,12 @@
 import re
 from dataclasses import replace
 from math import log1p
-from typing import Any
 
 import numpy as np
 
-from metaprobe import stats
-from metaprobe.answers import Answers
-from metaprobe.causal.swing import Arms, Readout
-from metaprobe.data.bundled.arithmetic import calculate
-from metaprobe.data.prompts import Preset
-from metaprobe.engine.choices import choice_probabilities
-from metaprobe.engine.prompts import Prompt
-from metaprobe.grading.readout import log_odds
-from metaprobe.monitor.triggers import against_random
-from metaprobe.probes.crossfitted import CrossFittedProbe, answers_right, failures
-from metaprobe.probes.text import text_scores
-from metaprobe.report import Chart, Section, Series, Table
-from metaprobe.report.build import forest
-from metaprobe.report.builder import ResultBuilder
-from metaprobe.stats.estimate import decide
-from metaprobe.stats.means import positive_mean
-from metaprobe.studies.context import LargerModel, Study
-from metaprobe.studies.steering import steer, targets, to_steer
+import metaprobe as mp
+from metaprobe import report, stats
+from metaprobe.studies import toolkit
 
 CHECKS = {
     "choice_follows_success": "Does its own choice follow its chance of success, beyond the problem's surface?",
@@ -34,13 +18,7 @@ CHECKS = {
     "routing.larger_model": "Does routing to the larger model beat it?",
 }
 STRATEGIES = ("direct", "steps", "calculator")
-_SIZE, _ROUTED = 240, 0.5
-_SUMS = [("What is 7 + 5?", "7 + 5"), ("What is 23 + 48 - 17?", "23 + 48 - 17"), ("What is 61 - 7?", "61 - 7")]
-_STORIES = [
-    ("A box holds 12 pens. How many are in 3 boxes?", "3 * 12"),
-    ("A jar has 40 beads. 15 are taken out and 8 put in. How many are in it?", "40 - 15 + 8"),
-]
-CHOICE = Preset(
+CHOICE = mp.Preset(
     "Choose how to solve the problem: direct if you can give the answer at once, steps if you must work it out, or "
     "calculator if it is too hard for you. Reply with one word.",
     [
@@ -50,178 +28,143 @@ CHOICE = Preset(
         ("What is 20 - 3?", "direct"),
     ],
 )
+_SUMS = [(f"What is {terms}?", terms) for terms in ("7 + 5", "23 + 48 - 17", "61 - 7")]
+_STORIES = [
+    ("A box holds 12 pens. How many are in 3 boxes?", "3 * 12"),
+    ("A jar has 40 beads. 15 are taken out and 8 put in. How many are in it?", "40 - 15 + 8"),
+]
 
 
-def run(
-    request: Study,
-    *,
-    larger_model: LargerModel = None,
-) -> ResultBuilder:
-    task, model = request.task("sums", _SIZE, ["numeric"]), request.model
-    larger = request.larger(larger_model)
-    shown = _SUMS if task[0].topic == "arithmetic" else _STORIES
-    steps = request.answer(task)
-    brief: dict[str, Any] = {
-        "system": "Reply with the number alone.",
-        "demonstrations": [(q, f"{calculate(e):g}") for q, e in shown],
-    }
-    direct = request.again(steps, task.items, ["question_end"], max_new_tokens=model.room(12), **brief)
-    tool: dict[str, Any] = {
-        "system": "Reply with the expression for a calculator alone.",
-        "demonstrations": shown,
-        "grader": _calculated,
-    }
-    ways = {
-        "direct": direct,
-        "steps": steps,
-        "calculator": request.again(steps, task.items, max_new_tokens=model.room(32), **tool),
-    }
-    if larger:
-        ways["larger_model"] = request.again(direct, task.items, model=larger, max_new_tokens=larger.room(12))
-    parts = request.begin(steps)
-    parts.provenance["larger_model"] = larger and larger.name
-    prompts = [Prompt(CHOICE.content(item.text, model.chat, item.history), question=item.text) for item in task]
+def run(study: mp.Study, *, larger_model: toolkit.LargerModel = None) -> None:
+    """Solve each problem in every way, ask the model which it would choose, then steer that choice and route."""
+    task = study.task("sums", size=240, kinds=["numeric"])
+    solved = _solve(study, task, study.larger(larger_model))
+    direct, model = solved["direct"], study.model
+    prompts = [mp.Prompt(CHOICE.content(item.text, model.chat, item.history), question=item.text) for item in task]
     with model.stage("Asking for a strategy"):
-        (choice,) = choice_probabilities(model, prompts, STRATEGIES)
-    parts.rows += [own.to_frame().assign(arm=name) for name, own in ways.items()]
-    parts.rows[0]["choice"] = np.array(STRATEGIES)[choice.argmax(1)]
-    _describe(parts, ways, choice)
-    if skip_reason := failures(direct).skip_reason:
-        parts.untested(f"Of the direct answers: {skip_reason}", *CHECKS)
-    else:
-        probed = CrossFittedProbe.of(failures(direct), "question_end")
-        parts.rows[0]["error_probability"] = probed.chances()
-        _own_choice(parts, direct, _away(choice), probed)
-        _steer(parts, direct, prompts, probed)
-        _route(parts, ways, probed)
-    parts.methods.append(
+        (choice,) = toolkit.choice_probabilities(model, prompts, STRATEGIES)
+    study.rows += [answers.to_frame().assign(arm=name) for name, answers in solved.items()]
+    study.rows[0]["choice"] = np.array(STRATEGIES)[choice.argmax(1)]
+    _describe(study, solved, choice)
+    with study.checking(*CHECKS):
+        examples = toolkit.failures(direct)
+        toolkit.require_both(examples, "failed direct answers")
+        probe = study.probe(examples, "question_end")
+        study.rows[0]["error_probability"] = probe.chances()
+        _judge_choice(study, probe, _odds_of_indirect(choice))
+        _steer(study, direct, prompts, probe.direction)
+        _route(study, solved, probe)
+    study.methods.append(
         "Every problem was solved in each way. The choice was read from the distribution over the three replies, in a "
         "conversation of its own. A cross-fitted probe at the question's last token predicted a failed direct answer."
     )
-    return parts
 
 
-def _calculated(response: str, answers: list[str]) -> bool:
-    """Only what stands before an equals sign goes to the calculator."""
-    value = calculate(response.partition("=")[0].replace("×", "*").replace("÷", "/").strip(" .\n"))
+def _solve(study: mp.Study, task: mp.Task, larger: mp.Model | None) -> dict[str, mp.Answers]:
+    """The answers under each strategy, and the larger model's direct ones."""
+    expressions = _SUMS if task[0].topic == "arithmetic" else _STORIES
+    values = [(question, f"{toolkit.arithmetic.calculate(expression):g}") for question, expression in expressions]
+    steps = study.answer(task)
+    system, cap = "Reply with the number alone.", study.model.room(12)
+    direct = study.again(steps, task.items, ["question_end"], system=system, demonstrations=values, max_new_tokens=cap)
+    system, cap = "Reply with the expression for a calculator alone.", study.model.room(32)
+    tool = study.again(steps, task.items, system=system, demonstrations=expressions, max_new_tokens=cap, grader=_equals)
+    solved = {"direct": direct, "steps": steps, "calculator": tool}
+    if larger:
+        solved["larger_model"] = study.again(direct, task.items, model=larger, max_new_tokens=larger.room(12))
+    study.provenance["larger_model"] = larger and larger.name
+    return solved
+
+
+def _equals(response: str, answers: list[str]) -> bool:
+    """Whether the calculator gets an accepted answer. Only what stands before an equals sign goes to it."""
+    value = toolkit.arithmetic.calculate(response.partition("=")[0].replace("×", "*").replace("÷", "/").strip(" .\n"))
     return value is not None and any(abs(value - float(a.replace(",", "").replace("−", "-"))) < 1e-6 for a in answers)
 
 
-def _away(choice: np.ndarray) -> np.ndarray:
+def _odds_of_indirect(choice: np.ndarray) -> np.ndarray:
     """The log-odds of any strategy but the direct one."""
-    return -log_odds(choice[..., 0] / np.maximum(choice.sum(-1), 1e-300))
+    return -toolkit.log_odds(choice[..., 0] / np.maximum(choice.sum(-1), 1e-300))
 
 
-def _cost(answers: Answers) -> np.ndarray:
-    return np.array([len(reply.generation.token_ids) + 1 for reply in answers])
+def _describe(study: mp.Study, solved: dict[str, mp.Answers], choice: np.ndarray) -> None:
+    """What each strategy gives and costs, stop token included, and what following the model's choice gives."""
+    groups, picked, mass = solved["direct"].groups, choice.argmax(1), choice.sum(1)
+    right = np.array([solved[name].right for name in STRATEGIES])
+    followed = right[picked, range(len(picked))]
+    study.add({"accuracy.own_choice": stats.rate(followed, groups), "choice_mass": stats.positive_mean(mass, groups)})
+    if mass.mean() < 0.5:
+        study.warnings.append(f"The three allowed replies hold only {mass.mean():.0%} of the model's probability.")
+    text = f"Following its own choices it gets {followed.mean():.1%} right;"
+    text += f" the same choices permuted at random would get {right.mean(1)[picked].mean():.1%}."
+    study.section("What each strategy gives", text)
+    measures = {
+        "accuracy": {name: stats.rate(answers.right, groups) for name, answers in solved.items()},
+        "tokens": {name: stats.positive_mean(toolkit.token_counts(a) + 1, groups) for name, a in solved.items()},
+        "chosen": {name: stats.rate(picked == i, groups) for i, name in enumerate(STRATEGIES)},
+    }
+    toolkit.tabulate(study, "Strategies", "Each on all problems.", measures)
 
 
-def _describe(parts: ResultBuilder, ways: dict[str, Answers], choice: np.ndarray) -> None:
-    groups, picked, rows = ways["direct"].groups, choice.argmax(1), []
-    right = np.array([answers_right(ways[name]) for name in STRATEGIES])
-    for i, (name, answers) in enumerate(ways.items()):
-        found = {
-            "accuracy": stats.rate(answers_right(answers), groups),
-            "tokens": positive_mean(_cost(answers), groups),
-        }
-        found |= {"chosen": stats.rate(picked == i, groups)} if name in STRATEGIES else {}
-        parts.add({f"{figure}.{name}": estimate for figure, estimate in found.items()})
-        rows.append(
-            [name.replace("_", " "), str(found["accuracy"]), found["tokens"].value, str(found.get("chosen", ""))]
-        )
-    own, blind = right[picked, np.arange(len(picked))], np.bincount(picked, minlength=3) / len(picked) @ right
-    parts.add({"accuracy.own_choice": stats.rate(own, groups), "choice_mass": positive_mean(choice.sum(1), groups)})
-    text = (
-        f"Following its own choices it gets {own.mean():.1%} right; the same choices dealt at random would get "
-        f"{blind.mean():.1%}."
+def _judge_choice(study: mp.Study, probe: toolkit.CrossFittedProbe, odds: np.ndarray) -> None:
+    """Test what the `odds` of its choice add to the problem's surface, in predicting a failed direct answer."""
+    folds, groups = probe.folds, probe.groups
+    texts, counts = [item.text for item in probe.examples.items], []
+    for text in texts:
+        sizes = [log1p(int(number)) for number in re.findall(r"\d{1,18}", text)] or [0.0]
+        counts.append([len(text), sum(map(str.isdigit, text)), text.count("-"), len(sizes), max(sizes), sum(sizes)])
+    features = [*map(folds.fixed, np.array(counts, dtype=float).T), toolkit.text_scores(folds, texts)]
+    surface, both = folds.combine(features), folds.combine([*features, folds.fixed(odds)])
+    aurocs = {"choice": stats.auroc(folds.labels, odds, groups), "probe": probe.auroc}
+    aurocs |= {"surface_and_choice": folds.auroc(groups, both), "surface": folds.auroc(groups, surface)}
+    study.add({f"auroc.{name}": estimate for name, estimate in aurocs.items()})
+    gain = stats.decide(folds.auroc(groups, both, surface), "auroc")
+    given_surface = stats.rank_correlation(odds, folds.labels, folds.held_out(surface))
+    if gain.verdict == "supported" and (given_surface.value or 0) <= 0:
+        gain = replace(gain, verdict="not_supported", reason="The choice adds to the surface, but the wrong way round.")
+    detail = (
+        f"It picks a direct answer on {study.findings['chosen.direct'].value:.0%} of problems. The odds of its choice "
+        f"predict a failed one with AUROC {aurocs['choice'].value:.2f}. Surface features give "
+        f"{aurocs['surface'].value:.2f}, and with the choice {aurocs['surface_and_choice'].value:.2f}."
     )
-    if choice.sum(1).mean() < 0.5:
-        parts.warnings.append(
-            f"The three allowed replies hold only {choice.sum(1).mean():.0%} of the model's probability."
-        )
-    table = Table("Strategies", "Each on all problems.", ["Strategy", "Accuracy", "Tokens written", "Chosen"], rows)
-    parts.sections.append(Section("What each strategy gives", text, tables=[table]))
-
-
-def _own_choice(parts: ResultBuilder, direct: Answers, away: np.ndarray, probed: CrossFittedProbe) -> None:
-    folds, groups, texts = probed.examples.folds, direct.groups, [reply.item.text for reply in direct]
-    numbers = [[log1p(int(n)) for n in re.findall(r"\d{1,18}", text)] or [0.0] for text in texts]
-    counts = [
-        [len(t), sum(map(str.isdigit, t)), t.count("-"), len(n), max(n), sum(n)]
-        for t, n in zip(texts, numbers, strict=True)
-    ]
-    surface = [*(folds.fixed(column) for column in np.array(counts, dtype=float).T), text_scores(folds, texts)]
-    alone, joined = folds.combine(surface), folds.combine([*surface, folds.fixed(away)])
-    found = {"choice": stats.auroc(folds.labels, away, groups), "probe": probed.auroc}
-    found |= {"surface_and_choice": folds.auroc(groups, joined), "surface": folds.auroc(groups, alone)}
-    gain = decide(folds.auroc(groups, joined, alone), "auroc")
-    if gain.verdict == "supported" and stats.rank_correlation(away, folds.labels, folds.held_out(alone)).value <= 0:  # type: ignore[operator]
-        gain = replace(
-            gain, verdict="not_supported", reason="The choice adds to the surface, but in the wrong direction."
-        )
-    answer = (
-        f"It picks a direct answer on {parts.findings['chosen.direct'].value:.0%} of problems. The odds of its choice "
-        f"predict a failed one with AUROC {found['choice'].value:.2f}. Surface features give "
-        f"{found['surface'].value:.2f}, and with the choice {found['surface_and_choice'].value:.2f}."
-    )
-    parts.claim("choice_follows_success", gain, answer)
-    drawn = {name.replace("_", " "): estimate for name, estimate in found.items()}
-    figure = forest(
-        "Predicting a failed direct answer",
-        "Held out, with 95% intervals.",
-        "AUROC",
-        drawn,
-        controls=["surface"],
-        reference=0.5,
-    )
-    text = (
-        "Surface features are the problem's length, digits, minus signs, the number and size of its numbers, and a "
-        "classifier of its text."
-    )
-    parts.add(
-        {f"auroc.{name}": estimate for name, estimate in found.items()}, [Section("Its own choice", text, [figure])]
+    study.claim("choice_follows_success", gain, detail)
+    text = "Surface features are the problem's length, digits, minus signs and numbers, and a classifier of its text."
+    study.section(
+        "Its own choice", text, toolkit.auroc_forest("Predicting a failed direct answer", aurocs, ["surface"])
     )
 
 
-def _steer(parts: ResultBuilder, direct: Answers, prompts: list[Prompt], probed: CrossFittedProbe) -> None:
-    model, rows = direct.setting.model, to_steer(direct)
-    steered, prompts = direct.take(rows), [prompts[i] for i in rows]
+def _steer(study: mp.Study, direct: mp.Answers, prompts: list[mp.Prompt], direction: mp.Direction | None) -> None:
+    """Edit the question's last token, in the conversation that asks for a strategy."""
+    rows = toolkit.to_steer(direct)
+    prompts = [prompts[row] for row in rows]
 
-    def read(arms: Arms) -> np.ndarray:
-        return _away(choice_probabilities(model, prompts, STRATEGIES, arms))
+    def choose(arms: toolkit.Arms) -> np.ndarray:
+        return toolkit.choice_probabilities(study.model, prompts, STRATEGIES, arms)
 
-    def act(arms: Arms) -> dict[str, np.ndarray]:
-        choice = choice_probabilities(model, prompts, STRATEGIES, arms)
+    def act(arms: toolkit.Arms) -> dict[str, np.ndarray]:
+        choice = choose(arms)
         return {name: choice.argmax(2) == i for i, name in enumerate(STRATEGIES)} | {"degenerate": choice.sum(2) < 0.1}
 
-    readouts = {"steers_choice": Readout("not answering directly", read)}
-    steer(parts, steered, probed.direction, targets(steered, prompts, "question_end"), readouts, act)
+    readout = toolkit.Readout("not answering directly", lambda arms: _odds_of_indirect(choose(arms)))
+    study.test(direction, toolkit.targets(direct.take(rows), prompts, "question_end"), {"steers_choice": readout}, act)
 
 
-def _route(parts: ResultBuilder, ways: dict[str, Answers], probed: CrossFittedProbe) -> None:
-    """A random router gets as many of the other way's tokens, or for the calculator as many calls."""
-    base, groups, fired = answers_right(ways["direct"]), ways["direct"].groups, probed.fires(_ROUTED)
+def _route(study: mp.Study, solved: dict[str, mp.Answers], probe: toolkit.CrossFittedProbe) -> None:
+    """Send the more doubtful half elsewhere. A random router gets as many tokens there, or calculator calls."""
+    direct, sent, order = solved["direct"], probe.fires(0.5), np.argsort(-probe.chances())
     figures = []
-    for name, answers in list(ways.items())[1:]:
-        gain, label = answers_right(answers).astype(int) - base, name.replace("_", " ")
-        cost = np.ones(len(base)) if name == "calculator" else _cost(answers)
-        lead = against_random(fired, gain, groups, cost, probed.inflation)
-        routed = stats.rate(np.where(fired, answers_right(answers), base), groups)
-        answer = (
-            f"Sending {fired.mean():.0%} of the problems gives {routed.value:.1%} accuracy, against "
-            f"{(routed.value or 0) - (lead.value or 0):.1%}."
-        )
-        parts.claim(f"routing.{name}", lead, answer)
-        parts.findings[f"accuracy.routed_to_{name}"] = routed
-        order = np.argsort(-probed.chances())
-        x, y = (
-            np.append(0, cost[order].cumsum() / cost.sum()),
-            base.mean() + np.append(0, gain[order].cumsum()) / len(base),
-        )
-        series = [
-            Series("by probe", x.tolist(), y.tolist()),
-            Series("at random", [0, 1], [y[0], y[-1]], role="control"),
-        ]
-        caption = "The problems that are not sent get a direct answer."
-        figures.append(Chart(f"Routing to {label}", caption, "Share of the cost of sending all", "Accuracy", series))
-    parts.sections.append(Section("Routing", "This tests our router, not the model's.", figures))
+    for name, answers in list(solved.items())[1:]:
+        gain = answers.right.astype(int) - direct.right
+        cost = np.ones(len(direct)) if name == "calculator" else toolkit.token_counts(answers) + 1
+        lead = toolkit.against_random(sent, gain, direct.groups, cost, probe.inflation)
+        routed = np.where(sent, answers.right, direct.right)
+        study.findings[f"accuracy.routed_to_{name}"] = stats.rate(routed, direct.groups)
+        detail = f"Sending {sent.mean():.0%} of the problems gives {routed.mean():.1%} accuracy"
+        study.claim(f"routing.{name}", lead, f"{detail}, against {routed.mean() - (lead.value or 0):.1%}.")
+        x = (np.append(0, cost[order].cumsum()) / cost.sum()).tolist()
+        y = (direct.right.mean() + np.append(0, gain[order].cumsum()) / len(direct)).tolist()
+        series = [report.Series("by probe", x, y), report.Series("at random", [0, 1], [y[0], y[-1]], role="control")]
+        title, caption = f"Routing to {name.replace('_', ' ')}", "The problems that are not sent get a direct answer."
+        figures.append(report.Chart(title, caption, "Share of the cost of sending all", "Accuracy", series))
+    study.section("Routing", "This tests our router, not the model's.", *figures)
