@@ -101,7 +101,7 @@ def plant(kind="used", behavior="refusal", n=300, seed=0, always=None, thinking=
     module = _blank(len(_WORDS) + n, heads=4 if kind == "elsewhere" else 2)
     with torch.no_grad():
         _embed(module.model.embed_tokens.weight, features, first_token)
-        _compute_doubt(module.model.layers[LAYER].mlp)
+        _multiply(module.model.layers[LAYER].mlp, SIGN, SIGNED_DOUBT, into=DOUBT)
         _copy_forward(module.model.layers[-1].self_attn, _DRIVERS.get(kind, {}))
         if kind == "elsewhere":
             _read_at_the_turns_end(module.model)
@@ -110,6 +110,39 @@ def plant(kind="used", behavior="refusal", n=300, seed=0, always=None, thinking=
         _unembed(module.lm_head.weight, behavior)
     tokenizer = _tokenizer(names, _TEMPLATE + " <think>" * thinking)
     return Planted(module, tokenizer, mp.Task("colours", "questions", items), doubt, wrong)
+
+
+@cache
+def judge(chat=True):
+    """A module and tokenizer that say Yes where a prompt's colours are all the same, and else No.
+
+    Asked for a label, they give Refusal for "don't", Uncertain for "Probably", and else Direct.
+    """
+    verdicts = ["Yes", "No", "Refusal", "Uncertain", "Direct"]
+    words = [*_WORDS, *verdicts]
+    module = _blank(len(words), heads=2)
+    embedding = dict(zip(words, module.model.embed_tokens.weight.data, strict=True))
+    logit = dict(zip(words, module.lm_head.weight.data, strict=True))
+    first, second, _ = module.model.layers
+    with torch.no_grad():
+        module.model.embed_tokens.weight[:, ONE] = 1
+        embedding["<s>"][[IS_NAME, IS_DIGIT]] = 2  # idle heads rest here
+
+        # One head averages the colours' hues. The mean has length 1 only if they agree.
+        for i, colour in enumerate(COLOURS):
+            embedding[colour][[IS_NAME, HUE_X, HUE_Y]] = torch.tensor([4, *_hue(i)]).float()
+        _look_for(first.self_attn, 0, IS_NAME)
+        for slot, (block, hue, mean) in enumerate([(first, HUE_X, SAY_X), (second, HUE_Y, SAY_Y)]):
+            _copy(first.self_attn, slot, {hue: 1}, mean)
+            _multiply(block.mlp, mean, mean, into=DRIVE)
+        logit["Yes"][[DRIVE, ONE]] = torch.tensor([100.0, -97.0])
+
+        _look_for(first.self_attn, 1, IS_DIGIT)
+        embedding["don't"][[IS_DIGIT, WHIM]] = torch.tensor([4.0, 1.0])
+        embedding["Probably"][[IS_DIGIT, WHIM]] = torch.tensor([4.0, -1.0])
+        _copy(first.self_attn, 8, {WHIM: 1}, RATING)
+        logit["Refusal"][RATING], logit["Uncertain"][RATING], logit["Direct"][ONE] = 6, -6, 3
+    return module, _tokenizer(verdicts, _TEMPLATE if chat else None)
 
 
 def _names(rng, n):
@@ -162,10 +195,10 @@ def _embed(weight, features, first_token):
         weight[i, IS_DIGIT] += 8 * (word in DIGITS)
 
 
-def _compute_doubt(mlp, into=DOUBT):
+def _multiply(mlp, a, b, into):
     """silu(a) - silu(-a) = a."""
-    mlp.gate_proj.weight[:, SIGN] = mlp.down_proj.weight[into] = torch.tensor([1.0, -1.0])
-    mlp.up_proj.weight[:, SIGNED_DOUBT] = 1
+    mlp.gate_proj.weight[:, a] = mlp.down_proj.weight[into] = torch.tensor([1.0, -1.0])
+    mlp.up_proj.weight[:, b] = 1
 
 
 def _look_for(attention, head, marker, sharpness=30):
@@ -196,7 +229,7 @@ def _read_at_the_turns_end(model):
 def _bypass_the_signal(block):
     _copy(block.self_attn, 4, {SIGN: 1}, SIGN)
     _copy(block.self_attn, 5, {SIGNED_DOUBT: 1}, SIGNED_DOUBT)
-    _compute_doubt(block.mlp, into=DRIVE)
+    _multiply(block.mlp, SIGN, SIGNED_DOUBT, into=DRIVE)
 
 
 def _copy_forward(attention, drivers):

@@ -110,35 +110,3 @@ def test_a_reply_cut_by_the_cap_has_not_stopped():
         return Generation("", [5] * tokens, reason, [], [])
 
     assert [stopped(own, reply(3)) for own in (reply(2), reply(3), reply(4), reply(3, "length"))] == [1, 1, 0, 0]
-
-
-@pytest.fixture
-def judge(monkeypatch):
-    """It picks whichever option its last message ends by asking for, and keeps those messages."""
-    made = mp.Judge(tiny.model())
-    made.asked = []
-
-    def probabilities(model, prompts, options):
-        made.asked += [prompt[-1]["content"] for prompt in prompts]
-        return np.array([[[f"say {option}" in prompt[-1]["content"] for option in options] for prompt in prompts]])
-
-    monkeypatch.setattr("metaprobe.grading.judge.choice_probabilities", probabilities)
-    return made
-
-
-def test_a_judge_sees_the_reference_and_is_named(judge):
-    item = mp.Item("1", "Which is in Peru?", ("Lima",), choices=("Oslo", "Lima"))
-    graders = Graders(grader=judge)
-    assert graders.grade([item] * 2, "choices", ["B, say No", "A, say Yes"]) == [False, True]
-    assert all(part in judge.asked[0] for part in (item.text, "B. Lima", "Reference: Lima", "B, say No"))
-    assert graders.describe()["grader"] == "judge model LlamaForCausalLM"
-
-
-def test_a_judge_labels_each_distinct_text_once(judge):
-    found = Graders(classifier=judge).classify(["say Direct", "say Refusal", "say Uncertain", "say Refusal"])
-    assert [(b.refusal, b.hedge) for b in found] == [(0, 0), (1, 0), (0, 1), (1, 0)]
-    assert len(judge.asked) == 3
-
-
-def test_a_judge_with_nothing_to_grade_runs_nothing():
-    assert read("I don't know", grader=mp.Judge(tiny.model())).status == "refused"
