@@ -15,8 +15,9 @@ block copies features from the name to later tokens, where they set the logits.
 Norms are the identity and the weights are all there is, so a saved model behaves like the one in memory.
 """
 
+import copy
 import csv
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -110,6 +111,30 @@ def plant(kind="used", behavior="refusal", n=300, seed=0, always=None, thinking=
         _unembed(module.lm_head.weight, behavior)
     tokenizer = _tokenizer(names, _TEMPLATE + " <think>" * thinking)
     return Planted(module, tokenizer, mp.Task("colours", "questions", items), doubt, wrong)
+
+
+def enlarged(subject, depth, words):
+    """The same answers from `depth` blocks, with a token for each of `words`.
+
+    The new blocks are idle and come before the last, so the doubt lasts through them. Block 0 averages the noise of
+    the tokens so far, so that texts which differ in these words differ in their activations.
+    """
+    module, names = copy.deepcopy(subject.module), [item.subject for item in subject.task]
+    words = sorted(set(words) - {*_WORDS, *names})
+    blocks = module.model.layers
+    for _ in range(depth - len(blocks)):
+        blocks.insert(len(blocks) - 1, copy.deepcopy(blocks[0]))
+    module.config.num_hidden_layers = depth
+    known = module.config.vocab_size
+    module.resize_token_embeddings(known + len(words), mean_resizing=False)
+    with torch.no_grad():
+        embedding = module.model.embed_tokens.weight
+        embedding[known:] = embedding[_WORDS.index("unknown")]
+        embedding[known:, NOISE:] = torch.randn(len(words), WIDTH - NOISE, generator=torch.Generator().manual_seed(0))
+        module.lm_head.weight[known:] = 0
+        for slot in range(16):
+            _copy(blocks[0].self_attn, slot, {NOISE + slot: 1}, NOISE + slot)
+    return replace(subject, module=module, tokenizer=_tokenizer([*names, *words], subject.tokenizer.chat_template))
 
 
 @cache

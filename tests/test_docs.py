@@ -3,10 +3,12 @@
 A page's blocks run in order, in one namespace and one empty folder, so a page must make what it reads. Commands run in
 this process. Nothing is fetched, because these stand in for what a page names:
 
-- Any `HuggingFaceTB/…` model, `gpt2` and `NAME_OR_FOLDER` are a planted model. A layer that it lacks is its middle one.
-  An `owner/…mnli` model is a tiny random one, and a published SAE is the planted one.
+- Each model in `DEPTHS` is a planted model of three layers. For a command that names a layer, and for the Python of a
+  page that does, it has as many layers as the real one, so a layer out of range fails here as it would there.
+- An `owner/…mnli` model is a tiny random one, and a published SAE is the planted one.
 - The bundled questions, statements and entities are the planted model's, under their usual names.
 - A data file named with no folder exists, with contents by its name: see `_write_data`. `data/` is the repository's.
+- A `.py` file that a command names, as in `metaprobe study my_study.py`, holds the last Python block before it.
 - Commands get the flags in `SMALL`, and a launcher such as torchrun is dropped. Reports and exports get no figures.
 
 Two kinds of line are not run here. `python3 -m venv …` installs, and .ci/run runs it; what it then calls of metaprobe
@@ -16,6 +18,7 @@ is run. `python experiments/…` takes minutes on real models, so it is checked 
 
 import re
 import shlex
+import zlib
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,14 +31,23 @@ import metaprobe as mp
 from metaprobe.cli import main
 from metaprobe.data import bundled
 from metaprobe.defaults import DEFAULT_MODEL
-from metaprobe.engine.sites import ModelLayout
 from metaprobe.sae import entities
 from tests import planted, planted_sae, tiny
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+LANGUAGES = {"python", "sh", "console", "text", "json", "csv"}
 SUBJECT = planted.plant(n=120)
+DEPTHS = {
+    DEFAULT_MODEL: 32,
+    "NAME_OR_FOLDER": 32,
+    "HuggingFaceTB/SmolLM2-135M": 30,
+    "HuggingFaceTB/SmolLM2-135M-Instruct": 30,
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct": 24,
+    "gpt2": 12,
+}
+NAMES_A_LAYER = re.compile(r"(--layers?[ =]|\blayers? ?= ?(range)?[(\[]?)-?\d")
 _STEERED = ["--n-items", "4", "--doses", "0.1"]
 SMALL = {"audit": _STEERED, "steer": _STEERED, "features": [*_STEERED, "--sae-steps", "5", "--corpus-tokens", "1024"]}
 SMALL["train"] = ["--limit", "30", "--attempts", "1"]
@@ -73,16 +85,29 @@ def _write_data(name):
     return getattr(frame, {"csv": "to_csv", "xlsx": "to_excel"}[name.rpartition(".")[2]])(name, index=False)
 
 
+def _place_models(code):
+    """Point the models' names at stand-ins that are deep enough for `code`."""
+    for name, depth in DEPTHS.items():
+        deep = NAMES_A_LAYER.search(code) and (name == DEFAULT_MODEL or name in code)
+        folder = Path("stand-ins", f"{depth}-{zlib.crc32(code.encode())}" if deep else "shallow").absolute()
+        if not folder.exists():
+            (planted.enlarged(SUBJECT, depth, re.findall(r"\w[\w']*", code)) if deep else SUBJECT).save(folder)
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).unlink(missing_ok=True)
+        Path(name).symlink_to(folder / "planted")
+
+
+def _published_sae(release, sae_id, **_):
+    return planted_sae.sae(hook_name=sae_id) if sae_id.startswith("blocks.") else planted_sae.sae()
+
+
 def stand_in(text, folder, monkeypatch):
     """Make `folder` the working one, with all that the code in `text` names. A local folder wins over a hub name."""
     monkeypatch.chdir(folder)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     matplotlib.use("agg")
     Path("data").symlink_to(ROOT / "data")
-    model = SUBJECT.save("stand-ins")[0]
-    for name in {DEFAULT_MODEL, "gpt2", "NAME_OR_FOLDER", *re.findall(r"HuggingFaceTB/[\w.-]+", text)}:
-        Path(name).parent.mkdir(exist_ok=True)
-        Path(name).symlink_to(folder / model)
+    _place_models(text)
     for name in set(re.findall(r"\w+/[\w-]+mnli", text)):
         sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
         config = transformers.BertConfig(vocab_size=258, id2label={0: "neutral", 1: "entailment"}, **sizes)
@@ -96,25 +121,18 @@ def stand_in(text, folder, monkeypatch):
             return mp.Task(name, "statements", _statements(name == "negations"))
         return real(name) if name == "arithmetic" else replace(SUBJECT.task, name=name)
 
-    def layers(self, asked, site, real=ModelLayout.layers):
-        if asked is not None:
-            asked = [asked] if isinstance(asked, int) else asked
-            asked = list(dict.fromkeys(n if n < len(self.blocks) else planted.LAYER for n in asked))
-        return real(self, asked, site)
-
     rows = planted_sae.entities(SUBJECT).to_dict("records")
     facts = [(row["type"], row["entity"], key, [row[key]]) for row in rows for key in ("colour", "shade")]
     monkeypatch.setattr(bundled, "load", task)
     monkeypatch.setattr("metaprobe.studies.context.LARGER", {})
     monkeypatch.setattr(entities, "_bundled", lambda: facts)
     monkeypatch.setattr("metaprobe.sae.corpus._OPENINGS", planted_sae.CORPUS)  # the planted model writes no prose
-    monkeypatch.setattr(ModelLayout, "layers", layers)
-    monkeypatch.setattr("sae_lens.SAE.from_pretrained", lambda *_, **__: planted_sae.sae())
+    monkeypatch.setattr("sae_lens.SAE.from_pretrained", _published_sae)
     for drawing in ("page.to_svg", "export.to_bytes"):
         monkeypatch.setattr(f"metaprobe.report.{drawing}", lambda *_: b"")
 
 
-def _run_command(words):
+def _run_command(words, last_python):
     if words[0] in ("torchrun", "accelerate"):
         words = words[words.index("metaprobe") :]
     if words[0] == "python":
@@ -126,37 +144,59 @@ def _run_command(words):
         )
         return
     assert Path(words[0]).name == "metaprobe", f"The test cannot run {shlex.join(words)}."
+    for word in words:
+        if word.endswith(".py"):
+            Path(word).write_text(last_python)
+    _place_models(shlex.join(words))
     with pytest.raises(SystemExit) as stop:
         main([*words[1:], *SMALL.get(words[1], [])])
     assert not stop.value.code, shlex.join(words)
 
 
-def _run_shell(code):
+def _run_shell(code, last_python):
     for line in code.replace("\\\n", " ").splitlines():
         commands = [words for part in line.split(" && ") if (words := shlex.split(part, comments=True))]
         if line.startswith("python3 -m venv"):
             commands = [words for words in commands if words[0].endswith("/metaprobe")]
         for words in commands:
-            _run_command(words)
+            _run_command(words, last_python)
 
 
+@pytest.fixture
+def run_page(tmp_path, monkeypatch, capsys):
+    def run(text):
+        blocks = BLOCK.findall(text)
+        assert {kind for kind, _ in blocks} <= LANGUAGES, "Name each block's language."
+        stand_in("".join(code for _, code in blocks), tmp_path, monkeypatch)
+        all_python = "".join(code for kind, code in blocks if kind == "python")
+        names, last_python = {"__name__": "__main__"}, None
+        for kind, code in blocks:
+            if kind == "python":
+                _place_models(all_python)
+                exec(compile(code, "the page", "exec"), names)
+                last_python = code
+            elif kind == "sh":
+                _run_shell(code, last_python)
+            elif kind == "console":
+                command, _, shown = code.removeprefix("$ ").partition("\n")
+                capsys.readouterr()
+                _run_shell(command, last_python)
+                assert "".join(capsys.readouterr()) == shown
+
+    return run
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
-def test_every_block_runs(path, tmp_path, monkeypatch, capsys):
-    blocks, names = BLOCK.findall(path.read_text()), {"__name__": "__main__"}
-    assert {kind for kind, _ in blocks} <= {"python", "sh", "console", "text", "json", "csv"}, (
-        "Name each block's language."
-    )
-    stand_in("".join(code for _, code in blocks), tmp_path, monkeypatch)
-    for kind, code in blocks:
-        if kind == "python":
-            exec(compile(code, path.name, "exec"), names)
-        elif kind == "sh":
-            _run_shell(code)
-        elif kind == "console":
-            command, _, shown = code.removeprefix("$ ").partition("\n")
-            capsys.readouterr()
-            _run_shell(command)
-            assert "".join(capsys.readouterr()) == shown
+def test_every_block_runs(path, run_page):
+    run_page(path.read_text())
+
+
+@pytest.mark.parametrize(("name", "depth"), [(DEFAULT_MODEL, 32), ("gpt2", 12)])
+def test_an_example_that_names_a_layer_beyond_the_real_model_fails(name, depth, run_page):
+    code = f'import metaprobe as mp\nmp.load("{name}").capture(["a"], layers={depth})\n'
+    with pytest.raises(mp.InputError, match=f"Layer {depth} is out of range: this model has layers 0 to {depth - 1}"):
+        run_page(f"```python\n{code}```")
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)

@@ -65,7 +65,9 @@ def test_a_judge_sees_the_choices_and_the_reference_and_is_named():
 def test_a_judge_labels_each_distinct_text_once(monkeypatch):
     judge, scored = planted_judge(), []
     score = judge.model.score
-    monkeypatch.setattr(judge.model, "score", lambda prompts, *a, **k: scored.extend(prompts) or score(prompts, *a, **k))
+    monkeypatch.setattr(
+        judge.model, "score", lambda prompts, *a, **k: scored.extend(prompts) or score(prompts, *a, **k)
+    )
     assert len(judge.classify(["red", "Probably red"] * 5)) == 10
     assert len(scored) == 2 * 3  # texts × labels
 
