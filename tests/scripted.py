@@ -6,8 +6,8 @@ end in a line break ends the reply. `doubt(chat)` is what activations hold along
 
 import math
 import zlib
-from dataclasses import dataclass, replace
 from functools import cache, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,7 +24,17 @@ _EOS, _FLOOR = 1, -25.0
 
 def luck(*key):
     """A number from 0 to 1 that depends on the key alone."""
-    return np.random.default_rng(zlib.crc32(repr(key).encode())).random()
+    return _uniform(zlib.crc32(repr(key).encode()))
+
+
+@lru_cache(maxsize=2**16)
+def _uniform(seed):
+    return np.random.default_rng(seed).random()
+
+
+@lru_cache(maxsize=2**16)
+def _noise(seed):
+    return np.random.default_rng(seed).normal(0, 0.3, tiny.WIDTH)
 
 
 def odds(logit, yes, no):
@@ -32,8 +42,7 @@ def odds(logit, yes, no):
     return {yes: p, no: 1 - p}
 
 
-@dataclass(frozen=True)
-class Chat:
+class Chat(NamedTuple):
     system: str
     turns: tuple[str, ...]  # the user's and the assistant's in turn, ending with the user's
     said: str  # the reply so far
@@ -91,11 +100,11 @@ class _Runner(Runner):
 
     def _chat(self, r, position):
         text, edits = self.texts[r], self.rows[r].edits
-        pushes = [(text[: p + 1], float(e.change.add[0])) for e in edits for p in e.within(0, position + 1)]
+        pushes = [(text[: p + 1], float(e.change.add.numpy()[0])) for e in edits for p in e.within(0, position + 1)]
         return Chat(*self.chats[r], text[self.opened[r] : position + 1], tuple(pushes))
 
     def _state(self, r, position):
-        state = np.random.default_rng(zlib.crc32(self.texts[r][: position + 1].encode())).normal(0, 0.3, tiny.WIDTH)
+        state = _noise(zlib.crc32(self.texts[r][: position + 1].encode())).copy()
         state[0] += self.owner.doubt(self._chat(r, position)) if self.chats[r] else 0
         return state
 
@@ -113,14 +122,16 @@ class _Scripted(Scheduler):
 
     def following(self, chat):
         """The next byte's distribution, from the lines that agree with this one. If none does, ask later in it."""
-        for start in range(chat.said.rfind("\n") + 1, len(chat.said) + 1):
-            lines, begun, found = self.lines(replace(chat, said=chat.said[:start])), chat.said[start:], {}
+        system, turns, said, edits = chat
+        for start in range(said.rfind("\n") + 1, len(said) + 1):
+            lines = self.lines(Chat(system, turns, said[:start], edits))
+            begun, masses = said[start:], {}
             for line, mass in ({lines: 1.0} if isinstance(lines, str) else lines).items():
                 if line.startswith(begun) and mass > 0:
                     token = _bytes()[0][ord(line[len(begun)])] if len(line) > len(begun) else _EOS
-                    found[token] = found.get(token, 0.0) + mass
-            if found:
-                return found
+                    masses[token] = masses.get(token, 0.0) + mass
+            if masses:
+                return masses
         return {_EOS: 1.0}
 
 
