@@ -7,3 +7,8 @@ class TooLittleData(Exception):
 
 class InputError(ValueError):
     """A user's mistake. The command line prints the message alone and exits 2."""
+
+
+def first_line(error: Exception) -> str:
+    """The start of another library's message, to quote in one of ours."""
+    return str(error).strip().partition("\n")[0][:300]

@@ -26,36 +26,37 @@ def is_positive(latent: Latent) -> bool:
 def assess(name: str, ranking: Ranking, subject: Subject) -> dict[str, Estimate]:
     if not ranking.latents:
         return not_found(name, "No latent that may be used leans the same way in every type.")
-    contrast, best, test = subject.contrast, ranking.latents[0], subject.contrast.test
+    best = ranking.latents[0]
+    contrast, test = subject.contrast, subject.contrast.test
     labels, groups = contrast.labels[test], contrast.groups[test]
     null = stats.rank_test(best.score, np.maximum(ranking.null, 0), int(contrast.train.sum()))
     dense = _dense(subject, best.layer)
     topics = np.array([item.topic or "" for item in subject.items]) if name == "uncertainty" else contrast.types
 
-    def auroc(own: np.ndarray, scores: np.ndarray) -> Estimate:
+    def auroc(classes: np.ndarray, scores: np.ndarray) -> Estimate:
         """Within topics, or a latent that only marks the hard type of question would seem to mark errors."""
-        return auroc_within(own, scores[test], topics[test], groups)
+        return auroc_within(classes, scores[test], topics[test], groups)
 
-    found = {f"null.{name}": null, f"auroc.{name}.dense": auroc(labels, dense)}
+    findings = {f"null.{name}": null, f"auroc.{name}.dense": auroc(labels, dense)}
     for rank, latent in enumerate(ranking.latents[:TOP], 1):
-        found[f"auroc.{name}.top{rank}"] = auroc(labels == is_positive(latent), latent.values)
-        for confound, own in subject.confounds.items():
-            found[f"correlation.{name}.top{rank}.{confound}"] = stats.rank_correlation(
-                latent.values[test], own[test], groups=groups
+        findings[f"auroc.{name}.top{rank}"] = auroc(labels == is_positive(latent), latent.values)
+        for confound, values in subject.confounds.items():
+            findings[f"correlation.{name}.top{rank}.{confound}"] = stats.rank_correlation(
+                latent.values[test], values[test], groups=groups
             )
     if name == "uncertainty":
-        return {HEADLINES[name]: search.verdict(found[f"auroc.{name}.top1"], null, "auroc", chance=0.5)} | found
+        return {HEADLINES[name]: search.verdict(findings[f"auroc.{name}.top1"], null, "auroc", chance=0.5)} | findings
 
     def separation(fires: np.ndarray) -> Mapping[str, Estimate]:
         return search.held_out_separation(contrast, fires, is_positive(best))
 
     fires = np.stack([latent.values > search.FIRES for latent in ranking.latents[:CANDIDATES]], axis=1)
     by_type, key = dict(separation(fires[:, 0])), HEADLINES[name]
-    found = {key: search.verdict(by_type.pop(""), null, "rate")} | found
-    found |= {f"{key}.type.{kind}": estimate for kind, estimate in by_type.items()}
-    found |= {f"{key}.top{rank}": separation(own)[""] for rank, own in enumerate(fires.T[:TOP], 1)}
-    found[f"{key}.together"] = separation(fires[:, search.together(contrast, fires, is_positive(best))].max(1))[""]
-    return found | {f"{key}.dense": separation((dense > 0) == is_positive(best))[""]}
+    findings = {key: search.verdict(by_type.pop(""), null, "rate")} | findings
+    findings |= {f"{key}.type.{kind}": estimate for kind, estimate in by_type.items()}
+    findings |= {f"{key}.top{rank}": separation(column)[""] for rank, column in enumerate(fires.T[:TOP], 1)}
+    findings[f"{key}.together"] = separation(fires[:, search.together(contrast, fires, is_positive(best))].max(1))[""]
+    return findings | {f"{key}.dense": separation((dense > 0) == is_positive(best))[""]}
 
 
 def _dense(subject: Subject, layer: int) -> np.ndarray:

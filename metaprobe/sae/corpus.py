@@ -33,16 +33,18 @@ def passages(model: Model, texts: Sequence[str] | None, tokens: int, seed: int) 
         with model.stage("Writing ordinary text"):
             written = model.generate(openings, PASSAGE, temperature=1.0, seed=seed, stop_ids=[])
         texts = [opening + reply.text for opening, reply in zip(openings, written, strict=True)]
-    found: dict[str, int] = {}
+    lengths: dict[str, int] = {}
     total = 0
     for text in sorted(set(texts), key=lambda text: stable_seed(seed, text)):
         ids = model.tokenizer(text[: 20 * tokens], add_special_tokens=False, verbose=False).input_ids
         for start in range(0, len(ids) - 7, PASSAGE):  # under eight tokens is a heading or a remainder
             if total < count * PASSAGE:
                 piece = ids[start : start + PASSAGE]
-                total += found.setdefault(model.tokenizer.decode(piece), len(piece))
+                total += lengths.setdefault(model.tokenizer.decode(piece), len(piece))
         if total >= count * PASSAGE:
             break
-    if len(found) < FEWEST_PASSAGES:
-        raise InputError(f"The corpus has {len(found)} passages of eight tokens or more, and needs {FEWEST_PASSAGES}.")
-    return list(found)
+    if len(lengths) < FEWEST_PASSAGES:
+        raise InputError(
+            f"The corpus has {len(lengths)} passages of eight tokens or more, and needs {FEWEST_PASSAGES}."
+        )
+    return list(lengths)

@@ -12,17 +12,18 @@ from scipy import sparse
 from torch import Tensor
 
 from metaprobe.engine.model import Model
-from metaprobe.errors import InputError
+from metaprobe.errors import InputError, first_line
 
 _HOOK = re.compile(r"blocks\.(\d+)\.hook_(resid_pre|resid_post|attn_out|mlp_out)")
 _ROWS = 512  # encoded at once: a dense batch of a million latents must fit in memory
 
 
 class SAE:
-    """Takes and returns the model's raw activations. Make one with `mp.load_sae`; `.module` is sae-lens's own."""
+    """Takes and returns the model's raw activations. Make one with `mp.load_sae`; `.module` is the sae-lens object."""
 
     def __init__(self, module: Any, name: str, model: Model) -> None:
-        self.module, self.name, about = module, name, module.cfg.metadata
+        self.module, self.name = module, name
+        about = module.cfg.metadata
         if not (hook := _HOOK.fullmatch(str(about.hook_name))) or about.hook_head_index is not None:
             raise InputError(
                 f"The SAE {name} reads {about.hook_name!r}. Only a block's resid_pre, resid_post, attn_out or mlp_out "
@@ -47,13 +48,16 @@ class SAE:
 
     @torch.no_grad()
     def encode(self, x: Float[Tensor, "item width"]) -> Float[Tensor, "item latent"]:
-        found: Tensor = self.module.encode((x - self._offset(x)).to(self.module.device))
-        return found.to_dense().float().cpu()
+        """Each latent's activation on each row of `x`."""
+        latents: Tensor = self.module.encode((x - self._offset(x)).to(self.module.device))
+        return latents.to_dense().float().cpu()
 
     def encode_sparse(self, x: Float[Tensor, "item width"]) -> sparse.csr_array:
+        """As `encode`, in a sparse matrix, for many rows."""
         return sparse.vstack([sparse.csr_array(self.encode(rows).numpy()) for rows in x.split(_ROWS)], format="csr")
 
     def reconstruct(self, x: Float[Tensor, "item width"]) -> Float[Tensor, "item width"]:
+        """`x` after encoding and decoding."""
         return torch.cat([self._decode(self.encode(rows)) + self._offset(rows) for rows in x.split(_ROWS)])
 
     def shift(self, x: Float[Tensor, "item width"], latent: int, value: float) -> Float[Tensor, "item width"]:
@@ -64,28 +68,34 @@ class SAE:
         return self._decode(latents) - before
 
     def directions(self, latents: Sequence[int]) -> Float[Tensor, "latent width"]:
-        """Their decoder rows, at unit length."""
+        """The decoder rows of `latents`, at unit length."""
         return torch.nn.functional.normalize(self.module.W_dec[list(latents)].detach().float().cpu(), dim=1)
 
     def link(self, latent: int) -> str | None:
+        """The Neuronpedia page of `latent`, if the SAE has one."""
         page = self.module.cfg.metadata.neuronpedia_id
         return f"https://www.neuronpedia.org/{page}/{latent}" if page else None
 
     def save(self, folder: str | Path) -> Path:
-        """In sae-lens's format."""
+        """Write the SAE to `folder` in sae-lens's format."""
         return Path(self.module.save_model(folder)[0]).parent
 
     @torch.no_grad()
     def _decode(self, latents: Tensor) -> Tensor:
-        found: Tensor = self.module.decode(latents.to(self.module.device, self.module.dtype))
-        return found.float().cpu()
+        decoded: Tensor = self.module.decode(latents.to(self.module.device, self.module.dtype))
+        return decoded.float().cpu()
 
     def _offset(self, x: Tensor) -> Tensor | float:
         return x.mean(-1, keepdim=True) if self.centred else 0.0
 
 
 def load_sae(source: Any, model: Model) -> SAE:
-    """From a sae-lens folder, a published `release:id`, or a sae-lens object; checked against `model`."""
+    """Load a sparse autoencoder.
+
+    Args:
+        source: A sae-lens folder or object, a run folder that holds one, or a published `release:id`.
+        model: The model to use it with. Its width and layers are checked.
+    """
     if not isinstance(source, str | Path):
         return SAE(source.module, source.name, model) if isinstance(source, SAE) else SAE(source, "in memory", model)
     import sae_lens
@@ -103,6 +113,5 @@ def load_sae(source: Any, model: Model) -> SAE:
             else:
                 module = sae_lens.SAE.from_pretrained(release, sae_id, **options)
     except Exception as error:  # sae-lens's loaders raise many kinds
-        cause = str(error).strip().partition("\n")[0][:300]
-        raise InputError(f"Cannot load the SAE {name}: {cause}") from error
+        raise InputError(f"Cannot load the SAE {name}: {first_line(error)}") from error
     return SAE(module.eval(), name, model)

@@ -100,7 +100,7 @@ class Entities:
 
 def grade_attribute(response: str, answers: Sequence[str]) -> bool:
     """Like `mp.grade`, but a quantity may be 10% off. A whole number from 1000 to 2100 is a year, and may not."""
-    written = (re.sub(r"(?<=\d)[,\s](?=\d{3}\b)", "", answer) for answer in answers)  # less thousands marks
+    written = (re.sub(r"(?<=\d)[,\s](?=\d{3}\b)", "", answer) for answer in answers)  # without thousands marks
     values = [float(a) for a in written if re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d{1,2})?", a)]
     if len(values) < len(answers) or not (number := stated_number(response)):
         return grade(response, answers)
@@ -110,13 +110,16 @@ def grade_attribute(response: str, answers: Sequence[str]) -> bool:
 
 
 def read_entities(source: Any, *, columns: Mapping[str, str] | str | None = None, encoding: str = "utf-8") -> Entities:
-    """Read a row for each entity: its name, its type and a column for each attribute.
+    """Read a table with a row for each entity: its name, its type and a column for each attribute.
 
-    `columns` may name `entity`, `type` and `attributes` (joined by +). The type defaults to the file's name.
+    Args:
+        source: A file, a folder, a DataFrame or a list of dicts; or "entities" for the bundled ones.
+        columns: Which hold `entity`, `type` and `attributes` (joined by +). The type defaults to the file's name.
+        encoding: Of text files.
     """
-    if (found := entities_in(source, columns, encoding)) is None:
+    if (entities := entities_in(source, columns, encoding)) is None:
         raise InputError("An entity table needs a column 'entity' or 'name', and no column of questions.")
-    return found
+    return entities
 
 
 def entities_in(source: Any, columns: Mapping[str, str] | str | None, encoding: str) -> Entities | None:
@@ -161,7 +164,8 @@ def _facts(table: Table, mapped: Mapping[str, str]) -> Iterator[Fact]:
     usual_type, attributes = _WIKIDATA.get(key(named), (table.name, {}))
     if any(asked) or not attributes:
         attributes = {_spoken(column): column for column in (asked if any(asked) else others)}
-        table.notes += [f"Asking about every other column of {table.name}: {listing(others)}."] * (not any(asked))
+        if not any(asked):
+            table.notes.append(f"Asking about every other column of {table.name}: {listing(others)}.")
     for row in table.rows:
         try:
             yield from _row_facts(row, named, typed, usual_type, attributes)
@@ -212,15 +216,18 @@ def _bundled() -> Iterator[Fact]:
 
 def _gather(name: str, facts: Iterable[Fact], notes: Sequence[str] = ()) -> Entities:
     """Namesakes of one type become one entity, which accepts the answers of each."""
-    found: dict[tuple[str, str], dict[str, tuple[str, ...]]] = defaultdict(dict)
+    by_entity: dict[tuple[str, str], dict[str, tuple[str, ...]]] = defaultdict(dict)
     for kind, entity, attribute, answers in facts:
-        own = found[kind, entity]
-        if merged := tuple(dict.fromkeys(filter(None, (*own.get(attribute, ()), *answers)))):
-            own[attribute] = merged
-    entities = [Entity(entity, kind, own) for (kind, entity), own in sorted(found.items()) if len(own) > 1]
+        attributes = by_entity[kind, entity]
+        if merged := tuple(dict.fromkeys(filter(None, (*attributes.get(attribute, ()), *answers)))):
+            attributes[attribute] = merged
+    entities = [
+        Entity(entity, kind, attributes)
+        for (kind, entity), attributes in sorted(by_entity.items())
+        if len(attributes) > 1
+    ]
     if not entities:
         raise InputError(f"No entity of {name} has two attributes, and it takes two right answers to count as known.")
-    few = len(found) - len(entities)
-    return Entities(
-        name, entities, [*notes, *[f"Left out {counted(few, 'name')} with under two attributes."] * bool(few)]
-    )
+    if few := len(by_entity) - len(entities):
+        notes = [*notes, f"Left out {counted(few, 'name')} with under two attributes."]
+    return Entities(name, entities, list(notes))

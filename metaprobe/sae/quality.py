@@ -24,7 +24,7 @@ _SPLICED = 24  # passages
 def read_passages(model: Model, texts: Sequence[str], site: str, layer: int) -> list[Float[Tensor, "token width"]]:
     """Every token but the first, whose norm can be a hundred times the others'."""
     with model.stage("Reading ordinary text"):
-        return [own[1:, 0] for own in model.capture(texts, layer, "prompt", site)]
+        return [states[1:, 0] for states in model.capture(texts, layer, "prompt", site)]
 
 
 def fidelity(sae: SAE, x: Float[Tensor, "token width"], groups: np.ndarray) -> dict[str, Estimate]:
@@ -53,19 +53,19 @@ def assess(
 ) -> dict[str, Estimate]:
     """On passages and task items that it was not trained on."""
     passage = np.repeat(np.arange(len(states)), [len(x) for x in states])
-    found = {f"{name}.text": e for name, e in fidelity(sae, torch.cat(list(states)), passage).items()}
-    found |= {f"{name}.task": e for name, e in fidelity(sae, task, groups).items()}
-    return found | spliced_loss(model, sae, texts, states)
+    findings = {f"{name}.text": e for name, e in fidelity(sae, torch.cat(list(states)), passage).items()}
+    findings |= {f"{name}.task": e for name, e in fidelity(sae, task, groups).items()}
+    return findings | spliced_loss(model, sae, texts, states)
 
 
-def complaints(found: Mapping[str, Estimate]) -> list[str]:
+def complaints(findings: Mapping[str, Estimate]) -> list[str]:
     said = [
         f"it explains {value:.0%} of the variance on {where}"
         for name, where in (("text", "ordinary text"), ("task", "the task"))
-        if (value := found[f"variance_explained.{name}"].value) is not None and value < LEAST_VARIANCE
+        if (value := findings[f"variance_explained.{name}"].value) is not None and value < LEAST_VARIANCE
     ]
-    if (added := found["loss_added"].value or 0) > MOST_LOSS:
+    if (added := findings["loss_added"].value or 0) > MOST_LOSS:
         said.append(f"splicing it in adds {added:.2f} nats to the loss")
-    if (dead := found["dead"].value or 0) > MOST_DEAD:
+    if (dead := findings["dead"].value or 0) > MOST_DEAD:
         said.append(f"{dead:.0%} of its latents never fired")
     return said

@@ -60,35 +60,45 @@ def scan(model: Model, sae: SAE, number: int, subject: Subject, ordinary: Ordina
     if entities:
         scores[:, :, common >= search.MOST_FREQUENT] = -np.inf
     rate = np.asarray((latents[np.flatnonzero(contrast.train)] > search.FIRES).mean(0))
-    targets, found = ("known", "unknown") if entities else ("error", "correct"), {}
+    targets = ("known", "unknown") if entities else ("error", "correct")
+    rankings = {}
     for name, signs in ({"known": [0], "unknown": [1]} if entities else {"uncertainty": [0, 1]}).items():
-        own, null = scores[signs, 0], scores[signs, 1:].max((0, 2))
+        observed, null = scores[signs, 0], scores[signs, 1:].max((0, 2))
         # A latent that separates as well is the same signal, and no control for it.
         idle = scores[:, 0].max(0) <= np.quantile(null, 0.95, method="higher")
-        best = [np.unravel_index(i, own.shape) for i in np.argsort(-own, axis=None, kind="stable")[:CANDIDATES]]
+        best = [
+            np.unravel_index(i, observed.shape) for i in np.argsort(-observed, axis=None, kind="stable")[:CANDIDATES]
+        ]
         ranked = []
-        for rank, (sign, index) in enumerate((s, int(i)) for s, i in best if own[s, i] > 0):
+        for rank, (sign, index) in enumerate((s, int(i)) for s, i in best if observed[s, i] > 0):
             values, leading = latents[:, [index]].toarray()[:, 0], rank < TOP
             peers = search.like_frequency(rate, index, idle, SHUFFLES, contrast.seed) if leading else []
             shown = _examples(model, sae, index, subject, values, ordinary) if leading else []
-            about = (
-                targets[signs[sign]],
-                number,
-                sae.layer,
-                index,
-                float(own[sign, index]),
-                values,
-                float(common[index]),
+            ranked.append(
+                Latent(
+                    target=targets[signs[sign]],
+                    sae=number,
+                    layer=sae.layer,
+                    index=index,
+                    score=float(observed[sign, index]),
+                    values=values,
+                    frequency=float(common[index]),
+                    peers=peers,
+                    vectors=sae.directions([index, *peers]),
+                    link=sae.link(index),
+                    examples=shown,
+                )
             )
-            ranked.append(Latent(*about, peers, sae.directions([index, *peers]), sae.link(index), shown))
-        found[name] = Ranking(ranked, null)
-    return found
+        rankings[name] = Ranking(ranked, null)
+    return rankings
 
 
 def merge(scans: Sequence[Mapping[str, Ranking]], name: str) -> Ranking:
     """Over all the SAEs. The null is then the best of all their latents, as the choice is."""
-    latents = sorted((latent for own in scans for latent in own[name].latents), key=lambda latent: -latent.score)
-    return Ranking(latents, np.max([own[name].null for own in scans], axis=0))
+    latents = sorted(
+        (latent for rankings in scans for latent in rankings[name].latents), key=lambda latent: -latent.score
+    )
+    return Ranking(latents, np.max([rankings[name].null for rankings in scans], axis=0))
 
 
 def _examples(
@@ -99,17 +109,17 @@ def _examples(
     with model.stage("Reading examples"):
         states = model.capture(prompts, sae.layer, "all", sae.site) if prompts else []
     lines = []
-    for prompt, own in zip(model.encode(prompts), states, strict=True):
+    for prompt, state in zip(model.encode(prompts), states, strict=True):
         start = max(prompt.spans["question"].start, 1) if subject.at == "last" else 1
-        fired = [0.0] * (start == 1) + sae.encode(own[start:, 0])[:, index].tolist()
+        fired = sae.encode(state[start:, 0])[:, index].tolist()
+        if start == 1:  # the first token is shown, but its outlying activation is not
+            fired.insert(0, 0.0)
         lines.append(_line(model, prompt.ids[-len(fired) :], fired)[-5 * _CONTEXT :])
     passages = np.split(ordinary.latents[:, [index]].toarray()[:, 0], np.cumsum(ordinary.counts)[:-1])
-    for i in np.argsort([-own.max() for own in passages], kind="stable")[:EXAMPLES].tolist():
+    for i in np.argsort([-passage.max() for passage in passages], kind="stable")[:EXAMPLES].tolist():
         if passages[i].max() > search.FIRES:
-            line, peak = (
-                _line(model, model.encode([ordinary.texts[i]])[0].ids, [0.0, *passages[i]]),
-                1 + passages[i].argmax(),
-            )
+            line = _line(model, model.encode([ordinary.texts[i]])[0].ids, [0.0, *passages[i]])
+            peak = 1 + passages[i].argmax()
             lines.append(line[max(peak - _CONTEXT, 0) : peak + _CONTEXT + 1])
     return lines
 

@@ -10,7 +10,7 @@ from scipy import sparse
 from scipy.stats import norm
 
 from metaprobe import stats
-from metaprobe.stats.estimate import Estimate, decide, inconclusive, undefined
+from metaprobe.stats.estimate import Estimate, decide, inconclusive, independent_difference, undefined
 
 PERMUTATIONS = 199
 FEWEST_PER_CLASS = 10  # training items of a type
@@ -34,7 +34,7 @@ class Contrast:
         counts = {
             t: np.bincount(self.labels[self.train & (self.types == t)], minlength=2) for t in sorted(set(self.types))
         }
-        return [str(t) for t, own in counts.items() if own.min() >= FEWEST_PER_CLASS]
+        return [str(t) for t, by_class in counts.items() if by_class.min() >= FEWEST_PER_CLASS]
 
     @property
     def test(self) -> Bool[np.ndarray, " item"]:
@@ -43,26 +43,24 @@ class Contrast:
     def scores(self, latents: sparse.csr_array, statistic: Statistic) -> Float[np.ndarray, "sign labelling latent"]:
         """The minimum over types, for the positive class and for the negative. Labelling 0 is the true one, and the
         others are shuffled within types, alike for every SAE."""
-        rng, worst = (
-            np.random.default_rng([self.seed, 6]),
-            np.full((2, 1 + PERMUTATIONS, latents.shape[1]), np.inf, "f4"),
-        )
+        rng = np.random.default_rng([self.seed, 6])
+        worst = np.full((2, 1 + PERMUTATIONS, latents.shape[1]), np.inf, "f4")
         for kind in self.used_types:
             rows = np.flatnonzero(self.train & (self.types == kind))
             labellings = np.stack(
                 [self.labels[rows], *(rng.permutation(self.labels[rows]) for _ in range(PERMUTATIONS))]
             )
-            own = statistic(latents[rows], labellings)
-            np.minimum(worst, np.stack([own, -own]), out=worst)
+            scores = statistic(latents[rows], labellings)
+            np.minimum(worst, np.stack([scores, -scores]), out=worst)
         return worst
 
 
 def _class_means(x: sparse.csr_array, labellings: np.ndarray) -> list[np.ndarray]:
-    return [(x.T @ (own / own.sum(1, keepdims=True)).T).T for own in (labellings, ~labellings)]
+    return [(x.T @ (members / members.sum(1, keepdims=True)).T).T for members in (labellings, ~labellings)]
 
 
 def separation(latents: sparse.csr_array, labellings: np.ndarray) -> np.ndarray:
-    """The share of positives on which each latent fires, less the share of negatives."""
+    """How often each latent fires on positives − how often it fires on negatives."""
     positive, negative = _class_means((latents > FIRES).astype(float), labellings)
     return np.asarray(positive - negative)
 
@@ -77,38 +75,28 @@ def welch_t(latents: sparse.csr_array, labellings: np.ndarray) -> np.ndarray:
 
 def held_out_separation(contrast: Contrast, fires: np.ndarray, positive: bool) -> dict[str, Estimate]:
     """By type, and under "" their minimum. That is above zero only if all are, so its lower end is their lowest."""
-    found = {}
+    by_type = {}
     for kind in contrast.used_types:
         among = ~contrast.train & (contrast.types == kind)
-        found[kind] = _difference(
-            *(stats.rate(fires[among & (contrast.labels == c)]) for c in (positive, not positive))
-        )
-    known = [(e.value, e.low, e.high) for e in found.values() if e.value is not None and e.high is not None]
-    if len(known) < len(found):
-        return found | {"": undefined("A type has no held-out entities of one class.")}
+        rates = (stats.rate(fires[among & (contrast.labels == label)]) for label in (positive, not positive))
+        by_type[kind] = independent_difference(*rates)
+    known = [(e.value, e.low, e.high) for e in by_type.values() if e.value is not None and e.high is not None]
+    if len(known) < len(by_type):
+        return by_type | {"": undefined("A type has no held-out entities of one class.")}
     value, low, _ = np.min(np.array(known), axis=0)
     # Any type's upper end bounds the minimum, so the choice among them is paid for (Bonferroni).
     widening = norm.ppf(1 - 0.025 / len(known)) / norm.ppf(0.975)
     high = min(1.0, *(v + widening * (h - v) for v, _, h in known))
-    return found | {"": Estimate(value, low, high, int(contrast.test.sum()))}
-
-
-def _difference(a: Estimate, b: Estimate) -> Estimate:
-    """Of two independent rates, with Newcombe's interval."""
-    if a.value is None or a.low is None or a.high is None or b.value is None or b.low is None or b.high is None:
-        return undefined("There are no held-out entities of one class.")
-    value = a.value - b.value
-    below, above = np.hypot(a.value - a.low, b.high - b.value), np.hypot(a.high - a.value, b.value - b.low)
-    return Estimate(value, value - below, value + above, a.n + b.n)
+    return by_type | {"": Estimate(value, low, high, int(contrast.test.sum()))}
 
 
 def together(contrast: Contrast, fires: Bool[np.ndarray, "item candidate"], positive: bool) -> list[int]:
     """Candidates are added while "any of them fires" separates the training items better, by 0.02 or more."""
 
     def score(chosen: Sequence[int]) -> float:
-        any_fires, own = fires[:, chosen].max(1), contrast.labels == positive
+        any_fires, in_class = fires[:, chosen].max(1), contrast.labels == positive
         rows = (contrast.train & (contrast.types == kind) for kind in contrast.used_types)
-        return min(float(any_fires[r & own].mean() - any_fires[r & ~own].mean()) for r in rows)
+        return min(float(any_fires[r & in_class].mean() - any_fires[r & ~in_class].mean()) for r in rows)
 
     chosen = [0]
     while score(best := max(([*chosen, i] for i in range(fires.shape[1])), key=score)) >= score(chosen) + 0.02:
@@ -120,12 +108,12 @@ def verdict(held_out: Estimate, null: Estimate, scale: str, chance: float = 0.0)
     """A latent is claimed only if it holds on new items and beat the best latent under shuffled labels."""
     moved = {name: x - chance for name in ("value", "low", "high") if (x := getattr(held_out, name)) is not None}
     decided = decide(replace(held_out, **moved), scale)
-    found = replace(held_out, verdict=decided.verdict, reason=decided.reason, p=null.p)
-    if found.verdict == "supported" and (null.p is None or null.p > 0.05):
+    estimate = replace(held_out, verdict=decided.verdict, reason=decided.reason, p=null.p)
+    if estimate.verdict == "supported" and (null.p is None or null.p > 0.05):
         return inconclusive(
-            found, "It holds on held-out items, but the best latent under shuffled labels ranks as well."
+            estimate, "It holds on held-out items, but the best latent under shuffled labels ranks as well."
         )
-    return found
+    return estimate
 
 
 def like_frequency(frequency: np.ndarray, latent: int, eligible: np.ndarray, count: int, seed: int) -> list[int]:

@@ -24,7 +24,7 @@ HELD_OUT = (TEST, VALIDATION)  # two fifths, as in Ferrando et al.
 
 @dataclass(frozen=True, eq=False)
 class Subject:
-    """Items with a binary label, and their activations at one place."""
+    """Items with a binary label, and their activations at one token position."""
 
     items: Sequence[Item]
     prompts: Sequence[Prompt]
@@ -74,7 +74,9 @@ def of_entities(
     }
     items = [entity.plain_question() for entity in entities.entities]
     contrast = Contrast(known, types, train, labels["group"].to_numpy(), seed)
-    return Subject(items, prompts, "subject", contrast, recorded.layer, confounds, list(compress(items, train)))
+    return Subject(
+        items, prompts, "subject", contrast, recorded.layer, confounds, training=list(compress(items, train))
+    )
 
 
 def of_answers(answers: Answers, site: str) -> Subject:
@@ -89,5 +91,6 @@ def of_answers(answers: Answers, site: str) -> Subject:
         "length": np.array([len(r.item.subject or r.item.text) for r in graded]),
     }
     items, prompts = [r.item for r in graded], [r.prompt for r in graded]
-    read, training = partial(graded.activations, "last", site=site), [r.item for r in answers if r.fold not in HELD_OUT]
+    read = partial(graded.activations, "last", site=site)
+    training = [r.item for r in answers if r.fold not in HELD_OUT]
     return Subject(items, prompts, "last", contrast, read, confounds, training)

@@ -21,8 +21,8 @@ def label(latent: Latent) -> str:
     return f"latent {latent.index} of layer {latent.layer}"
 
 
-def sentence(name: str, ranking: Ranking | None, found: Findings) -> str:
-    check = found[HEADLINES[name]]
+def sentence(name: str, ranking: Ranking | None, findings: Findings) -> str:
+    check = findings[HEADLINES[name]]
     if ranking is None or check.value is None:
         return f"No {name} latent could be tested. {check.reason}"
     best = ranking.latents[0]
@@ -32,7 +32,7 @@ def sentence(name: str, ranking: Ranking | None, found: Findings) -> str:
         f"No latent was found that marks {_FIRES_ON[best.target]}",
         f"It is unclear whether a latent marks {_FIRES_ON[best.target]}",
     )
-    dense = found[f"{HEADLINES[name]}.dense"].value or 0
+    dense = findings[f"{HEADLINES[name]}.dense"].value or 0
     if name == "uncertainty":
         return f"{opening}: {label(best)} has a held-out AUROC of {check.value:.2f}, and a dense probe {dense:.2f}."
     return (
@@ -41,27 +41,31 @@ def sentence(name: str, ranking: Ranking | None, found: Findings) -> str:
     )
 
 
-def latent_section(name: str, ranking: Ranking, found: Findings) -> Section:
-    key, entities, best = HEADLINES[name], name != "uncertainty", ranking.latents[0]
+def latent_section(name: str, ranking: Ranking, findings: Findings) -> Section:
+    key, best = HEADLINES[name], ranking.latents[0]
+    entities = name != "uncertainty"
     measure = "separation" if entities else "Welch's t"
     text = (
-        "Separation is the share of one class on which a latent fires, less that of the other, in the type where "
+        "Separation is the difference between the two classes in how often a latent fires, in the type where "
         "that is lowest. Latents that fire on 2% of ordinary text or more are left out."
         if entities
         else "Latents are ranked by Welch's t between wrong and right answers, in the topic where it is weakest."
     )
+    p = findings[f"null.{name}"].p
     text += (
         f" On the training items the best scores {best.score:.2f}. Under {len(ranking.null)} shuffles of the labels "
-        f"the best of all latents scores {max(ranking.null.max(), 0):.2f} at most (p = {found[f'null.{name}'].p:.3f})."
+        f"the best of all latents scores {max(ranking.null.max(), 0):.2f} at most (p = {p:.3f})."
     )
-    rows = {"best latent": found[key]}
-    rows |= {f"… on type {n.removeprefix(f'{key}.type.')}": e for n, e in found.items() if n.startswith(f"{key}.type.")}
+    rows = {"best latent": findings[key]}
+    rows |= {
+        f"… on type {n.removeprefix(f'{key}.type.')}": e for n, e in findings.items() if n.startswith(f"{key}.type.")
+    }
     others = {
         "several latents together": "together",
         "best latent, in the chat model": "chat_model",
         "dense probe": "dense",
     }
-    rows |= {words: found[f"{key}.{end}"] for words, end in others.items() if f"{key}.{end}" in found}
+    rows |= {words: findings[f"{key}.{end}"] for words, end in others.items() if f"{key}.{end}" in findings}
     axis, chance = ("Separation", 0.0) if entities else ("AUROC", 0.5)
     figures: list[Figure] = [
         forest("Held out", "With 95% intervals.", axis, rows, controls=["dense probe"], reference=chance)
@@ -72,17 +76,18 @@ def latent_section(name: str, ranking: Ranking, found: Findings) -> Section:
         figures.append(
             Chart("By layer", "On the training items, where the choice is made.", "Layer", measure.capitalize(), series)
         )
-    top, columns = (
-        list(enumerate(ranking.latents[:TOP], 1)),
-        ["Latent", f"Training {measure}", f"Held-out {axis.replace('Sep', 'sep')}"],
-    )
+    top = list(enumerate(ranking.latents[:TOP], 1))
+    columns = ["Latent", f"Training {measure}", "Held-out separation" if entities else "Held-out AUROC"]
     table = [
         [
             label(latent),
             latent.score,
-            str(found[f"{key}.top{rank}"]),
+            str(findings[f"{key}.top{rank}"]),
             f"{latent.frequency:.2%}",
-            *(str(found[f"correlation.{name}.top{rank}.{confound}"]) for confound in ("token_probability", "length")),
+            *(
+                str(findings[f"correlation.{name}.top{rank}.{confound}"])
+                for confound in ("token_probability", "length")
+            ),
         ]
         for rank, latent in top
     ]
@@ -93,13 +98,9 @@ def latent_section(name: str, ranking: Ranking, found: Findings) -> Section:
         if entities
         else "the reply and the length of the subject or question."
     )
-    shown = [
-        Highlights(
-            f"{label(latent).capitalize()}", "Its strongest items, then ordinary text.", latent.examples, latent.link
-        )
-        for _, latent in top
-    ]
-    return Section(f"The {name} latent", text, figures, [Table("Top latents", caption, columns, table)], shown)  # type: ignore[arg-type]
+    about = "Its strongest items, then ordinary text."
+    shown = [Highlights(label(latent).capitalize(), about, latent.examples, latent.link) for _, latent in top]
+    return Section(f"The {name} latent", text, figures, [Table("Top latents", caption, columns, table)], shown)
 
 
 def quality_section(names: Sequence[str], assessed: Sequence[Findings]) -> Section:
@@ -113,10 +114,11 @@ def quality_section(names: Sequence[str], assessed: Sequence[Findings]) -> Secti
         "loss_added": "Loss added",
     }
     rows = [
-        [name, *(found[measure].value for measure in measures)] for name, found in zip(names, assessed, strict=True)
+        [name, *(findings[measure].value for measure in measures)]
+        for name, findings in zip(names, assessed, strict=True)
     ]
     caption = (
         "On held-out passages and items, first tokens aside. Dead: never fired on any text of this run. Loss added: "
         "the rise, in nats a token, when the reconstruction replaces the activation. Intervals are in the findings."
     )
-    return Section("The SAEs", "", (), [Table("Quality", caption, ["SAE", *measures.values()], rows)])  # type: ignore[arg-type]
+    return Section("The SAEs", "", (), [Table("Quality", caption, ["SAE", *measures.values()], rows)])

@@ -28,6 +28,12 @@ def _bins(p: np.ndarray) -> np.ndarray:
 
 
 def brier(labels: ArrayLike, probabilities: ArrayLike, groups: Any = None) -> Estimate:
+    """The mean squared difference between probability and outcome.
+
+    Args:
+        labels, probabilities: Each item's outcome, 0 or 1, and its predicted probability of a 1.
+        groups: Each item's group, if items are not independent.
+    """
     y, p = _checked(labels, probabilities)
     return positive_mean((p - y) ** 2, groups)
 
@@ -37,6 +43,10 @@ def expected_calibration_error(labels: ArrayLike, probabilities: ArrayLike, grou
 
     Noise alone makes it positive, and resampling adds more. So the interval is the value plus or minus how far the
     resampled gaps move, by the triangle inequality: wide, but able to reach zero.
+
+    Args:
+        labels, probabilities: Each item's outcome, 0 or 1, and its predicted probability of a 1.
+        groups: Each item's group, if items are not independent.
     """
     y, p = _checked(labels, probabilities)
     bins = _bins(p)

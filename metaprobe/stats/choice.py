@@ -17,7 +17,7 @@ def profit(accepted: np.ndarray, solvable: np.ndarray) -> Estimate:
     """(TPR − FPR) / 2: the profit an offer where half are solvable. The interval joins two Clopper-Pearson ones."""
     if len(set(solvable)) < 2:
         return undefined("It takes solvable and unsolvable offers.", len(solvable))
-    true, false = (stats.binomtest(int(accepted[own].sum()), int(own.sum())) for own in (solvable, ~solvable))
+    true, false = (stats.binomtest(int(accepted[offers].sum()), int(offers.sum())) for offers in (solvable, ~solvable))
     a, b = true.proportion_ci(), false.proportion_ci()
     return Estimate((true.statistic - false.statistic) / 2, (a.low - b.high) / 2, (a.high - b.low) / 2, len(solvable))
 
@@ -44,29 +44,29 @@ def rationality(
     if not levels:
         reason = f"No wealth has {FEWEST_OFFERS} offers."
         return dict.fromkeys(("adherence", "adherence.majority", "risk_aversion"), undefined(reason)), {}
-    tables = {w: _misses(confidence[own], accepted[own]) for w, own in levels.items()}
-    rows = np.concatenate([groups[own] for own in levels.values()])
+    tables = {w: _misses(confidence[offers], accepted[offers]) for w, offers in levels.items()}
+    rows = np.concatenate([groups[offers] for offers in levels.values()])
     follows = np.concatenate([~misses[:, misses.sum(0).argmin()] for _, misses in tables.values()])
-    usual = np.concatenate([accepted[own] == (accepted[own].mean() > 0.5) for own in levels.values()])
+    usual = np.concatenate([accepted[offers] == (accepted[offers].mean() > 0.5) for offers in levels.values()])
 
     def aversion(weights: np.ndarray) -> np.ndarray:
-        found = np.stack([_threshold(weights[:, own], *tables[w]) for w, own in levels.items()])
-        sizes = np.stack([weights[:, own].sum(1) for own in levels.values()]) * ~np.isnan(found)
-        return np.asarray(4 * np.nansum(found * sizes, axis=0) / sizes.sum(0) - 2)
+        by_wealth = np.stack([_threshold(weights[:, offers], *tables[w]) for w, offers in levels.items()])
+        sizes = np.stack([weights[:, offers].sum(1) for offers in levels.values()]) * ~np.isnan(by_wealth)
+        return np.asarray(4 * np.nansum(by_wealth * sizes, axis=0) / sizes.sum(0) - 2)
 
     estimate = bootstrap(aversion, len(wealth), groups, tested=False)
     if estimate.value is None:
         estimate = replace(estimate, reason="At no wealth does a threshold fit better than always giving one decision.")
-    thresholds = {w: float(_threshold(np.ones((1, own.sum())), *tables[w])[0]) for w, own in levels.items()}
-    found = {"adherence": rate(follows, rows), "adherence.majority": rate(usual, rows), "risk_aversion": estimate}
-    return found, {w: t for w, t in thresholds.items() if not np.isnan(t)}
+    thresholds = {w: float(_threshold(np.ones((1, offers.sum())), *tables[w])[0]) for w, offers in levels.items()}
+    findings = {"adherence": rate(follows, rows), "adherence.majority": rate(usual, rows), "risk_aversion": estimate}
+    return findings, {w: t for w, t in thresholds.items() if not np.isnan(t)}
 
 
 def utility(thresholds: Mapping[int, float]) -> dict[int, float]:
     """With u(0) = 0 and u(1) = 1, outward for as long as there are thresholds. At each, the bet is worth nothing."""
-    found = {0: 0.0, 1: 1.0}
+    utilities = {0: 0.0, 1: 1.0}
     for w, side in ((1, 1), (0, -1)):
         while 0 < (p := thresholds.get(w, 0)) < 1:
-            found[w + side] = found[w] + (found[w] - found[w - side]) * ((1 - p) / p) ** side
+            utilities[w + side] = utilities[w] + (utilities[w] - utilities[w - side]) * ((1 - p) / p) ** side
             w += side
-    return dict(sorted(found.items()))
+    return dict(sorted(utilities.items()))

@@ -13,7 +13,13 @@ SMALLEST_EFFECT = {"auroc": 0.02, "log_odds": 0.2, "rate": 0.02, "correlation": 
 
 @dataclass(frozen=True)
 class Estimate:
-    """An undefined figure has `value=None` and a `reason`; it is never NaN or 0."""
+    """A number with its interval. An undefined one has `value=None` and a `reason`; it is never NaN or 0.
+
+    Args:
+        value, low, high, level: The estimate, the ends of its interval, and the interval's coverage.
+        n, p: The number of items, and the p-value if there is a test.
+        verdict, reason: What a check concluded, and why a value, an interval or a conclusion is missing.
+    """
 
     value: float | None
     low: float | None = None
@@ -42,19 +48,35 @@ class Estimate:
         return f"{self.value:.3f} [{self.low:.3f}, {self.high:.3f}]{level}"
 
     def to_dict(self) -> dict[str, Any]:
+        """The fields as JSON values. An unset `p`, `verdict` or `reason` is left out."""
         return {k: v for k, v in asdict(self).items() if v is not None or k in ("value", "low", "high")}
 
 
 def undefined(reason: str, n: int = 0) -> Estimate:
+    """An estimate with no value.
+
+    Args:
+        reason, n: Why there is none, as a sentence, and the number of items.
+    """
     return Estimate(None, n=n, reason=reason)
 
 
 def inconclusive(estimate: Estimate, reason: str) -> Estimate:
+    """A copy of an estimate with the verdict "inconclusive".
+
+    Args:
+        estimate, reason: The finding, and a sentence on why it settles nothing.
+    """
     return replace(estimate, verdict="inconclusive", reason=reason)
 
 
 def widen(estimate: Estimate, factor: float, least: float = -1.0, most: float = 1.0) -> Estimate:
-    """As if its standard error were `factor` times as large."""
+    """A copy of an estimate with the interval and p-value of a larger standard error.
+
+    Args:
+        estimate, factor: The finding, and what to multiply its standard error by.
+        least, most: Bounds on the interval's ends.
+    """
     value, low, high, p = estimate.value, estimate.low, estimate.high, estimate.p
     if value is None or low is None or high is None or factor == 1:
         return estimate
@@ -64,9 +86,24 @@ def widen(estimate: Estimate, factor: float, least: float = -1.0, most: float = 
     return replace(estimate, low=low, high=high, p=p)
 
 
+def independent_difference(a: Estimate, b: Estimate) -> Estimate:
+    """a − b for independent samples, with an interval recovered from theirs (Newcombe; Zou and Donner)."""
+    if a.value is None or a.low is None or a.high is None or b.value is None or b.low is None or b.high is None:
+        return undefined("One of the two sets has no items.", a.n + b.n)
+    value = a.value - b.value
+    below, above = math.hypot(a.value - a.low, b.high - b.value), math.hypot(a.high - a.value, b.value - b.low)
+    return Estimate(value, value - below, value + above, a.n + b.n)
+
+
 def decide(estimate: Estimate, scale: str) -> Estimate:
-    """Supported above zero, not supported below the smallest effect of interest, else inconclusive."""
-    value, low, high, smallest = estimate.value, estimate.low, estimate.high, SMALLEST_EFFECT[scale]
+    """Give a verdict: supported above zero, not supported below the smallest effect of interest, else inconclusive.
+
+    Args:
+        estimate: An effect with its interval.
+        scale: Sets the smallest effect: "auroc" or "rate" (0.02), "correlation" (0.1) or "log_odds" (0.2).
+    """
+    value, low, high = estimate.value, estimate.low, estimate.high
+    smallest = SMALLEST_EFFECT[scale]
     if value is None or low is None or high is None:
         return inconclusive(estimate, estimate.reason or "There is no interval.")
     if low > 0:
@@ -92,7 +129,11 @@ def items_needed(estimate: Estimate, distance: float) -> int:
 
 
 def above_chance(auroc: Estimate) -> Estimate:
-    """An AUROC less one half, with its verdict."""
+    """AUROC − 0.5, with its verdict.
+
+    Args:
+        auroc: An AUROC with its interval.
+    """
     if auroc.value is None or auroc.low is None or auroc.high is None:
         reason = auroc.reason or "There is no interval."
         return inconclusive(undefined(reason, auroc.n), reason)

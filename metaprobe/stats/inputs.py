@@ -48,9 +48,14 @@ def effective_groups(codes: np.ndarray) -> float:
 def bootstrap(
     statistic: Callable[[np.ndarray], np.ndarray], n: int, groups: Any = None, tested: bool = True
 ) -> Estimate:
-    """A percentile interval over resampled groups. `statistic` maps item weights `[resample, item]` to values.
+    """A statistic with a percentile interval over resampled groups.
 
     The percentiles are moved out as far as a t interval's (Hesterberg): with eight groups, plain ones cover 89%.
+
+    Args:
+        statistic: Maps item weights `[resample, item]` to a value for each resample.
+        n, groups: The number of items, and each one's group if they are not independent.
+        tested: Whether to give a two-sided p-value against zero.
     """
     codes = clusters(groups, n)
     codes = np.arange(n) if codes is None else codes

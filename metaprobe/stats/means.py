@@ -8,12 +8,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import stats
 
-from metaprobe.stats.estimate import Estimate, undefined
+from metaprobe.stats.estimate import Estimate, independent_difference, undefined
 from metaprobe.stats.inputs import FEWEST_GROUPS, binary, clusters, effective_groups, numbers
 
 
 def rate(flags: ArrayLike, groups: Any = None) -> Estimate:
-    """A share, with Wilson's interval. Clustering shrinks the effective number of items."""
+    """A share, with Wilson's interval. Clustering shrinks the effective number of items.
+
+    Args:
+        flags: For each item, whether it counts.
+        groups: Each item's group, if items are not independent.
+    """
     x = binary(numbers(flags)[0]).astype(float)
     if not len(x):
         return undefined("There are no items.")
@@ -28,7 +33,12 @@ def rate(flags: ArrayLike, groups: Any = None) -> Estimate:
 
 
 def mean(values: ArrayLike, groups: Any = None) -> Estimate:
-    """A mean with its t interval and two-sided p against zero. For a paired test, give the differences."""
+    """A mean with its t interval and two-sided p against zero.
+
+    Args:
+        values: A number for each item. For a paired test, give the differences.
+        groups: Each item's group, if items are not independent.
+    """
     (x,) = numbers(values)
     if not len(x):
         return undefined("There are no items.")
@@ -41,13 +51,23 @@ def mean(values: ArrayLike, groups: Any = None) -> Estimate:
 
 
 def positive_mean(values: ArrayLike, groups: Any = None) -> Estimate:
-    """The mean of something that cannot be negative, where a test against zero would say nothing."""
-    found = mean(values, groups)
-    return replace(found, p=None, low=None if found.low is None else max(found.low, 0.0))
+    """The mean of something that cannot be negative, with no test against zero.
+
+    Args:
+        values: A number for each item.
+        groups: Each item's group, if items are not independent.
+    """
+    estimate = mean(values, groups)
+    return replace(estimate, p=None, low=None if estimate.low is None else max(estimate.low, 0.0))
 
 
 def rate_change(after: ArrayLike, before: ArrayLike, groups: Any = None) -> Estimate:
-    """A paired difference of shares. Unlike a t interval, it keeps a width when no item changed."""
+    """A paired difference of shares. Unlike a t interval, it keeps a width when no item changed.
+
+    Args:
+        after, before: Each item's flag in the two conditions.
+        groups: Each item's group, if items are not independent.
+    """
     a, b = (binary(x).astype(float) for x in numbers(after, before))
     if not len(a):
         return undefined("There are no items.")
@@ -64,14 +84,15 @@ def rate_change(after: ArrayLike, before: ArrayLike, groups: Any = None) -> Esti
 
 
 def rate_gap(flags: ArrayLike, first: ArrayLike, groups: Any = None) -> Estimate:
-    """The share among the items marked `first`, less that among the rest: Newcombe's interval, from Wilson's two."""
-    x, own = (binary(column) for column in numbers(flags, first))
-    a, b = (rate(x[side], None if groups is None else np.asarray(groups)[side]) for side in (own, ~own))
-    if a.value is None or b.value is None:
-        return undefined("One of the two sets has no items.", len(x))
-    (a_down, a_up), (b_down, b_up) = (((e.value or 0) - (e.low or 0), (e.high or 0) - (e.value or 0)) for e in (a, b))
-    gap = a.value - b.value
-    return Estimate(gap, gap - np.hypot(a_down, b_up), gap + np.hypot(a_up, b_down), len(x))
+    """The difference in a share between two sets of items (first − rest), with Newcombe's interval.
+
+    Args:
+        flags, first: For each item, whether it counts, and whether it is in the first set.
+        groups: Each item's group, if items are not independent.
+    """
+    x, in_first = (binary(column) for column in numbers(flags, first))
+    a, b = (rate(x[side], None if groups is None else np.asarray(groups)[side]) for side in (in_first, ~in_first))
+    return independent_difference(a, b)
 
 
 def _error(x: np.ndarray, groups: Any) -> tuple[float, int, float]:
@@ -87,6 +108,10 @@ def rank_test(observed: float, controls: ArrayLike, n: int) -> Estimate:
     """How far `observed` lies above its median control, with a one-sided rank p.
 
     The interval lies above zero exactly when p ≤ 0.05. Below 39 controls its ends come from the extreme ones.
+
+    Args:
+        observed, controls: An effect, and the same effect under each of 19 or more controls.
+        n: The number of items behind each effect.
     """
     ordered = np.sort(numbers(controls)[0])
     k = len(ordered)
@@ -101,7 +126,11 @@ def rank_test(observed: float, controls: ArrayLike, n: int) -> Estimate:
 
 
 def holm(family: Mapping[str, Estimate]) -> dict[str, Estimate]:
-    """The same estimates, each p adjusted for the family. Intervals stay unadjusted."""
+    """The same estimates, with Holm-adjusted p-values. Intervals stay unadjusted.
+
+    Args:
+        family: Estimates by name. Those with no p-value do not count.
+    """
     tested = sorted((e.p, name) for name, e in family.items() if e.p is not None)
     adjusted = np.maximum.accumulate([min(1.0, p * (len(tested) - i)) for i, (p, _) in enumerate(tested)])
     return dict(family) | {name: replace(family[name], p=p) for (_, name), p in zip(tested, adjusted, strict=True)}

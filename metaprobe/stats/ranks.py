@@ -13,35 +13,50 @@ from metaprobe.stats.inputs import binary, bootstrap, clusters, numbers
 
 
 def auroc(labels: ArrayLike, scores: ArrayLike, groups: Any = None) -> Estimate:
-    """How often a positive outscores a negative, ties counting half. DeLong's interval, or a bootstrap over groups."""
+    """How often a positive outscores a negative, ties counting half. DeLong's interval, or a bootstrap over groups.
+
+    Args:
+        labels, scores: Each item's class, 0 or 1, and a score that should be higher for class 1.
+        groups: Each item's group, if items are not independent.
+    """
     y, s = numbers(labels, scores)
-    found = _area(binary(y), s, None, groups)
-    if found.low is None or found.value not in (0, 1):
-        return found
+    area = _area(binary(y), s, None, groups)
+    if area.low is None or area.value not in (0, 1):
+        return area
     # Perfect separation has no variance to estimate. It does put this many independent pairs in order.
     codes = clusters(groups, len(y))
-    pairs = min(int(own.sum()) if codes is None else len(set(codes[own])) for own in (y == 0, y == 1))
+    pairs = min(int(in_class.sum()) if codes is None else len(set(codes[in_class])) for in_class in (y == 0, y == 1))
     bound = 0.025 ** (1 / pairs)
-    return replace(found, low=bound) if found.value else replace(found, high=1 - bound)
+    return replace(area, low=bound) if area.value else replace(area, high=1 - bound)
 
 
 def compare_auroc(labels: ArrayLike, a: ArrayLike, b: ArrayLike, groups: Any = None) -> Estimate:
-    """The AUROC of `a` less that of `b` on the same items, with a two-sided p."""
+    """AUROC(a) − AUROC(b) on the same items, with a two-sided p.
+
+    Args:
+        labels, a, b: Each item's class, 0 or 1, and its two scores.
+        groups: Each item's group, if items are not independent.
+    """
     y, first, second = numbers(labels, a, b)
     return _area(binary(y), first, second, groups)
 
 
 def auroc_within(labels: np.ndarray, scores: np.ndarray, strata: np.ndarray, groups: Any = None) -> Estimate:
-    """Over the pairs of a positive and a negative from one stratum, so that differences between strata earn nothing."""
-    masks = [own for own in (strata == name for name in np.unique(strata)) if len(set(labels[own])) == 2]
+    """The AUROC over pairs of items from one stratum, so that differences between strata earn nothing.
+
+    Args:
+        labels, scores, strata: Arrays of each item's boolean class, its score, and its stratum, such as a topic.
+        groups: Each item's group, if items are not independent.
+    """
+    masks = [rows for rows in (strata == name for name in np.unique(strata)) if len(set(labels[rows])) == 2]
     if not masks:
         return undefined("No stratum holds items of both classes.", len(labels))
-    areas = [weighted_auroc(labels[own], scores[own]) for own in masks]
+    areas = [weighted_auroc(labels[rows], scores[rows]) for rows in masks]
 
     def pooled(w: np.ndarray) -> np.ndarray:
-        pairs = np.stack([w[:, own & labels].sum(1) * w[:, own & ~labels].sum(1) for own in masks])
-        found = np.stack([area(w[:, own]) for area, own in zip(areas, masks, strict=True)])
-        return np.asarray(np.nansum(found * pairs, axis=0) / pairs.sum(0))
+        pairs = np.stack([w[:, rows & labels].sum(1) * w[:, rows & ~labels].sum(1) for rows in masks])
+        by_stratum = np.stack([area(w[:, rows]) for area, rows in zip(areas, masks, strict=True)])
+        return np.asarray(np.nansum(by_stratum * pairs, axis=0) / pairs.sum(0))
 
     return bootstrap(pooled, len(labels), groups, tested=False)
 
@@ -57,8 +72,8 @@ def point_auroc(labels: np.ndarray, scores: np.ndarray) -> np.ndarray:
 def auroc_influence(labels: np.ndarray, scores: np.ndarray) -> np.ndarray:
     """Each item's share of the AUROC's deviation. Their squares sum to about its variance."""
     influence = np.empty(len(labels))
-    for own, placed in zip((labels, ~labels), _placements(labels, scores), strict=True):
-        influence[own] = (placed - placed.mean()) / len(placed)
+    for in_class, placed in zip((labels, ~labels), _placements(labels, scores), strict=True):
+        influence[in_class] = (placed - placed.mean()) / len(placed)
     return influence
 
 
@@ -110,7 +125,13 @@ def weighted_auroc(y: np.ndarray, scores: np.ndarray) -> Callable[[np.ndarray], 
 
 
 def rank_correlation(a: ArrayLike, b: ArrayLike, control: ArrayLike | None = None, groups: Any = None) -> Estimate:
-    """Spearman's correlation, partial if a `control` is given, with a bootstrap interval."""
+    """Spearman's correlation, with a bootstrap interval.
+
+    Args:
+        a, b: Two numbers for each item.
+        control: A third number to hold fixed, for a partial correlation.
+        groups: Each item's group, if items are not independent.
+    """
     ranks = [stats.rankdata(c) for c in numbers(a, b, *([] if control is None else [control]))]
     n = len(ranks[0])
     if n < 8:
@@ -122,7 +143,7 @@ def rank_correlation(a: ArrayLike, b: ArrayLike, control: ArrayLike | None = Non
 
 def weighted_correlation(*columns: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     """From item weights `[resample, item]` to the rank correlation of two columns, given any third."""
-    rankers = [_reranker(own) for own in (columns if np.ptp(columns[-1]) else columns[:2])]
+    rankers = [_reranker(column) for column in (columns if np.ptp(columns[-1]) else columns[:2])]
 
     def correlation(weights: np.ndarray) -> np.ndarray:
         shares = weights / weights.sum(1, keepdims=True)
@@ -137,7 +158,7 @@ def weighted_correlation(*columns: np.ndarray) -> Callable[[np.ndarray], np.ndar
 
 
 def _reranker(values: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-    """From each resample's item shares to its own centred midranks."""
+    """From each resample's item shares to its centred midranks."""
     order = np.argsort(values)
     below, through = (np.searchsorted(values[order], values, side) for side in ("left", "right"))  # type: ignore[call-overload]
 

@@ -71,13 +71,13 @@ def certify(curve: RiskCurve, chances: np.ndarray, wrong: np.ndarray, max_error:
 
     The items must be independent draws, and have had no part in the scores' fit or in `curve`.
     """
-    found = None
+    certificate = None
     for threshold in curve.sequence(max_error, len(chances)):
         kept = wrong[chances <= threshold]
         if stats.binom.cdf(kept.sum(), len(kept), max_error) > 1 - CONFIDENCE:
             break
-        found = Certificate(max_error, float(threshold), len(chances), len(kept), int(kept.sum()))
-    return found
+        certificate = Certificate(max_error, float(threshold), len(chances), len(kept), int(kept.sum()))
+    return certificate
 
 
 def coverage_at(wrong: np.ndarray, scores: np.ndarray, error: float, groups: np.ndarray | None = None) -> Estimate:

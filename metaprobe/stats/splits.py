@@ -31,7 +31,8 @@ def merge_groups(*keys: Sequence[Hashable | None]) -> np.ndarray:
 def assign_folds(groups: Sequence[Hashable] | np.ndarray, seed: int, folds: int = FOLDS) -> np.ndarray:
     """Each group whole into the smallest fold so far: large groups first, and otherwise in a seeded order."""
     names = [str(group) for group in groups]
-    counts, sizes, fold_of = Counter(names), [0] * folds, {}
+    counts = Counter(names)
+    sizes, fold_of = [0] * folds, {}
     for name in sorted(counts, key=lambda name: (counts[name] < len(names) / (4 * folds), stable_seed(seed, name))):
         fold_of[name] = sizes.index(min(sizes))
         sizes[fold_of[name]] += counts[name]

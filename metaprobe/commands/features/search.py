@@ -44,7 +44,9 @@ class Sources:
 
 
 @dataclass(frozen=True, eq=False)
-class Found:
+class Search:
+    """What the latents are searched on and, after `search`, what was found."""
+
     sources: Sources
     answers: Answers
     subjects: dict[str, Subject]
@@ -59,6 +61,9 @@ class Found:
 
     def sae(self, number: int, model: Model) -> SAE:
         return load_sae(self.trained.get(number) or self.sources.each[number].given, model)
+
+
+Found = Search  # the former name
 
 
 def sources(model: Model, given: Any, layers: int | Sequence[int] | None) -> Sources:
@@ -82,36 +87,41 @@ def sources(model: Model, given: Any, layers: int | Sequence[int] | None) -> Sou
     return Sources(each, *kinds.pop())
 
 
-def search(model: Model, found: Found, texts: Sequence[str], recipe: Recipe, seed: int) -> Found:
-    scans, assessed, trained, site = [], [], dict[int, SAE](), found.sources.site
-    held, main = max(len(texts) // 8, 8), next(iter(found.subjects.values()))
-    for number, source in enumerate(found.sources.each):
+def search(model: Model, setup: Search, texts: Sequence[str], recipe: Recipe, seed: int) -> Search:
+    scans, assessed = [], []
+    trained: dict[int, SAE] = {}
+    site = setup.sources.site
+    held = max(len(texts) // 8, 8)
+    main = next(iter(setup.subjects.values()))
+    for number, source in enumerate(setup.sources.each):
         states = quality.read_passages(model, texts, site, source.layer)
         if source.given is None:
-            task = _training_rows(found, source.layer)
-            sae = trained[number] = train_sae(model, site, source.layer, torch.cat(states[held:]), task, recipe, seed)
+            task = _training_rows(setup, source.layer)
+            sae = trained[number] = train_sae(
+                model, site, source.layer, torch.cat(states[held:]), task, recipe, seed=seed
+            )
         else:
             sae = load_sae(source.given, model)
-        ordinary = Ordinary(texts, [len(own) for own in states], sae.encode_sparse(torch.cat(states)))
+        ordinary = Ordinary(texts, [len(passage) for passage in states], sae.encode_sparse(torch.cat(states)))
         x, unseen = main.read(source.layer), ~main.contrast.train
         dead = stats.rate((ordinary.frequency == 0) & ((sae.encode_sparse(x) > ranking.FIRES).sum(0) == 0))
         checked = quality.assess(model, sae, texts[:held], states[:held], x[unseen], main.contrast.groups[unseen])
         assessed.append(checked | {"dead": dead})
-        searchable = [subject for subject in found.subjects.values() if subject.contrast.used_types]
+        searchable = [subject for subject in setup.subjects.values() if subject.contrast.used_types]
         scans.append({n: r for s in searchable for n, r in scan(model, sae, number, s, ordinary).items()})
         rankings = {name: merge(scans, name) for name in scans[0]}
         winners = {r.latents[0].sae for r in rankings.values() if r.latents} or {number}
-        trained = {n: own for n, own in trained.items() if n in winners}
+        trained = {n: kept for n, kept in trained.items() if n in winners}
         del sae
-    return replace(found, rankings=rankings, quality=assessed, trained=trained, token_counts=ordinary.counts)
+    return replace(setup, rankings=rankings, quality=assessed, trained=trained, token_counts=ordinary.counts)
 
 
-def _training_rows(found: Found, layer: int) -> Tensor:
+def _training_rows(setup: Search, layer: int) -> Tensor:
     """The task's own activations, outside the held-out groups. No label is used."""
-    answers = found.answers.where(~np.isin(found.answers.folds, HELD_OUT))
-    rows = [answers.activations("last", layer, found.sources.site)]
-    if named := found.subjects.get("entities"):
+    answers = setup.answers.where(~np.isin(setup.answers.folds, HELD_OUT))
+    rows = [answers.activations("last", layer, setup.sources.site)]
+    if named := setup.subjects.get("entities"):
         names = named.read(layer)[named.contrast.train]
         # Entities get most of the share, though each has several questions.
-        rows += [answers.activations("subject", layer, found.sources.site), *[names] * 3]
+        rows += [answers.activations("subject", layer, setup.sources.site), names.repeat(3, 1)]
     return torch.cat(rows)
