@@ -19,7 +19,7 @@ def _wording(item: Item) -> str:
 
 
 def own_histories(items: Sequence[Item]) -> list[Sequence[dict[str, str]]]:
-    """Each item's history, less the turns that open every item's: a system line and demonstrations."""
+    """Each item's history, without the turns that open every item's: a system line and demonstrations."""
     columns = zip(*(item.history for item in items), strict=False)
     shared = sum(1 for _ in takewhile(lambda turns: turns.count(turns[0]) == len(turns), columns))
     shared -= shared > 0 and items[0].history[shared - 1]["role"] == "user"  # its replies differ, and need it
@@ -54,7 +54,8 @@ def group_numbers(items: Sequence[Item]) -> np.ndarray:
 
 def split(task: Task, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """Each item's group and fold. A group is named by its wording, so the order of the file changes nothing."""
-    groups, names = group_numbers(task.items), dict[int, str]()
+    groups = group_numbers(task.items)
+    names: dict[int, str] = {}
     for wording, group in zip(_in_context(task.items), groups, strict=True):
         names[group] = min(names.get(group, "\U0010ffff"), wording)
     return groups, assign_folds([names[group] for group in groups], seed)

@@ -9,31 +9,48 @@ Kind = Literal["questions", "choices", "numeric", "statements"]
 
 @dataclass(frozen=True)
 class Item:
-    """One question or statement."""
+    """One question or statement.
+
+    Args:
+        id, text: A name that is unique in its task, and the question or statement.
+        answers, choices: The accepted answers. For multiple choice, the right choice's text, and all the choices.
+        label: Whether the statement is true or, with a response, whether the response is right.
+        subject: The part of `text` that names what is asked about.
+        group: Items of one group never straddle a split.
+        response, author: A reply that you already have, and the model that wrote it.
+        history: Chat messages before `text`.
+        topic, popularity: A category, and how well known the item is within it. Larger is better known.
+        negated: Whether the statement is phrased as a negation.
+    """
 
     id: str
     text: str
-    answers: Sequence[str] = ()  # accepted answers; for multiple choice, the right choice's text
+    answers: Sequence[str] = ()
     choices: Sequence[str] = ()
-    label: bool | None = None  # the statement is true or, with a response, the response is right
-    subject: str | None = None  # the part of `text` that names what is asked about
-    group: str | None = None  # items of one group never straddle a split
-    response: str | None = None  # a reply that the user already has
-    author: str | None = None  # the model that wrote `response`
-    history: Sequence[dict[str, str]] = ()  # chat messages before `text`
-    topic: str | None = None  # entity type, category or source file
-    popularity: float | None = None  # larger is better known; compared within a topic
-    negated: bool | None = None  # the statement is phrased as a negation
+    label: bool | None = None
+    subject: str | None = None
+    group: str | None = None
+    response: str | None = None
+    author: str | None = None
+    history: Sequence[dict[str, str]] = ()
+    topic: str | None = None
+    popularity: float | None = None
+    negated: bool | None = None
 
 
 @dataclass(frozen=True)
 class Task:
-    """Items of one kind, with unique ids."""
+    """Items of one kind, with unique ids. Make one with `mp.read_task`.
+
+    Args:
+        name, kind, items: What reports call it, what sort of items it holds, and the items.
+        notes: What reading left out or assumed. Every report shows them.
+    """
 
     name: str
     kind: Kind
     items: Sequence[Item] = field(repr=False)
-    notes: Sequence[str] = ()  # what reading left out or assumed; every report shows them
+    notes: Sequence[str] = ()
 
     def __len__(self) -> int:
         return len(self.items)

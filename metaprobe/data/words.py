@@ -109,7 +109,7 @@ def _joined(text: str, before: Word, word: Word) -> Word | None:
 
 
 def words(text: str) -> list[Word]:
-    found: list[Word] = []
+    split: list[Word] = []
     for match in _WORD.finditer(text):
         if digits := match["number"] or match["measure"]:
             word = Word(plain_number(digits), *match.span(), number=True)
@@ -117,17 +117,17 @@ def words(text: str) -> list[Word]:
             word = Word(str(_VALUES[key]), *match.span(), number=True)
         else:
             word = Word(key if match[0].istitle() else _NUMERALS.get(key, key), *match.span())  # "XI" but not "Xi"
-        if found and (joined := _joined(text, found[-1], word)):
-            found[-1] = joined
+        if split and (joined := _joined(text, split[-1], word)):
+            split[-1] = joined
         else:
-            found.append(word)
-    return found
+            split.append(word)
+    return split
 
 
 def keys(text: str) -> tuple[str, ...]:
-    """The words' keys, less an opening article."""
-    found = tuple(word.key for word in words(text))
-    return found[1:] if len(found) > 1 and found[0] in ARTICLES else found
+    """The words' keys, without an opening article."""
+    keys = tuple(word.key for word in words(text))
+    return keys[1:] if len(keys) > 1 and keys[0] in ARTICLES else keys
 
 
 def denied(text: str, span: Span) -> bool:

@@ -86,8 +86,8 @@ class Memory:
         kind = (role, pool.shape[1:], pool.device, pool.dtype)
         if kind not in self._scratch or len(self._scratch[kind]) < index.numel():
             self._scratch[kind] = pool.new_empty(index.numel() * 3 // 2, *pool.shape[1:])
-        found = torch.index_select(pool, 0, index.flatten(), out=self._scratch[kind][: index.numel()])
-        return rearrange(found, "(chunk key) head d -> chunk head key d", chunk=len(index))
+        fetched = torch.index_select(pool, 0, index.flatten(), out=self._scratch[kind][: index.numel()])
+        return rearrange(fetched, "(chunk key) head d -> chunk head key d", chunk=len(index))
 
     def _extend(self, new: Float[Tensor, "1 head node d"]) -> Float[Tensor, "slot head d"]:
         start, stop = self.ancestry.start, self.ancestry.start + new.shape[2]

@@ -29,7 +29,8 @@ def bytes_a_token(layout: ModelLayout) -> int:
 
 def plan(layout: ModelLayout, job: Job, rows: Sequence[Row], shared: bool, most_rows: int | None) -> list[Batch]:
     """The plan depends on the request alone, so a resumed or sharded run computes the very same batches."""
-    config, depth, token_bytes = layout.config, len(layout.blocks), bytes_a_token(layout)
+    config, depth = layout.config, len(layout.blocks)
+    token_bytes = bytes_a_token(layout)
     most_tokens, most_bytes = BUDGETS["cpu" if layout.device.type == "cpu" else "accelerator"]
     if not shared:
         most_tokens //= 2  # all in one pass
@@ -45,25 +46,25 @@ def plan(layout: ModelLayout, job: Job, rows: Sequence[Row], shared: bool, most_
         common = _in_common(keys[members[-1]], keys[r]) if members and shared else 0
         # Below its first edit an arm costs nothing new.
         above = 1 - min((e.layer for e in row.edits), default=0) / depth if common else 1.0
-        own = max(row.needed - common, 0) * above
+        fresh = max(row.needed - common, 0) * above
         results = 4 * (len(row.taps) * len(job.layers) * layout.width + len(row.reads) * config.vocab_size)
-        need = (own + job.max_new_tokens) * token_bytes + results
+        need = (fresh + job.max_new_tokens) * token_bytes + results
         # A capture gains nothing from a batch of several passes but their shared prefix, and holds all their keys.
-        enough = shared and not reading and work / through + own > max(most_tokens / 4, _PREFIX_REUSE * common)
+        enough = shared and not reading and work / through + fresh > max(most_tokens / 4, _PREFIX_REUSE * common)
         if members and (
-            tokens + own > most_tokens
+            tokens + fresh > most_tokens
             or enough
             or size + need > most_bytes
             or len(members) == most_rows
             or (not shared and keys[r] != keys[members[-1]])
         ):
             batches.append(Batch(members, work))
-            members, own = [], row.needed
-            need = (own + job.max_new_tokens) * token_bytes + results
+            members, fresh = [], row.needed
+            need = (fresh + job.max_new_tokens) * token_bytes + results
             tokens = size = work = 0.0
         # A long shared prefix must not crowd out the rows that share it.
-        tokens += own if members or not shared else 0
-        size, work = size + need, work + own * through + _expected(job.max_new_tokens)
+        tokens += fresh if members or not shared else 0
+        size, work = size + need, work + fresh * through + _expected(job.max_new_tokens)
         members.append(r)
     return [*batches, Batch(members, work)] if members else batches
 

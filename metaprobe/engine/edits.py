@@ -19,7 +19,12 @@ Layers = int | Sequence[int] | None
 
 @dataclass(frozen=True, eq=False)
 class Steer:
-    """Add `vector`, as given: `[width]`, or `[item, width]` for one a prompt."""
+    """Add a vector to the activation.
+
+    Args:
+        vector: `[width]`, or `[item, width]` for one a prompt. It is added at the length given.
+        layer, at, site: Where to edit: one layer or several, a token position, and a part of the block.
+    """
 
     vector: Any = field(repr=False)
     layer: Layers
@@ -30,9 +35,12 @@ class Steer:
 
 @dataclass(frozen=True, eq=False)
 class Ablate:
-    """Set the projection on `direction` to zero, or to `mean`: a number, or an activation to take it from.
+    """Set the activation's projection on a direction to zero, or to a mean.
 
-    With no `layer`, at every layer.
+    Args:
+        direction: A vector of any length.
+        layer, at, site: Where to edit, as for `Steer`. With no `layer`, at every layer.
+        mean: The projection to set, or an activation to take it from.
     """
 
     direction: Any = field(repr=False)
@@ -45,9 +53,12 @@ class Ablate:
 
 @dataclass(frozen=True, eq=False)
 class Patch:
-    """Replace the activation with `source`, or only its component along `direction`.
+    """Replace the activation, or one component of it.
 
-    `source` is `[width]`, `[item, width]`, or for each prompt `[token, width]`, as `capture` gives for one layer.
+    Args:
+        source: `[width]`, `[item, width]`, or for each prompt `[token, width]`, as `capture` gives for one layer.
+        layer, at, site: Where to edit, as for `Steer`, but at one layer.
+        direction: A vector, to replace only the component along it.
     """
 
     source: Any = field(repr=False)

@@ -84,7 +84,7 @@ class Runner:
         for row, tokens in feeds.items():
             self.lengths[row] += len(tokens)
         tapped = {(job.site, layer) for layer in job.layers} if taps else set()
-        found: dict[int, Tensor] = {}
+        by_layer: dict[int, Tensor] = {}
         sums: dict[tuple[str, int], Tensor] = {}
         where = np.array(taps, dtype=np.int64)
 
@@ -98,7 +98,7 @@ class Runner:
                 hidden = flat.view(hidden.shape)
             if (site, layer) in tapped:
                 index = torch.from_numpy(self.locate(stage(site, layer), where))  # type: ignore[arg-type]
-                found[layer] = hidden.reshape(-1, layout.width)[index]
+                by_layer[layer] = hidden.reshape(-1, layout.width)[index]
             sums[site, layer] = hidden.sum(dtype=torch.float32)
             if (site, layer) == self.deepest and self.stops_early(bool(reads)):
                 raise _EnoughError
@@ -119,7 +119,7 @@ class Runner:
             logits = self.finish(layout.module(**arguments), picked).float()
         _check(sums, {*edits, *tapped}, logits)
         stacked = (
-            torch.stack([found[layer].to("cpu", torch.float32) for layer in job.layers], 1) if taps else logits[:0]
+            torch.stack([by_layer[layer].to("cpu", torch.float32) for layer in job.layers], 1) if taps else logits[:0]
         )
         return Pass(stacked, logits, torch.from_numpy(index))
 
@@ -146,9 +146,9 @@ class Runner:
                     places[rank, edit.site, edit.layer, edit.change.digest].append((row, position))
                     changes[edit.change.digest] = edit.change
         edits = defaultdict(list)
-        for (_, site, layer, digest), found in sorted(places.items()):
+        for (_, site, layer, digest), edited in sorted(places.items()):
             # Rows that share a token share its edits, so each token is changed once.
-            index = np.unique(self.locate(stage(site, layer), found))
+            index = np.unique(self.locate(stage(site, layer), edited))
             edits[site, layer].append((changes[digest], torch.from_numpy(index)))
         return dict(edits)
 

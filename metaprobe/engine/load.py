@@ -14,7 +14,7 @@ from metaprobe.engine.remote import RemoteScheduler
 from metaprobe.engine.schedule import Scheduler
 from metaprobe.engine.sites import ModelLayout
 from metaprobe.engine.wrappers import made_by, unwrap
-from metaprobe.errors import InputError
+from metaprobe.errors import InputError, first_line
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -35,12 +35,17 @@ def load(
     distributed: bool = False,
     progress: bool = True,
 ) -> Model:
-    """Load a causal LM by hub name or folder, or take a Hugging Face, TransformerLens, nnsight or PEFT object as it is.
+    """Load a causal language model.
 
-    `device` defaults to CUDA, then MPS, then the CPU; `dtype` to float32 on a CPU and the checkpoint's elsewhere.
-    `thinking` is passed to the chat template. `share=False` takes the plain path, `cache=False` keeps nothing on disk,
-    and `distributed=True` splits batches over the launcher's processes, which must all make the same calls.
-    `remote=True` loads no weights, and captures on NDIF.
+    Args:
+        name_or_model: A hub name or folder; or a Hugging Face, TransformerLens, nnsight or PEFT object, used as it is.
+        tokenizer: A name or an object. By default, the model's.
+        device, dtype: By default CUDA, then MPS, then the CPU; float32 on a CPU and the checkpoint's dtype elsewhere.
+        device_map, revision, trust_remote_code: As for `from_pretrained` in transformers.
+        thinking: Passed to the chat template as `enable_thinking`.
+        remote: Load no weights, and capture on NDIF.
+        share, cache, progress: Whether to compute shared prefixes once, keep finished batches on disk, and show bars.
+        distributed: Split batches over the launcher's processes, which must all make the same calls.
     """
     if isinstance(name_or_model, Model):
         return name_or_model
@@ -56,11 +61,11 @@ def load(
     if name:
         module = _from_pretrained(name, device, device_map, dtype, hub)
     else:
-        module, own = unwrap(name_or_model)
+        module, its_tokenizer = unwrap(name_or_model)
         name = getattr(module, "name_or_path", "") or type(module).__name__
-        if tokenizer is None and own is None and not getattr(module, "name_or_path", ""):
+        if tokenizer is None and its_tokenizer is None and not getattr(module, "name_or_path", ""):
             raise InputError("This model was not loaded from a checkpoint, so give its tokenizer too.")
-        tokenizer = tokenizer or own or _tokenizer(name, hub)
+        tokenizer = tokenizer or its_tokenizer or _tokenizer(name, hub)
     if module.get_output_embeddings() is None or module.config.is_encoder_decoder:
         raise InputError(f"{name} is not a causal language model.")
     if thinking and "think" not in str(tokenizer.chat_template):
@@ -76,15 +81,16 @@ def load(
 
 def load_like(model: Model, module: Any, name: str) -> Model:
     """Other weights, under this model's tokenizer and settings."""
-    own = model._scheduler
-    settings = {"share": own.share, "cache": own.cache, "distributed": own.world > 1, "progress": own.progress}
-    return Model(Scheduler(ModelLayout(unwrap(module)[0]), **settings), model.tokenizer, name, model.thinking)
+    old = model._scheduler
+    layout = ModelLayout(unwrap(module)[0])
+    new = Scheduler(layout, share=old.share, cache=old.cache, distributed=old.world > 1, progress=old.progress)
+    return Model(new, model.tokenizer, name, model.thinking)
 
 
 def alone(model: Model) -> Model:
     """For a call that the other processes do not make."""
-    own = Scheduler(model._layout, share=model._scheduler.share, cache=False, distributed=False, progress=False)
-    return Model(own, model.tokenizer, model.name, model.thinking) if model.processes > 1 else model
+    scheduler = Scheduler(model._layout, share=model._scheduler.share, cache=False, distributed=False, progress=False)
+    return Model(scheduler, model.tokenizer, model.name, model.thinking) if model.processes > 1 else model
 
 
 def weights_hash(model: Model) -> str:
@@ -95,8 +101,8 @@ def _commit(name: str, revision: str | None) -> str | None:
     """The hub commit that was just loaded. A folder has none."""
     from huggingface_hub import try_to_load_from_cache
 
-    found = None if Path(name).is_dir() else try_to_load_from_cache(name, "config.json", revision=revision)
-    return Path(found).parent.name if isinstance(found, str) else None
+    config = None if Path(name).is_dir() else try_to_load_from_cache(name, "config.json", revision=revision)
+    return Path(config).parent.name if isinstance(config, str) else None
 
 
 def choose_device(device: str | None) -> torch.device:
@@ -172,8 +178,7 @@ def adapter_base(name: str, revision: str | None) -> str | None:
 
 
 def _unloadable(name: str, error: Exception) -> InputError:
-    cause = str(error).strip().partition("\n")[0]
     return InputError(
         f"Cannot load the model {name!r}. Give a causal language model's hub name or folder; a gated one needs "
-        f"HF_TOKEN. ({cause})"
+        f"HF_TOKEN. ({first_line(error)})"
     )

@@ -36,7 +36,7 @@ class Generation:
     stop_reason: StopReason
     logprobs: list[float] = field(repr=False, compare=False)
     entropies: list[float] = field(repr=False, compare=False)
-    stop_log_odds: Sequence[float] = field(default=(), repr=False, compare=False)  # of stopping in each token's place
+    stop_log_odds: Sequence[float] = field(default=(), repr=False, compare=False)  # of stopping instead of each token
 
 
 @dataclass(frozen=True)
@@ -49,17 +49,20 @@ class Scores:
 
 
 class Model:
-    """A causal LM, ready to hook. Make one with `mp.load`.
+    """A causal language model, ready to hook. Make one with `mp.load`.
 
-    `edits` is always a list of edits for every prompt, or a list of such lists, one for each prompt.
+    Args:
+        scheduler: What runs its batches.
+        tokenizer, name, thinking, revision: As `mp.load` resolved them.
     """
 
     def __init__(
         self, scheduler: Scheduler, tokenizer: Any, name: str, thinking: bool | None, revision: str | None = None
     ) -> None:
-        self.revision = revision
         self._scheduler, self._layout = scheduler, scheduler.layout
-        self.module, self.tokenizer, self.name, self.thinking = scheduler.layout.module, tokenizer, name, thinking
+        self.name, self.revision = name, revision
+        self.module, self.tokenizer = scheduler.layout.module, tokenizer
+        self.thinking = thinking
         self.n_layers, self.width = len(self._layout.blocks), self._layout.width
         self.chat, self.rank = bool(tokenizer.chat_template), scheduler.rank
         self.caches, self.processes = scheduler.cache, scheduler.world
@@ -80,7 +83,11 @@ class Model:
         }
 
     def stage(self, label: str) -> AbstractContextManager[None]:
-        """Calls inside use the disk cache, and show `label` on their progress bar. Keep the weights fixed there."""
+        """A context in which calls use the disk cache. Keep the weights fixed there.
+
+        Args:
+            label: What their progress bars show.
+        """
         return self._scheduler.stage(label)
 
     def remembering(self) -> AbstractContextManager[None]:
@@ -88,11 +95,19 @@ class Model:
         return self._scheduler.remembering()
 
     def with_thinking(self, thinking: bool | None) -> "Model":
-        """The same weights, with the chat template's other mode."""
+        """The same weights, in another mode of the chat template.
+
+        Args:
+            thinking: As for `mp.load`.
+        """
         return Model(self._scheduler, self.tokenizer, self.name, thinking, self.revision)
 
     def encode(self, prompts: Sequence[PromptLike], max_new_tokens: int = 0) -> list[Encoded]:
-        """The ids and spans of each prompt, checked against the context window."""
+        """The ids and spans of each prompt, checked against the context window.
+
+        Args:
+            prompts, max_new_tokens: As for `generate`. The new tokens must fit in the window too.
+        """
         encoded, window = encode(self.tokenizer, prompts, self.thinking), self._layout.context
         for i, prompt in enumerate(encoded):
             if window and len(prompt.ids) + max(max_new_tokens - 1, 0) > window:
@@ -103,15 +118,19 @@ class Model:
         return encoded
 
     def layers(self, layers: int | Sequence[int] | None = None, site: str = "resid_post") -> tuple[int, ...]:
-        """Layer numbers, checked and counted from 0. None is all."""
+        """Layer numbers, checked and counted from 0.
+
+        Args:
+            layers, site: As for `capture`.
+        """
         return self._scheduler.layers(layers, site)
 
     @cached_property
     def stop_ids(self) -> tuple[int, ...]:
         """The tokens that end a reply."""
         ends = getattr(getattr(self.module, "generation_config", None), "eos_token_id", None)
-        found = {*(ends if isinstance(ends, list | tuple) else [ends]), self.tokenizer.eos_token_id}
-        return tuple(sorted(i for i in found if i is not None and i < self._layout.config.vocab_size))
+        ids = {*(ends if isinstance(ends, list | tuple) else [ends]), self.tokenizer.eos_token_id}
+        return tuple(sorted(i for i in ids if i is not None and i < self._layout.config.vocab_size))
 
     @cached_property
     def line_end_ids(self) -> tuple[int, ...]:
@@ -131,25 +150,45 @@ class Model:
         return list(self.tokenizer(closing_text(self.tokenizer, self.thinking), add_special_tokens=False)["input_ids"])
 
     def room(self, tokens: int) -> int:
-        """A cap for an answer of this length, with room for any reasoning before it."""
-        return tokens + 1024 * bool(self.skip_thinking)
+        """A cap on new tokens that leaves room for any reasoning before the answer.
+
+        Args:
+            tokens: The length of the answer.
+        """
+        return tokens + 1024 if self.skip_thinking else tokens
 
     def answer_start(self, token_ids: Sequence[int]) -> int | None:
-        """How many of a reply's tokens are reasoning, or None if its reasoning never closed."""
+        """How many of a reply's tokens are reasoning, or None if its reasoning never closed.
+
+        Args:
+            token_ids: The reply.
+        """
         lead = self.tokenizer.decode(self.skip_thinking)
         return answer_start(self.tokenizer, token_ids, opened=bool(lead) and OPEN not in lead)
 
     def seconds(self, tokens: float) -> float:
-        """About how long this many tokens take, for a progress bar; 0 where none is shown."""
+        """About how long some work takes, for a progress bar; 0 where none is shown.
+
+        Args:
+            tokens: How many pass through the model.
+        """
         return self._scheduler.seconds(tokens) if self._scheduler.progress and tokens > 500 else 0.0
 
     def announce(self, label: str, tokens: float, size: int = 0) -> None:
-        """Print how long this many tokens will take, if that is long."""
+        """Print how long some work will take, if that is long.
+
+        Args:
+            label, tokens, size: The work's name, its tokens, and the bytes that it adds to the cache.
+        """
         if self._scheduler.progress:
             progress.announce(label, self._scheduler.seconds(tokens), size if self._scheduler.cache else 0)
 
     def bar(self, label: str, total: float, seconds: float) -> AbstractContextManager[Callable[[float], None]]:
-        """A progress bar like the model's own, for work of about `seconds`. It yields a function that advances it."""
+        """A progress bar like the model's. The context yields a function that advances it.
+
+        Args:
+            label, total, seconds: The work's name, its number of steps, and about how long it takes.
+        """
         return progress.bar(label, total, seconds if self._scheduler.progress else 0)
 
     def capture(
@@ -166,8 +205,13 @@ class Model:
     ) -> Any:
         """Float32 activations: `[item, layer, width]` for one position, else `[token, layer, width]` for each item.
 
-        With `out` they go to that folder as they are made, and an `Activations` that reads them is returned.
-        `remote=True` runs on NDIF, and `remote="local"` on nnsight's simulation of it.
+        Args:
+            prompts, edits, batch_size: As for `generate`.
+            layers: One or several, where negative ones count from the end. By default, all.
+            at: A token index, a list of them, or a name such as "last", "subject", "response" or "all".
+            site: "resid_pre", "attn_out", "mlp_out" or "resid_post".
+            out: A folder to write to as they are made. An `Activations` that reads them is then returned.
+            remote: True runs on NDIF, and "local" on nnsight's simulation of it.
         """
         scheduler = self._scheduler
         if remote:
@@ -182,12 +226,12 @@ class Model:
         if not all(row.taps for row in rows):
             raise InputError("Give at least one position.")
         folder = None if out is None else Path(out).expanduser()
-        found = self._activations(job, scheduler.run(job, rows, batch_size, folder))
+        activations = self._activations(job, scheduler.run(job, rows, batch_size, folder))
         if folder:
-            found.write_manifest(folder)
-            return found
+            activations.write_manifest(folder)
+            return activations
         many = at in MANY_TOKENS if isinstance(at, str) else hasattr(at, "__len__")
-        return [t.clone() for t in found.load().split(found.counts)] if many else found.load()
+        return [t.clone() for t in activations.load().split(activations.counts)] if many else activations.load()
 
     def generate(
         self,
@@ -201,7 +245,15 @@ class Model:
         stop_ids: Sequence[int] | None = None,
         batch_size: int | None = None,
     ) -> list[Generation]:
-        """A reply to each prompt, greedy by default. A prompt given several times is sampled afresh each time."""
+        """A reply to each prompt, greedy by default. A prompt given several times is sampled afresh each time.
+
+        Args:
+            prompts: A list of strings, chats or `Prompt`s.
+            max_new_tokens, stop_ids: A reply's most tokens, and those that end it. By default, the model's `stop_ids`.
+            edits: A list of edits for every prompt, or one such list for each prompt.
+            temperature, top_p, seed: Of sampling. A temperature of 0 is greedy.
+            batch_size: The most prompts in a batch. By default, as many as suit the device.
+        """
         options: Any = {"temperature": temperature, "top_p": top_p, "seed": seed, "stop_ids": stop_ids}
         return self.sweep(prompts, [edits], max_new_tokens, batch_size=batch_size, **options)[0]
 
@@ -217,16 +269,21 @@ class Model:
         stop_ids: Sequence[int] | None = None,
         batch_size: int | None = None,
     ) -> list[list[Generation]]:
-        """For each arm, what `generate` would give. Arms share sampling seeds, and all work that they can."""
+        """For each arm, what `generate` would give. Arms share sampling seeds, and all work that they can.
+
+        Args:
+            arms: The `edits` of each arm.
+            prompts, max_new_tokens, temperature, top_p, seed, stop_ids, batch_size: As for `generate`.
+        """
         if max_new_tokens < 1 or temperature < 0 or not 0 < top_p <= 1:
             raise InputError("Generation needs max_new_tokens ≥ 1, temperature ≥ 0 and 0 < top_p ≤ 1.")
         job = Job(max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, stop_ids=self._stops(stop_ids))
         encoded = self.encode(prompts, max_new_tokens)
         seeds = _seeds(encoded, seed) if temperature else [0] * len(encoded)
         rows = [
-            Row(prompt.ids, bound, reads=(len(prompt.ids) - 1,), seed=own)
+            Row(prompt.ids, bound, reads=(len(prompt.ids) - 1,), seed=row_seed)
             for arm in arms
-            for prompt, bound, own in zip(encoded, bind(arm, encoded, self._layout), seeds, strict=True)
+            for prompt, bound, row_seed in zip(encoded, bind(arm, encoded, self._layout), seeds, strict=True)
         ]
         return _by_arm(self._generations(job, self._scheduler.run(job, rows, batch_size)), len(arms))
 
@@ -239,19 +296,28 @@ class Model:
         temperature: float = 1.0,
         **options: Any,
     ) -> list[list[Generation]]:
-        """`n` sampled replies to each prompt, from one pass over it. Takes the options of `generate`."""
+        """Several sampled replies to each prompt, from one pass over it.
+
+        Args:
+            n: How many for each prompt.
+            prompts, max_new_tokens, temperature, **options: As for `generate`.
+        """
         repeated = [prompt for prompt in prompts for _ in range(n)]
         return _by_arm(self.generate(repeated, max_new_tokens, temperature=temperature, **options), len(prompts))
 
     def logits(
         self, prompts: Sequence[PromptLike], edits: Edits = (), *, batch_size: int | None = None
     ) -> Float[Tensor, "item vocabulary"]:
-        """The logits of the token that follows each prompt, and its response if it has one."""
+        """The logits of the token that follows each prompt, and its response if it has one.
+
+        Args:
+            prompts, edits, batch_size: As for `generate`.
+        """
         encoded = self.encode(prompts)
         bound = bind(edits, encoded, self._layout)
         rows = [Row(p.ids, b, reads=(len(p.ids) - 1,)) for p, b in zip(encoded, bound, strict=True)]
-        found = by_row(self._scheduler.run(Job(keep_logits=True), rows, batch_size), "logits")
-        return torch.cat(found) if found else torch.empty(0, self._layout.config.vocab_size)
+        logits = by_row(self._scheduler.run(Job(keep_logits=True), rows, batch_size), "logits")
+        return torch.cat(logits) if logits else torch.empty(0, self._layout.config.vocab_size)
 
     def score(
         self,
@@ -262,9 +328,12 @@ class Model:
         stopping: bool | Sequence[bool] = False,
         stop_ids: Sequence[int] | None = None,
     ) -> list[list[Scores]]:
-        """For each arm, each prompt's response by teacher forcing.
+        """For each arm, the log-probabilities of each prompt's response, by teacher forcing.
 
-        `last` scores only that many closing tokens, and `stopping` also reads what would follow; either may be a list.
+        Args:
+            prompts, arms, stop_ids: As for `sweep`.
+            last: Score only this many closing tokens. One number, or one for each prompt.
+            stopping: Also read the log-odds of stopping after the response. One flag, or one for each prompt.
         """
         job, encoded = Job(stop_ids=self._stops(stop_ids)), self.encode(prompts)
         lasts, stops = ([x] * len(encoded) if not isinstance(x, Sequence) else x for x in (last, stopping))
@@ -294,15 +363,20 @@ class Model:
     ) -> tuple[list[Any], Activations]:
         """Replies and activations from one pass: greedy `Generation`s, or with no new tokens the responses' `Scores`.
 
-        Each prompt gives one activation for each of `at`, a span's being its mean. While generating, "response" must
-        come last, and is the last token of the reply that was fed. `scores="all"` scores the prompt's tokens too.
+        Args:
+            prompts, layers, site, max_new_tokens, stop_ids: As for `capture` and `generate`.
+            at: Positions, each of which gives a prompt one activation; a span gives its mean. While generating,
+                "response" must come last, and is the last token of the reply that was fed.
+            scores: False skips the scores, and "all" scores the prompt's tokens too.
         """
         follows = max_new_tokens > 0 and "response" in at[-1:]
-        job = Job(site, self.layers(layers, site), False, max_new_tokens, 0.0, 1.0, self._stops(stop_ids), follows)
+        tapped, stops = self.layers(layers, site), self._stops(stop_ids)
+        job = Job(site, tapped, max_new_tokens=max_new_tokens, stop_ids=stops, tap_reply=follows)
         rows = []
         for p in self.encode(prompts, max_new_tokens):
-            taps = [(len(p.ids) - 1,) if place == "response" else p.positions(place) for place in at]
-            reads = range(len(p.ids) - 1 if max_new_tokens else 0 if scores == "all" else p.n_prompt - 1, len(p.ids))
+            taps = [(len(p.ids) - 1,) if position == "response" else p.positions(position) for position in at]
+            first_scored = 0 if scores == "all" else p.n_prompt - 1
+            reads = range(len(p.ids) - 1 if max_new_tokens else first_scored, len(p.ids))
             rows.append(Row(p.ids, (), tuple(taps), reads if max_new_tokens or scores else ()))
         parts = self._scheduler.run(job, rows)
         said = self._generations(job, parts) if max_new_tokens else _scores(parts) if scores else []
@@ -321,17 +395,22 @@ class Model:
         rewinds: bool = True,
         seed: int = 0,
     ) -> Iterator[None]:
-        """Generate greedily, one pass for each turn of the iterator, asking `decide` after each. Nothing is cached.
+        """Generate greedily, one forward pass for each turn of the iterator. Nothing is cached.
 
-        It gets the live rows' `Step`s and activations, at "response" those of the newest token, and returns an `Order`
-        for each row that is not simply to go on. Promise `rewinds=False` to let the plain path run batches.
+        Args:
+            prompts, layers, site, max_new_tokens, stop_ids, seed: As for `capture` and `generate`.
+            decide: Gets the live rows' `Step`s and activations after each pass, and returns an `Order` for each row
+                that is not simply to go on.
+            at: The position to read. "response" is the newest token.
+            rewinds: False promises that no order goes back, which lets the plain path run batches.
         """
         room = max(max_new_tokens, 2)  # a job of one token keeps no past to go back to
-        job = Job(site, self.layers(layers, site), False, room, 0.0, 1.0, self._stops(stop_ids), at == "response")
+        tapped, stops = self.layers(layers, site), self._stops(stop_ids)
+        job = Job(site, tapped, max_new_tokens=room, stop_ids=stops, tap_reply=at == "response")
         encoded = self.encode(prompts, max_new_tokens)
         rows = [
-            Row(p.ids, (), ((len(p.ids) - 1,) if job.tap_reply else p.positions(at),), (len(p.ids) - 1,), own)
-            for p, own in zip(encoded, _seeds(encoded, seed), strict=True)
+            Row(p.ids, (), ((len(p.ids) - 1,) if job.tap_reply else p.positions(at),), (len(p.ids) - 1,), row_seed)
+            for p, row_seed in zip(encoded, _seeds(encoded, seed), strict=True)
         ]
         for numbers, runner in self._scheduler.runners(job, rows, rewinds):
             yield from watch_batch(runner, numbers, [encoded[r] for r in numbers], max_new_tokens, decide)
@@ -343,22 +422,22 @@ class Model:
         return Activations(parts, job.layers, job.site, self.width)
 
     def _generations(self, job: Job, parts: Sequence[Part]) -> list[Generation]:
-        found = []
+        generations = []
         for tokens, scores in zip(by_row(parts, "tokens"), by_row(parts, "scores"), strict=True):
             stopped = int(tokens[-1]) in job.stop_ids
             ids = tokens[: len(tokens) - stopped].tolist()
             logprobs, entropies, stopping = scores[: len(ids)].T.tolist()
             text = self.tokenizer.decode(ids, skip_special_tokens=True)
-            found.append(Generation(text, ids, "eos" if stopped else "length", logprobs, entropies, stopping))
-        return found
+            generations.append(Generation(text, ids, "eos" if stopped else "length", logprobs, entropies, stopping))
+        return generations
 
 
 def _scores(parts: Sequence[Part]) -> list[Scores]:
-    found = []
+    responses = []
     for tokens, scores in zip(by_row(parts, "tokens"), by_row(parts, "scores"), strict=True):
         logprobs, entropies, _ = scores[tokens >= 0].T.tolist()
-        found.append(Scores(logprobs, entropies, float(scores[-1, 2]) if tokens[-1] < 0 else None))
-    return found
+        responses.append(Scores(logprobs, entropies, float(scores[-1, 2]) if tokens[-1] < 0 else None))
+    return responses
 
 
 def _seeds(prompts: Sequence[Encoded], seed: int) -> list[int]:

@@ -35,10 +35,10 @@ class Part:
 
 def by_row(parts: Sequence[Part], name: str) -> list[Tensor]:
     """A per-read tensor, split by row, in the order that the rows were asked for."""
-    found: dict[int, Tensor] = {}
+    split: dict[int, Tensor] = {}
     for part in parts:
-        found.update(zip(part.rows, part.tensors[name].split(part.tensors["counts"][:, 1].tolist()), strict=True))
-    return [found[row] for row in range(len(found))]
+        split.update(zip(part.rows, part.tensors[name].split(part.tensors["counts"][:, 1].tolist()), strict=True))
+    return [split[row] for row in range(len(split))]
 
 
 class Activations:
@@ -50,8 +50,8 @@ class Activations:
     @cached_property
     def counts(self) -> list[int]:
         """How many rows each prompt has."""
-        found = {r: n for p in self._parts for r, n in zip(p.rows, p.tensors["counts"][:, 0].tolist(), strict=True)}
-        return [found[row] for row in range(len(found))]
+        by_prompt = {r: n for p in self._parts for r, n in zip(p.rows, p.tensors["counts"][:, 0].tolist(), strict=True)}
+        return [by_prompt[row] for row in range(len(by_prompt))]
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -63,6 +63,7 @@ class Activations:
         return [torch.from_numpy(np.concatenate([np.arange(*starts[r : r + 2]) for r in p.rows])) for p in self._parts]
 
     def layer(self, layer: int) -> Float[Tensor, "row width"]:
+        """The activations at `layer`, in memory."""
         if layer not in self.layers:
             raise InputError(f"Layer {layer} was not captured; these were: {', '.join(map(str, self.layers))}.")
         out = torch.empty(self.shape[0], self.width)
@@ -84,6 +85,7 @@ class Activations:
         return f"Activations(shape={self.shape}, site={self.site!r})"
 
     def write_manifest(self, folder: Path) -> None:
+        """Mark the capture in `folder` as finished, so that `mp.load_activations` opens it."""
         shards = [{"file": part.path.name, "rows": list(part.rows)} for part in self._parts if part.path]
         about = {"format": FORMAT, "site": self.site, "layers": self.layers, "width": self.width, "shards": shards}
         try:
@@ -116,7 +118,11 @@ def holds_another(folder: Path, shards: Sequence[tuple[str, Sequence[int]]]) -> 
 
 
 def load_activations(folder: str | Path) -> Activations:
-    """Open what `capture(out=folder)` wrote. No model is needed."""
+    """Open saved activations. No model is needed.
+
+    Args:
+        folder: What `Model.capture(out=folder)` wrote.
+    """
     folder = Path(folder).expanduser()
     if (about := _read_manifest(folder)) is None:
         raise InputError(f"{folder} holds no finished capture: {MANIFEST} is missing or damaged.")

@@ -20,12 +20,12 @@ class Past:
     def nodes(self, row: Row) -> list[int]:
         """Those of the row's opening, short of any token that it taps, reads or edits."""
         first = min((*row.reads[:1], *map(min, row.taps), *(edit.first for edit in row.edits)))
-        found = [-1]
+        path = [-1]
         for token in row.ids[:first]:
-            if (found[-1], token) not in self._children:
+            if (path[-1], token) not in self._children:
                 break
-            found.append(self._children[found[-1], token])
-        return found[1:]
+            path.append(self._children[path[-1], token])
+        return path[1:]
 
     def add(self, tokens: Sequence[int], nodes: Sequence[int], size: int) -> None:
         """`size` is the number of nodes that the memory now holds."""

@@ -1,4 +1,4 @@
-"""Prompts to token ids, and named places to absolute positions."""
+"""Prompts to token ids, and named positions to absolute ones."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -22,11 +22,13 @@ _MARK = "\ue000"  # a private-use character, which no template writes
 
 @dataclass(frozen=True)
 class Prompt:
-    """A string or chat messages, with the spans that `at` can name.
+    """A prompt, with the spans that `at` can name. The last occurrence of each span counts.
 
-    `response` follows the prompt by teacher forcing, as text or token ids. `subject` and `question` are parts of the
-    prompt and `answer` is a part of the response; the last occurrence of each counts. By default the question is the
-    last message (or the whole string) and the answer is the whole response.
+    Args:
+        content: A string, or chat messages.
+        subject, question: Parts of the prompt. By default the question is the last message, or the whole string.
+        response: Text or token ids that follow the prompt by teacher forcing.
+        answer: A part of the response. By default, all of it.
     """
 
     content: str | Messages
@@ -89,30 +91,30 @@ def find_parts(tokenizer: Any, prompt: Prompt, thinking: bool | None, parts: Seq
     """The tokens of texts that stand in a prompt in this order, each as late as it can."""
     content = prompt.content
     text, (_, end) = (content, (0, len(content))) if isinstance(content, str) else _render(tokenizer, content, thinking)
-    offsets, found = _tokenize(tokenizer, text, special=isinstance(content, str))[1], []
+    offsets, ranges = _tokenize(tokenizer, text, special=isinstance(content, str))[1], []
     for part in reversed(parts):
         span = _find(text, part.strip(), "text", (0, end))
-        found.append(_tokens_in(offsets, span))
+        ranges.append(_tokens_in(offsets, span))
         end = span[0]
-    return found[::-1]
+    return ranges[::-1]
 
 
 def _encode(tokenizer: Any, prompt: Prompt, thinking: bool | None) -> Encoded:
     raw = isinstance(prompt.content, str)
     if isinstance(prompt.content, str):
-        text, own = prompt.content, (0, len(prompt.content))
+        text, asked = prompt.content, (0, len(prompt.content))
     else:
-        text, own = _render(tokenizer, prompt.content, thinking)
+        text, asked = _render(tokenizer, prompt.content, thinking)
     # A chat template writes its own special tokens; adding more would double the BOS.
     ids, offsets = _tokenize(tokenizer, text, special=raw)
     if not ids:
         raise InputError("A prompt is empty.")
     if prompt.question is not None:
-        own = _find(text, prompt.question.strip(), "question", own)
-    question = _tokens_in(offsets, own)
+        asked = _find(text, prompt.question.strip(), "question", asked)
+    question = _tokens_in(offsets, asked)
     spans = {"question": question, "closing": range(question.stop, len(ids)) if question else range(0)}
     if prompt.subject is not None:
-        within = own if prompt.subject in text[own[0] : own[1]] else (0, own[1])
+        within = asked if prompt.subject in text[asked[0] : asked[1]] else (0, asked[1])
         spans["subject"] = _tokens_in(offsets, _find(text, prompt.subject, "subject", within))
     return Encoded(tuple(ids), len(ids), spans)
 
@@ -129,8 +131,8 @@ def _with_response(tokenizer: Any, opening: Encoded, prompt: Prompt) -> Encoded:
         # Generated ids need not be how their text would be tokenised, so measure them as they are.
         ends = [len(tokenizer.decode(reply[: i + 1])) for i in range(len(reply))]
         said = tokenizer.decode(reply)
-        found = _tokens_in(list(zip([0, *ends], ends, strict=False)), _find(said, prompt.answer, "answer"))
-        spans["answer"] = range(len(ids) + found.start, len(ids) + found.stop)
+        in_reply = _tokens_in(list(zip([0, *ends], ends, strict=False)), _find(said, prompt.answer, "answer"))
+        spans["answer"] = range(len(ids) + in_reply.start, len(ids) + in_reply.stop)
     return Encoded((*ids, *reply), len(ids), spans)
 
 

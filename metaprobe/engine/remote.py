@@ -68,17 +68,18 @@ class RemoteScheduler(Scheduler):
         ids = torch.tensor([row.ids[: row.needed] for row in rows])
         taps = [tap for row in rows for tap in row.taps]
         index = [r * ids.shape[1] + p for r, row in enumerate(rows) for tap in row.taps for p in tap]
-        model, layers, before = self.traced, sorted(set(job.layers)), job.site == "resid_pre"
+        model = self.traced
+        layers, before = sorted(set(job.layers)), job.site == "resid_pre"
         blocks = model.get(self.layout.path)
         with model.trace({"input_ids": ids, "attention_mask": torch.ones_like(ids)}, remote=self.mode) as tracer:
-            found = nnsight.save([])
+            saved = nnsight.save([])
             for layer in layers:
                 hidden = blocks[layer].input if before else blocks[layer].output
                 hidden = hidden[0] if isinstance(hidden, tuple) else hidden
-                found.append(hidden.flatten(0, 1)[index].detach().float().cpu())
+                saved.append(hidden.flatten(0, 1)[index].detach().float().cpu())
             tracer.stop()
         out = {"counts": torch.tensor([[len(row.taps), 0] for row in rows])}
-        for layer, tokens in zip(layers, found, strict=True):
+        for layer, tokens in zip(layers, saved, strict=True):
             if not tokens.isfinite().all():
                 raise InputError(f"A non-finite value at {job.site} of layer {layer}.")
             out[f"layer.{layer}"] = torch.stack([part.mean(0) for part in tokens.split([len(tap) for tap in taps])])

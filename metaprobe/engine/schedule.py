@@ -112,14 +112,15 @@ class Scheduler:
         parts = []
         with progress.bar(label, sum(pending), seconds, size) as advance:
             for first in range(0, len(batches), self.world):
-                mine, found, stored = first + self.rank, None, False
+                mine = first + self.rank
+                outputs, stored = None, False
                 if mine < len(batches):
                     if reuse and (path := paths[mine]):
                         with suppress(ShardError):  # missing or damaged: compute it
-                            found, stored = read_shard(path), True
-                    found = found or self._compute(job, [rows[r] for r in batches[mine].rows], shared)
+                            outputs, stored = read_shard(path), True
+                    outputs = outputs or self._compute(job, [rows[r] for r in batches[mine].rows], shared)
                 for i in range(first, min(first + self.world, len(batches))):
-                    tensors = cluster.share(found if i == mine else None, i - first) if self.world > 1 else found
+                    tensors = cluster.share(outputs if i == mine else None, i - first) if self.world > 1 else outputs
                     assert tensors is not None
                     parts.append(self._keep(batches[i].rows, tensors, paths[i], stored and i == mine, out is not None))
                     advance(pending[i])

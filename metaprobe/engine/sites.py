@@ -47,13 +47,13 @@ class ModelLayout:
         for layer in asked:
             if not isinstance(layer, Integral) or not -n <= int(layer) < n:
                 raise InputError(f"Layer {layer!r} is out of range: this model has layers 0 to {n - 1}.")
-        found = tuple(int(layer) % n for layer in asked)
-        if site in ("attn_out", "mlp_out") and any(self.branches[layer] is None for layer in found):
+        numbers = tuple(int(layer) % n for layer in asked)
+        if site in ("attn_out", "mlp_out") and any(self.branches[layer] is None for layer in numbers):
             raise InputError(
                 f"The site {site} is not available in this model: no two parts of a block sum to what the block adds "
                 "to the residual stream. Use resid_pre or resid_post."
             )
-        return found
+        return numbers
 
     def branch(self, site: str, layer: int) -> nn.Module:
         pair = self.branches[layer]
@@ -79,7 +79,7 @@ class ModelLayout:
                 for part in (*block.children(), block):
                     hook.after(part, partial(keep, layer, part))
             self.module(input_ids=torch.arange(3, 7, device=self.device)[None], use_cache=False)
-        return [_summands(found, torch.finfo(self.module.dtype).eps) for found in seen]
+        return [_summands(outputs, torch.finfo(self.module.dtype).eps) for outputs in seen]
 
 
 def _summands(seen: list[tuple[nn.Module, Tensor]], eps: float) -> tuple[nn.Module, nn.Module] | None:
@@ -96,7 +96,7 @@ def find_blocks(module: Any) -> tuple[str, nn.ModuleList]:
     lists = [(n, m) for n, m in module.named_modules() if isinstance(m, nn.ModuleList) and count in (None, len(m))]
     if not lists:
         raise InputError(f"Cannot find the list of blocks in {type(module).__name__}.")
-    return max(lists, key=lambda found: sum(p.numel() for p in found[1].parameters()))
+    return max(lists, key=lambda named: sum(p.numel() for p in named[1].parameters()))
 
 
 class Hooks:

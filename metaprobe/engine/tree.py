@@ -83,8 +83,8 @@ class Tree(Runner):
                 if edit.stage < phase.until:
                     for position in edit.within(start, start + len(tokens)):
                         edited[position] = (*edited.get(position, ()), edit.site, edit.layer, edit.change.digest)
-            for position, found in edited.items():
-                codes[i, 1 + position - start] += _EDITED * lists.setdefault(found, len(lists) + 1)
+            for position, applied in edited.items():
+                codes[i, 1 + position - start] += _EDITED * lists.setdefault(applied, len(lists) + 1)
         order = np.lexsort(codes.T[::-1])
         rows, codes = rows[order], codes[order]
         differs = np.ones(codes.shape, dtype=bool)

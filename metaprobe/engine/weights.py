@@ -20,9 +20,12 @@ def removal(vector: Tensor) -> list[Ablate]:
 
 
 def orthogonalize(model: Model, direction: Any) -> Model:
-    """A copy of the model whose embeddings, attention and MLPs cannot write along a `Direction` or vector.
+    """A copy of the model whose embeddings, attention and MLPs cannot write along a direction.
 
     The copy is checked against ablation by hooks. A model where no such edit exists is refused.
+
+    Args:
+        model, direction: The model, which is left as it is, and a `Direction` or vector.
     """
     vector = torch.as_tensor(getattr(direction, "vector", direction)).detach().float().cpu()
     probe = ["A short line of text."]
@@ -55,18 +58,18 @@ def _writers(layout: ModelLayout, name: str) -> list[nn.Module]:
         return x
 
     with hooks() as hook, inference(layout.module):
-        for part in {*branches, *(m for own in matrices.values() for m in own)}:
+        for part in {*branches, *(m for inner in matrices.values() for m in inner)}:
             hook.after(part, partial(keep, part))
         layout.module(input_ids=torch.arange(3, 7, device=layout.device)[None], use_cache=False)
-    found: list[nn.Module] = [
+    writers: list[nn.Module] = [
         m for m in layout.module.modules() if isinstance(m, nn.Embedding) and m.embedding_dim == layout.width
     ]
-    for branch, own in matrices.items():
-        last = [m for m in outputs if m in own and torch.equal(outputs[m].flatten(), outputs[branch].flatten())]
+    for branch, inner in matrices.items():
+        last = [m for m in outputs if m in inner and torch.equal(outputs[m].flatten(), outputs[branch].flatten())]
         if not last:
             raise _refusal(name)
-        found.append(last[-1])
-    return found
+        writers.append(last[-1])
+    return writers
 
 
 def _refusal(name: str) -> InputError:

@@ -41,7 +41,7 @@ def unwrap(model: Any) -> tuple[Any, Any]:
 
 
 def twin(module: Any, made: dict[int, Any] | None = None) -> Any:
-    """A new tree of modules on the same weights, less the components that a bridge put in the originals' place."""
+    """A new tree of modules on the same weights, without the components that a bridge put in the originals' place."""
     made = {} if made is None else made
     while made_by(module, "transformer_lens") and module._modules.get("_original_component") is not None:
         module = module._modules["_original_component"]

@@ -49,8 +49,8 @@ def problems(n: int = 400, seed: int = 0, lengths: Sequence[int] = (4,)) -> list
 
 def terms_in(text: str) -> list[int] | None:
     """The terms of the one sum that a question holds, if it holds no other number or operation."""
-    found = _SUM.fullmatch(text.replace("−", "-"))
-    return _terms(found[1]) if found else None
+    match = _SUM.fullmatch(text.replace("−", "-"))
+    return _terms(match[1]) if match else None
 
 
 def check_steps(terms: Sequence[int], lines: Sequence[str]) -> list[bool]:
@@ -58,7 +58,8 @@ def check_steps(terms: Sequence[int], lines: Sequence[str]) -> list[bool]:
 
     Once all terms are used, any true equation is a check. A line with none is wrong only as a wrong conclusion.
     """
-    total, used, checks = terms[0], 1, []
+    total, used = terms[0], 1
+    checks = []
     for number, line in enumerate(lines, 1):
         left, *others = line.replace("−", "-").split("=")
         start, sides = re.search(rf"{_EXPRESSION}\s*$", left), [re.match(rf"\s*{_EXPRESSION}", side) for side in others]
@@ -92,7 +93,7 @@ def calculate(text: str) -> float | None:
         raise ValueError
 
     try:
-        found = value(ast.parse(text.strip(), mode="eval").body) if _PLAIN.fullmatch(text) else None
+        total = value(ast.parse(text.strip(), mode="eval").body) if _PLAIN.fullmatch(text) else None
     except (SyntaxError, ValueError, ArithmeticError):
         return None
-    return found if found is not None and math.isfinite(found) else None
+    return total if total is not None and math.isfinite(total) else None

@@ -21,7 +21,9 @@ def _operation(sign: str, first: range, second: range) -> Maker:
 
 
 def _ordering(rng: random.Random) -> tuple[str, object]:
-    things, (more, most, least), top = rng.sample(_THINGS, 3), rng.choice(_ORDERS), rng.random() < 0.5
+    things = rng.sample(_THINGS, 3)
+    more, most, least = rng.choice(_ORDERS)
+    top = rng.random() < 0.5
     clues = rng.sample([f"The {a} is {more} than the {b}." for a, b in pairwise(things)], 2)
     return f"{' '.join(clues)} Which is {most if top else least}? One word.", things[0 if top else -1]
 

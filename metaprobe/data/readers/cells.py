@@ -138,7 +138,7 @@ def answers(value: Any, several: bool) -> list[str]:
 
 def _entries(value: Any) -> list[str]:
     values = value if isinstance(value := plain(value), list) else [value]
-    return [found for entry in values if (found := text(_part(entry, "text")))]
+    return [answer for entry in values if (answer := text(_part(entry, "text")))]
 
 
 def _part(value: Any, name: str) -> Any:

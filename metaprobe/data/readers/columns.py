@@ -152,14 +152,14 @@ def detect_columns(table: Table, taken: Columns) -> Columns:
     used = {key(name) for field, names in taken.items() if field != "group" for name in names}
     # In "What is {a} + {b}?" the columns are no choices, and in "Who founded {label}?" no label.
     used |= {key(column) for template in templates_in(table, taken) for column in placeholders(template)} - {"group"}
-    found: Columns = {}
+    detected: Columns = {}
     for field in FIELDS:
         names = [name for name in NAMES[field] if key(name) not in used and table.has(name)]
         if names and field not in taken:
-            found[field] = (names[0], "aliases") if "aliases" in names[1:] else (names[0],)
-    if "choices" not in found | taken and (spread := _choice_columns([c for c in table.columns if c not in used])):
-        found["choices"] = spread
-    return found
+            detected[field] = (names[0], "aliases") if "aliases" in names[1:] else (names[0],)
+    if "choices" not in detected | taken and (spread := _choice_columns([c for c in table.columns if c not in used])):
+        detected["choices"] = spread
+    return detected
 
 
 def _choice_columns(columns: Sequence[str]) -> tuple[str, ...]:

@@ -94,11 +94,11 @@ def _json_records(source: str, text: str, mapped: Columns) -> list[tuple[str, An
     if len(values) != 1 or not isinstance(values[0][1], dict) or text.lstrip().startswith("["):
         return values
     texts, _ = header_names(mapped)
-    found = dict(_collections(values[0][1], texts, ""))
-    found = {path: rows for path, rows in found.items() if texts & set(map(key, rows[0]))} or found
-    if len(found) > 1:
-        raise InputError(f"{source} has records under each of {listing(list(found))}. Save one of them as a file.")
-    return list(numbered(found.popitem()[1])) if found else values
+    by_path = dict(_collections(values[0][1], texts, ""))
+    by_path = {path: rows for path, rows in by_path.items() if texts & set(map(key, rows[0]))} or by_path
+    if len(by_path) > 1:
+        raise InputError(f"{source} has records under each of {listing(list(by_path))}. Save one of them as a file.")
+    return list(numbered(by_path.popitem()[1])) if by_path else values
 
 
 def _json_values(source: str, text: str) -> Iterator[tuple[str, Any]]:
@@ -113,7 +113,9 @@ def _json_values(source: str, text: str) -> Iterator[tuple[str, Any]]:
     position = skip(position + in_array)
     line, seen, count = 1, 0, 0
     while position < len(text):
-        line, seen, count = line + text.count("\n", seen, position), position, count + 1
+        line += text.count("\n", seen, position)
+        seen = position
+        count += 1
         if in_array and text[position] == "]":
             position, in_array = skip(position + 1), False
             continue
@@ -156,25 +158,30 @@ def _collections(node: dict[str, Any], texts: set[str], path: str) -> Iterator[t
             return all(index.isdecimal() for index in value)
         return isinstance(value, list) and all(isinstance(cell, str) for cell in value)
 
-    own = [value for name, value in node.items() if key(name) in texts]
-    if own and own[0] and is_column(own[0]) and all(isinstance(column, type(own[0])) for column in node.values()):
-        if all(len(column) == len(own[0]) for column in node.values()):
-            indices = own[0] if isinstance(own[0], dict) else range(len(own[0]))
-            cell = dict.get if isinstance(own[0], dict) else list.__getitem__
+    text_values = [value for name, value in node.items() if key(name) in texts]
+    if (
+        text_values
+        and text_values[0]
+        and is_column(text_values[0])
+        and all(isinstance(column, type(text_values[0])) for column in node.values())
+    ):
+        if all(len(column) == len(text_values[0]) for column in node.values()):
+            indices = text_values[0] if isinstance(text_values[0], dict) else range(len(text_values[0]))
+            cell = dict.get if isinstance(text_values[0], dict) else list.__getitem__
             yield path, [{name: cell(column, i) for name, column in node.items()} for i in indices]  # type: ignore
         return
-    if any(isinstance(value, str) for value in own):
+    if any(isinstance(value, str) for value in text_values):
         return
-    if not own and len(node) > 1 and all(map(is_record, node.values())):
+    if not text_values and len(node) > 1 and all(map(is_record, node.values())):
         yield path, [{"id": name} | record for name, record in node.items()]
         return
     lists = {name: value for name, value in node.items() if isinstance(value, list) and value}
     lists = {name: value for name, value in lists.items() if isinstance(value[0], dict)}
     named = {name: value for name, value in lists.items() if is_record(value[0])}
-    for name, value in (named or ({} if own or path else lists)).items():
+    for name, value in (named or ({} if text_values or path else lists)).items():
         # The choices or turns of a lone record have a "text" too.
-        if not own or key(name) in ("questions", "statements"):
+        if not text_values or key(name) in ("questions", "statements"):
             yield path + name, value
     for name, value in node.items():
-        if isinstance(value, dict) and not own:
+        if isinstance(value, dict) and not text_values:
             yield from _collections(value, texts, f"{path}{name}.")

@@ -60,7 +60,7 @@ def _run(table: Table, mapped: Columns) -> Layout | None:
     note = "Read as a run's items" + (
         f", leaving out {counted(others)} from arms other than 'clean'." if others else "."
     )
-    return Layout(note, {name: (name,) * (name in table.columns) for name in FIELDS}, keep=clean)
+    return Layout(note, {name: (name,) if name in table.columns else () for name in FIELDS}, keep=clean)
 
 
 def _evouna(table: Table, mapped: Columns) -> Layout:
@@ -124,7 +124,7 @@ def _framed(table: Table, mapped: Columns) -> Layout | None:
         return _text(row, "context").removeprefix("Question:").removesuffix("Answer:")
 
     if "question" not in table.columns and _most(table, lambda row: str(row.get("context")).startswith("Question:")):
-        return Layout("Read as TriviaQA, less the frame 'Question: … Answer:'.", computed={"text": question})
+        return Layout("Read as TriviaQA, without the frame 'Question: … Answer:'.", computed={"text": question})
     return None
 
 
@@ -138,7 +138,7 @@ _LAYOUTS: dict[str, Callable[[Table, Columns], Layout | None]] = {
     "input steps target answer mistake_index": _mistakes,
     "question subj prop possible_answers": lambda table, mapped: Layout(
         "Read as PopQA: the topic is the relation, and popularity is the subject's page views.",
-        {"subject": ("subj",), "topic": ("prop",), "popularity": ("s_pop",) * table.has("s_pop")},
+        {"subject": ("subj",), "topic": ("prop",), "popularity": ("s_pop",) if table.has("s_pop") else ()},
         loose_subjects=True,
     ),
     "statement label city correct_country": lambda table, mapped: Layout(
@@ -149,7 +149,7 @@ _LAYOUTS: dict[str, Callable[[Table, Columns], Layout | None]] = {
     ),
     "body question equation answer": lambda table, mapped: Layout(
         "Read as SVAMP: the text is the body and then the question.",
-        {"topic": ("type",) * table.has("type")},
+        {"topic": ("type",) if table.has("type") else ()},
         {"text": lambda row: f"{_text(row, 'body')} {_text(row, 'question')}"},
     ),
     "iIndex sQuestion lSolutions": lambda table, mapped: Layout(

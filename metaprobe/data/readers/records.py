@@ -112,4 +112,4 @@ def listing(names: Sequence[str], most: int = 12) -> str:
 
 
 def counted(count: int, noun: str = "row") -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

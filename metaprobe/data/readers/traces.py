@@ -57,12 +57,12 @@ def read_traces(table: Table, need: str, group: str | None = None) -> list[Trace
     """`need` is "mistakes", "outcomes", or "confidence" for a table with no steps."""
 
     def column(names: Sequence[str], what: str | None = None) -> str | None:
-        found = next((name for name in names if table.has(name)), None)
-        if found is None and what:
+        present = next((name for name in names if table.has(name)), None)
+        if present is None and what:
             raise no_column(table, f"of {what}", f"Name it {names[0]!r}.")
-        if found and key(found) in table.repeated:
-            raise InputError(f"{table.source} has two columns named {show(found)}. Rename one.")
-        return found
+        if present and key(present) in table.repeated:
+            raise InputError(f"{table.source} has two columns named {show(present)}. Rename one.")
+        return present
 
     def read(row: Row, name: str | None, parse: Callable[[Any], T]) -> T:
         try:
@@ -75,27 +75,21 @@ def read_traces(table: Table, need: str, group: str | None = None) -> list[Trace
     steps, mistake = column(() if tabled else STEPS), None if graded else column(_MISTAKE, "each first wrong step")
     compared = table.has("answer") and table.has("target")
     outcome = column(_OUTCOME, "outcomes" if graded and not compared else None)
-    stated, grouped = (
-        column(CONFIDENCE if graded else ()),
-        column([group or "group"], group and f"groups, {show(group)}"),
-    )
+    stated = column(CONFIDENCE if graded else ())
+    grouped = column([group or "group"], group and f"groups, {show(group)}")
     rows = [
         row for row in table.rows if any(str(cells.plain(v)).strip() not in ("None", "") for v in row.cells.values())
     ]
     confidences = _fractions(table, rows, [read(row, stated, _stated) if stated else [] for row in rows])
     traces = []
     for row, confidence in zip(rows, confidences, strict=True):
-        own, at = read(row, steps, _steps), read(row, mistake, _index)
+        step_texts, at = read(row, steps, _steps), read(row, mistake, _index)
         label = read(row, outcome if graded else None, _outcome)
         if graded and not outcome:
             label = read(row, "answer", cells.text) == read(row, "target", cells.text)
-        item = Item(
-            str(row.number),
-            read(row, text, cells.text) or f"Row {row.number}" * tabled,
-            label=label,
-            group=read(row, grouped, cells.text),
-        )
-        traces.append(Trace(item, own, at, confidence))
+        question = read(row, text, cells.text) or (f"Row {row.number}" if tabled else "")
+        item = Item(str(row.number), question, label=label, group=read(row, grouped, cells.text))
+        traces.append(Trace(item, step_texts, at, confidence))
         if problem := _flaw(traces[-1], need):
             raise table.error(row, problem)
     if not traces:
@@ -163,14 +157,14 @@ def _fractions(
     table: Table, rows: Sequence[Row], stated: Sequence[Sequence[tuple[float, bool] | None]]
 ) -> list[list[float | None]]:
     """Bare numbers are fractions if none is above 1, and percentages if one is above 10."""
-    bare = [(x[0], row) for row, own in zip(rows, stated, strict=True) for x in own if x and not x[1]]
+    bare = [(x[0], row) for row, numbers in zip(rows, stated, strict=True) for x in numbers if x and not x[1]]
     top, highest = max(bare, key=lambda pair: pair[0], default=(0.0, None))
     if highest and top > 1 and (top <= 10 or sum(0 < x < 1 for x, _ in bare) > len(bare) / 4):
         raise table.error(
             highest, f"the scale is unclear: the largest confidence is {top:g}. Write 0.8 or 80% throughout."
         )
-    found = [[x and x[0] / (100 if x[1] or top > 1 else 1) for x in own] for own in stated]
-    for row, own in zip(rows, found, strict=True):
-        if any(x and x > 1 for x in own):
+    fractions = [[x and x[0] / (100 if x[1] or top > 1 else 1) for x in numbers] for numbers in stated]
+    for row, numbers in zip(rows, fractions, strict=True):
+        if any(x and x > 1 for x in numbers):
             raise table.error(row, "a confidence is above 100%.")
-    return found  # type: ignore[return-value]
+    return fractions  # type: ignore[return-value]

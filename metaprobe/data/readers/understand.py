@@ -54,7 +54,8 @@ def understand(table: Table, mapped: Columns) -> Task:
         notes += more
     if len({item.id for item in items} - {""}) < len(items):
         items = [replace(item, id=str(row.number)) for row, item in zip(rows, items, strict=True)]
-        notes += ["The file's ids repeat or have gaps, so ids are row numbers."] * reader.has("id")
+        if reader.has("id"):
+            notes.append("The file's ids repeat or have gaps, so ids are row numbers.")
     if mapped.get("group") and not any(item.group for item in items):
         raise InputError(f"{table.source}: the column {show(mapped['group'][0])} is blank, so it cannot be the group.")
     kind = kind_of(items)
@@ -161,7 +162,9 @@ class _Reader:
         self.replies = self._filled("response") or (self.mapped.get("response") != () and any(chats))
         if self.replies:
             return
-        self._drop("author", *["label"] * ("response" in self.mapped and self.has("answers")))
+        self._drop("author")
+        if "response" in self.mapped and self.has("answers"):
+            self._drop("label")
         if key(self._name("text")) in ("statement", "statements", "claim") and not self.has("choices"):
             if not self.has("label") and self.has("answers") and "answers" not in self.mapped:
                 self.columns["label"] = self.columns["answers"]
@@ -212,9 +215,8 @@ class _Reader:
         try:
             return parse(values or [None])
         except InputError as error:
-            fix = " If the column holds answers, pass --columns answers=COLUMN." * (
-                field == "label" and not self.replies
-            )
+            may_be_answers = field == "label" and not self.replies
+            fix = " If the column holds answers, pass --columns answers=COLUMN." if may_be_answers else ""
             raise self.table.error(row, f"in {show(self._name(field))}, {error}{fix}") from None
 
     def item(self, row: Row) -> Item:
@@ -270,17 +272,17 @@ class _Reader:
         return tuple(str(choice) for _, choice in pairs)
 
     def _answers(self, row: Row, values: list[Any], keys: bool) -> tuple[str, ...]:
-        found = []
+        accepted = []
         for name, value in zip(self.columns.get("answers") or ["answer"], values, strict=True):
             several = key(name).endswith("s") and not keys
-            found += [str(value)] if keys and isinstance(value, bool) else cells.answers(value, several)
+            accepted += [str(value)] if keys and isinstance(value, bool) else cells.answers(value, several)
             if not keys and (mark := cells.separator(value)):
                 if several:
                     self.remarks[f"Split the answers at {mark!r} in {{}}."].append(row)
                 else:
                     fix = "If it parts several answers, name the column 'answers'."
                     self.remarks[f"Kept an answer with {mark!r} whole in {{}}. {fix}"].append(row)
-        return tuple(dict.fromkeys(found))
+        return tuple(dict.fromkeys(accepted))
 
 
 def _joined(values: list[Any]) -> str | None:
