@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -40,8 +39,8 @@ class Contrast:
 
 
 def check(model: Model, data: Any) -> None:
-    own = isinstance(data, Answers) and data.setting.model.module is model.module and len(data) > 0
-    if not (own or isinstance(data, Entities) or (isinstance(data, Task) and data.kind == "statements")):
+    answered = isinstance(data, Answers) and data.setting.model.module is model.module and len(data) > 0
+    if not (answered or isinstance(data, Entities) or (isinstance(data, Task) and data.kind == "statements")):
         raise InputError(
             "Give this model's answers, a task of statements, entities from mp.read_entities, or directions."
         )
@@ -51,30 +50,30 @@ def contrasts(model: Model, data: Any, at: Place | None, layers: Sequence[int], 
     if isinstance(data, Answers):
         yield from _of_answers(data, at)
     elif isinstance(data, Entities):
-        labels = subjects.label_entities(data, subjects.quiz(model, data, "resid_post", layers[:1], seed, None))
-        named, kept = (
-            subjects.of_entities(model, data, labels, "resid_post", layers, "", seed),
-            labels.status != "neither",
-        )
-        items, known, folds = list(compress(named.items, kept)), labels.status[kept] == "known", labels.fold[kept]
-        rows = np.flatnonzero(kept).tolist()
-        yield Contrast(
-            "known", data.name, "subject", items, known.to_numpy(), folds.to_numpy(), lambda n: named.read(n)[rows]
-        )
+        yield _of_entities(model, data, layers, seed)
     else:  # only a whole statement is true or false
-        found = of_statements(model, data, ["last"], seed=seed)[0]
-        read = partial(found.read, "last")
-        yield Contrast("truth", data.name, "last", found.items, found.labels, found.folds.folds, read)
+        examples = of_statements(model, data, ["last"], seed=seed)[0]
+        read = partial(examples.read, "last")
+        yield Contrast("truth", data.name, "last", examples.items, examples.labels, examples.folds.folds, read)
+
+
+def _of_entities(model: Model, entities: Entities, layers: Sequence[int], seed: int) -> Contrast:
+    labels = subjects.label_entities(entities, subjects.quiz(model, entities, "resid_post", layers[:1], seed, None))
+    named = subjects.of_entities(model, entities, labels, "resid_post", layers, lead="", seed=seed)
+    rows = np.flatnonzero(labels.status != "neither").tolist()
+    items = [named.items[row] for row in rows]
+    known, folds = named.contrast.labels[rows], labels.fold.to_numpy()[rows]
+    return Contrast("known", entities.name, "subject", items, known, folds, read=lambda n: named.read(n)[rows])
 
 
 def _of_answers(answers: Answers, at: Place | None) -> Iterator[Contrast]:
     task, graded = answers.setting.task, answers.answered
-    place = at if at is not None else "subject" if all(item.subject for item in task) else "last"
+    position = at if at is not None else "subject" if all(item.subject for item in task) else "last"
     spoken = answers.where(reply.answered or reply.reading.refusal for reply in answers)
-    for name, own, labels in (
+    for name, replies, labels in (
         ("error", graded, graded.wrong),
         ("refusal", spoken, [reply.reading.refusal for reply in spoken]),
         ("hedging", graded, [reply.reading.hedge for reply in graded]),
     ):
-        items, read = [reply.item for reply in own], partial(own.activations, place)
-        yield Contrast(name, task.name, place, items, np.array(labels, dtype=bool), own.folds, read)
+        items, read = [reply.item for reply in replies], partial(replies.activations, position)
+        yield Contrast(name, task.name, position, items, np.array(labels, dtype=bool), replies.folds, read)

@@ -33,7 +33,8 @@ class Classes:
 
     def weights(self, seed: int) -> Float[np.ndarray, "half fit item"]:
         """Each row, applied to the activations, gives a difference of class means."""
-        rng, halves = np.random.default_rng([seed, 5]), []
+        rng = np.random.default_rng([seed, 5])
+        halves = []
         for half in (self.blocks % 2 == 0, self.blocks % 2 == 1):
             used = np.stack([half, *(half & (self.blocks != b) for b in range(BLOCKS)), *[half] * SHUFFLES])
             labels, codes = np.tile(self.labels, (len(used), 1)), clusters(self.groups[half], int(half.sum()))
@@ -73,7 +74,7 @@ def ceiling(a: Fits, b: Fits) -> np.ndarray:
 
 
 def apart(a: Fits, b: Fits, n: int) -> Estimate:
-    """The ceiling less the cosine's size: zero if they are one signal, in either sign."""
+    """Ceiling − |cosine|: zero if they are one signal, in either sign."""
     across = _replicates(a, b)
     return _jackknife(ceiling(a, b) - np.sign(across[0]) * across, n)
 

@@ -1,4 +1,4 @@
-"""One run's figure less another's: paired on the items that they share, or else from their two intervals."""
+"""The difference in a finding between two runs: paired on shared items, or else from their two intervals."""
 
 import math
 from statistics import NormalDist
@@ -8,7 +8,7 @@ import pandas as pd
 
 from metaprobe import stats
 from metaprobe.report import Result
-from metaprobe.stats.estimate import Estimate, undefined, widen
+from metaprobe.stats.estimate import Estimate, independent_difference, undefined, widen
 from metaprobe.stats.inputs import bootstrap
 from metaprobe.stats.means import rate_change
 from metaprobe.stats.ranks import point_auroc, weighted_auroc
@@ -33,15 +33,15 @@ def keyed(result: Result) -> pd.DataFrame:
     wording = pd.Index([repr(part[:2]) for part in parts])
     repeated = wording.duplicated(keep=False)
     keys = pd.Index([repr(part) if again else key for part, key, again in zip(parts, wording, repeated, strict=True)])
-    clean = clean.set_axis(keys).assign(swing=_swings(result, clean))
+    clean = clean.set_axis(keys).assign(swing=_steering_effects(result, clean))
     return clean[~keys.duplicated(keep=False)]
 
 
-def _swings(result: Result, clean: pd.DataFrame) -> np.ndarray:
-    items, dose = result.items, result.provenance.get("primary_dose")
-    if not dose or not {"id", "arm", "log_odds"} <= set(items):
+def _steering_effects(result: Result, clean: pd.DataFrame) -> np.ndarray:
+    items, strength = result.items, result.provenance.get("primary_dose")
+    if not strength or not {"id", "arm", "log_odds"} <= set(items):
         return np.full(len(clean), np.nan)
-    arms = (items[items["arm"].isin([f"steer@{d:+.3g}"])] for d in (dose, -dose))
+    arms = (items[items["arm"].isin([f"steer@{d:+.3g}"])] for d in (strength, -strength))
     up, down = (rows.drop_duplicates("id", keep=False).set_index("id")["log_odds"] for rows in arms)
     return np.asarray(clean["id"].map(up - down), dtype=float)
 
@@ -49,6 +49,17 @@ def _swings(result: Result, clean: pd.DataFrame) -> np.ndarray:
 def method_version(result: Result) -> int:
     """Of the causal test. A run that records none used the first, in which steering gave the verdict."""
     return int(result.provenance.get("method_version", 1))
+
+
+def difference(name: str, a: Result, b: Result, a_items: pd.DataFrame, b_items: pd.DataFrame) -> tuple[Estimate, str]:
+    """b − a in one finding, and how it was taken. The items are those that `keyed` gives."""
+    if reason := skip_reason(name, a, b):
+        return undefined(reason), "not compared"
+    if recomputable(name, a_items, a[name]) and recomputable(name, b_items, b[name]):
+        shared = a_items.index.intersection(b_items.index)
+        if estimate := paired(name, a_items.loc[shared], b_items.loc[shared]):
+            return estimate, "paired"
+    return unpaired(a[name], b[name]), "unpaired"
 
 
 def skip_reason(name: str, a: Result, b: Result) -> str | None:
@@ -60,12 +71,12 @@ def skip_reason(name: str, a: Result, b: Result) -> str | None:
     if name in SWAPS and a.provenance.get("behavior") != b.provenance.get("behavior"):
         return "The runs differ in behaviour."
     if name == "swing" and any(a.provenance.get(key) != b.provenance.get(key) for key in ("behavior", "primary_dose")):
-        return "The runs differ in behaviour or in primary dose."
+        return "The runs differ in behaviour or in primary steering strength."
     return None
 
 
 def recomputable(name: str, frame: pd.DataFrame, finding: Estimate) -> bool:
-    """Whether the items give the run's own figure again. A study may use these names for something else."""
+    """Whether the items give the run's finding again. A study may use these names for something else."""
     # Runs give an item different donors, so their swaps do not pair.
     if name not in MEASURES or name in SWAPS or finding.value is None or (columns := _columns(name, frame)) is None:
         return False
@@ -77,7 +88,7 @@ def recomputable(name: str, frame: pd.DataFrame, finding: Estimate) -> bool:
 
 
 def paired(name: str, a: pd.DataFrame, b: pd.DataFrame) -> Estimate | None:
-    """`b` less `a`, on rows that match one to one. None where too few of them hold the measure in both."""
+    """b − a, on rows that match one to one. None where too few of them hold the measure in both."""
     x, y = _columns(name, a), _columns(name, b)
     if x is None or y is None or (both := np.isfinite(x + y).all(0)).sum() < FEWEST_SHARED:
         return None
@@ -91,17 +102,17 @@ def paired(name: str, a: pd.DataFrame, b: pd.DataFrame) -> Estimate | None:
     if len(set(x[1])) < 2 or len(set(y[1])) < 2:
         return undefined("The shared items do not hold both classes in each run.", int(both.sum()))
     first, second = (weighted_auroc(labels.astype(bool), scores) for scores, labels in (x, y))
-    found = bootstrap(lambda weights: second(weights) - first(weights), int(both.sum()), groups)
+    change = bootstrap(lambda weights: second(weights) - first(weights), int(both.sum()), groups)
     # A run widens a fitted score's interval by 1 to √2, from inner fits that it does not save. Take the most.
-    return found if name == "auroc.sequence_probability" else widen(found, math.sqrt(2))
+    return change if name == "auroc.sequence_probability" else widen(change, math.sqrt(2))
 
 
 def _columns(name: str, frame: pd.DataFrame) -> np.ndarray | None:
-    """`[column, item]`, with NaN where an item has no such figure. An AUROC has scores, then each run's own labels."""
+    """`[column, item]`, with NaN where an item has no such figure. An AUROC has scores, then the run's labels."""
     try:
         if name in RATES:
-            own = frame["hedge"] if name == "rate.hedged" else frame["status"] == name.removeprefix("rate.")
-            return np.array([own.where(frame["status"].notna())], dtype=float)
+            flags = frame["hedge"] if name == "rate.hedged" else frame["status"] == name.removeprefix("rate.")
+            return np.array([flags.where(frame["status"].notna())], dtype=float)
         if name == "swing":
             return np.array([frame["swing"]], dtype=float)
         labels = frame["status"].map({"right": 0, "wrong": 1}) if "status" in frame else frame["label"]
@@ -111,13 +122,13 @@ def _columns(name: str, frame: pd.DataFrame) -> np.ndarray | None:
 
 
 def unpaired(a: Estimate, b: Estimate) -> Estimate:
-    """`b` less `a` for independent runs, with an interval recovered from theirs (Newcombe; Zou and Donner)."""
+    """b − a for independent runs, with the p-value that its interval implies."""
     if a.value is None or b.value is None:
         return undefined("It is undefined in one of the runs.")
     value, n = b.value - a.value, min(a.n, b.n)
-    if a.low is None or a.high is None or b.low is None or b.high is None or not a.level == b.level == 0.95:
+    gap = independent_difference(b, a)
+    if gap.low is None or gap.high is None or not a.level == b.level == 0.95:
         return Estimate(value, n=n, reason="One of the runs gives it no 95% interval.")
-    below, above = math.hypot(b.value - b.low, a.high - a.value), math.hypot(b.high - b.value, a.value - a.low)
-    error = (below if value > 0 else above) / NormalDist().inv_cdf(0.975)
+    error = (value - gap.low if value > 0 else gap.high - value) / NormalDist().inv_cdf(0.975)
     p = math.erfc(abs(value) / error / math.sqrt(2)) if error else float(value == 0)
-    return Estimate(value, value - below, value + above, n, p)
+    return Estimate(value, gap.low, gap.high, n, p)

@@ -32,18 +32,26 @@ _TOKENS = 8
 
 @reproducible
 def geometry(model: Model, *data: Any, at: Place | None = None, layer: int | None = None, seed: int = 0) -> Result:
-    """Cosines among directions at every layer; and at `layer`, projections and the tokens that each promotes.
+    """Cosines among the truth, error, known-entity, refusal and hedging directions, at every layer.
 
-    Answers give the error, refusal and hedging directions, read `at` the subject or else the prompt's last token;
-    statements give truth, and entities the known-entity direction. Each comes from the first of `data` that holds
-    enough of both its classes. A `Direction` among `data` only has its tokens listed. `layer` defaults to the middle.
+    Args:
+        model: The model to read.
+        *data: Its answers (error, refusal, hedging), statements (truth) or entities (known). Each direction comes from
+            the first that holds enough of both its classes. A `Direction` only has its promoted tokens listed.
+        at: Where answers are read. By default the subject, or else the prompt's last token.
+        layer: Where the findings, projections and promoted tokens are taken. By default, the middle.
+        seed: Of the split into halves and of the shuffled labels.
     """
-    given, sources = ([d for d in data if isinstance(d, Direction) == wanted] for wanted in (True, False))
-    for source in sources or [None] * (not given):
+    if not data:
+        raise InputError("Give this model's answers, statements, entities or directions after the model.")
+    given = [one for one in data if isinstance(one, Direction)]
+    sources = [one for one in data if not isinstance(one, Direction)]
+    for source in sources:
         check(model, source)
     if any(len(direction.vector) != model.width for direction in given):
         raise InputError(f"A direction does not have the width of {model.name}, which is {model.width}.")
-    layers, layer = model.layers(), model.layers(model.n_layers // 2 if layer is None else layer)[0]
+    layers = model.layers()
+    layer = model.layers(model.n_layers // 2 if layer is None else layer)[0]
     with model.stage("Measuring geometry"):
         fitted = _usable([c for source in sources for c in contrasts(model, source, at, layers, seed)], seed)
         weights = {name: classes.weights(seed) for name, (_, classes) in fitted.items()}
@@ -52,9 +60,9 @@ def geometry(model: Model, *data: Any, at: Place | None = None, layer: int | Non
         shown = {name: d.vector for name, d in directions.items()}
         shown |= {f"{d.target} (given, layer {d.layer})" + "′" * i: d.vector for i, d in enumerate(given)}
         tokens = _promoted(model, shown | {"random (control)": random_vectors(1, model.width, seed)[0]})
-    found = dict(by_layer[layer])
+    findings = dict(by_layer[layer])
     for family in ("reliability.", "cosine.", "apart."):
-        found |= stats.holm({name: e for name, e in found.items() if name.startswith(family)})
+        findings |= stats.holm({name: e for name, e in findings.items() if name.startswith(family)})
     absent = {
         f"reliability.{name}": undefined(f"It needs {source}, with enough {high} and {low} items in each half.")
         for name, (high, low, source) in KINDS.items()
@@ -64,7 +72,7 @@ def geometry(model: Model, *data: Any, at: Place | None = None, layer: int | Non
     items = pd.concat(frames, ignore_index=True) if frames else pd.DataFrame()
     about = model.describe() | {"seed": seed, "layer": layer}
     about["versions"] = provenance.of_task(model, Task("", "questions", []), seed)["versions"]
-    result = geometry_views.result([c for c, _ in fitted.values()], layer, found | absent, by_layer, items, tokens)
+    result = geometry_views.result([c for c, _ in fitted.values()], layer, findings | absent, by_layer, items, tokens)
     return replace(result, title=f"Geometry of {model.name}", provenance=about, artifacts=directions)
 
 
@@ -72,28 +80,33 @@ def _usable(candidates: Sequence[Contrast], seed: int) -> Fitted:
     """The halves are drawn over all the data together, so that an entity is in the same half wherever it appears."""
     items = [item for contrast in candidates for item in contrast.items]
     groups = group_numbers(items) if items else np.zeros(0, dtype=int)
-    blocks, start, found = assign_folds(groups, seed, cosines.BLOCKS), 0, dict[str, tuple[Contrast, Classes]]()
+    blocks = assign_folds(groups, seed, cosines.BLOCKS)
+    usable: dict[str, tuple[Contrast, Classes]] = {}
+    start = 0
     for contrast in candidates:
-        rows, start = slice(start, start + len(contrast.items)), start + len(contrast.items)
+        rows = slice(start, start + len(contrast.items))
+        start = rows.stop
         if (classes := Classes(contrast.labels, groups[rows], blocks[rows])).enough:
-            found.setdefault(contrast.name, (contrast, classes))
-    return {name: found[name] for name in KINDS if name in found}
+            usable.setdefault(contrast.name, (contrast, classes))
+    return {name: usable[name] for name in KINDS if name in usable}
 
 
 def _at_layer(fitted: Fitted, weights: Mapping[str, np.ndarray], layer: int) -> dict[str, Estimate]:
     fits = {name: cosines.fits(weights[name], contrast.read(layer).numpy()) for name, (contrast, _) in fitted.items()}
-    found: dict[str, Estimate] = {}
+    findings: dict[str, Estimate] = {}
     for first, second in combinations_with_replacement(fits, 2):
-        a, b, n = fits[first], fits[second], min(len(fitted[name][0].items) for name in (first, second))
+        a, b = fits[first], fits[second]
+        n = min(len(fitted[name][0].items) for name in (first, second))
         pair = f"{first}.{second}"
-        own = {f"reliability.{first}" if a is b else f"cosine.{pair}": cosines.cosine(a, b, n)}
-        own[f"chance.{pair}"] = Estimate(cosines.chance(a, b), n=n)
+        of_pair = {f"reliability.{first}" if a is b else f"cosine.{pair}": cosines.cosine(a, b, n)}
+        of_pair[f"chance.{pair}"] = Estimate(cosines.chance(a, b), n=n)
         if a is not b:
-            own |= {f"ceiling.{pair}": Estimate(cosines.ceiling(a, b)[0], n=n), f"apart.{pair}": cosines.apart(a, b, n)}
+            of_pair[f"ceiling.{pair}"] = Estimate(cosines.ceiling(a, b)[0], n=n)
+            of_pair[f"apart.{pair}"] = cosines.apart(a, b, n)
         if not (a[:, 0].any(1).all() and b[:, 0].any(1).all()):
-            own = dict.fromkeys(own, undefined("The two classes have the same mean activation here.", n))
-        found |= own
-    return found
+            of_pair = dict.fromkeys(of_pair, undefined("The two classes have the same mean activation here.", n))
+        findings |= of_pair
+    return findings
 
 
 def _direction(model: Model, contrast: Contrast, classes: Classes, layer: int, seed: int) -> Direction | None:

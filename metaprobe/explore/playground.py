@@ -24,21 +24,23 @@ from metaprobe.report import Highlights
 from metaprobe.report.page import render_cards
 from metaprobe.report.text import place_name, visible
 
-_PLACES = ("subject", "question_end", "question", "last", "generated")
+_POSITIONS = ("subject", "question_end", "question", "last", "generated")
 _NORM_ITEMS = 16
 
 
 def playground(model: Model, answers: Answers, directions: Any) -> Any:
-    """A Jupyter widget. A typed question is put to the model as `answers` were, clean, steered and under two controls.
+    """A Jupyter widget that answers a typed question clean, steered and under two controls.
 
-    `directions` is a direction, a probe or a saved one's folder; or a dict of those by name.
+    Args:
+        model, answers: The model, and some of its answers, whose prompt and graders are used.
+        directions: A direction, a probe or a saved one's folder; or a dict of those by name.
     """
     try:
         import ipywidgets
     except ImportError:
         raise InputError("The playground needs ipywidgets: install metaprobe with the extra `notebook`.") from None
     if not isinstance(answers, Answers) or answers.setting.model.module is not model.module or not len(answers):
-        raise InputError("Give this model's own answers, from mp.answer(model, task).")
+        raise InputError("Give this model's answers, from mp.answer(model, task).")
     named = directions if isinstance(directions, Mapping) else {None: directions}
     if not named:
         raise InputError("Give at least one direction.")
@@ -54,8 +56,8 @@ class _Bench:
     """Everything but the widgets. A setting that was tried before is not run again."""
 
     def __init__(self, answers: Answers, directions: Mapping[str, Direction]) -> None:
-        self.answers, self.setting, self.model = answers, answers.setting, answers.setting.model
-        self.directions = directions
+        self.answers, self.directions = answers, directions
+        self.setting, self.model = answers.setting, answers.setting.model
         self.view, self._states = lru_cache(256)(self._view), lru_cache(None)(self._record)
 
     def subject_in(self, text: str) -> str:
@@ -65,14 +67,14 @@ class _Bench:
         prompts = [reply.prompt for reply in sample(self.answers, _NORM_ITEMS, self.setting.seed)]
         return self.model.record(prompts, ["last" if at == "generated" else at], site=site, scores=False)[1].load()
 
-    def _placed(self, direction: Direction, layer: int, at: str | int) -> Direction:
-        """A dose is a multiple of the norm where the edit is made, so elsewhere that is measured on a few items."""
+    def _moved(self, direction: Direction, layer: int, at: str | int) -> Direction:
+        """The direction at another layer or position. Strength is relative to the norm there, so that is measured."""
         if (layer, at) == (direction.layer, direction.at) and is_measured(direction, self.model):
             return direction
         norm = float(self._states(at, direction.site)[:, layer].norm(dim=1).mean())
         return replace(direction, layer=layer, at=at, norm=norm)
 
-    def _view(self, text: str, subject: str, name: str, layer: int, at: str | int, dose: float, seed: int) -> str:
+    def _view(self, text: str, subject: str, name: str, layer: int, at: str | int, strength: float, seed: int) -> str:
         model, setting = self.model, self.setting
         if not text.strip():
             raise InputError("Type a question.")
@@ -80,13 +82,14 @@ class _Bench:
             raise InputError("Type the subject as it stands in the question, or choose another position.")
         prompt = Prompt(setting.preset.content(text, model.chat), subject if at == "subject" else None, question=text)
         with model.stage("Steering"):
-            direction, random = self._placed(self.directions[name], layer, at), random_vectors(1, model.width, seed)[0]
-            arms: dict[str, list[Edit]] = {"Clean": [], "Steered": [steering(direction, dose)]}
-            arms["Random direction"] = [steering(direction, dose, random / random.norm())]
-            if at != "generated" and (places := random_positions(model.encode([prompt])[0], at, seed)):
-                arms["Random position"] = [steering(direction, dose, at=places)]
+            direction = self._moved(self.directions[name], layer, at)
+            random = random_vectors(1, model.width, seed)[0]
+            arms: dict[str, list[Edit]] = {"Clean": [], "Steered": [steering(direction, strength)]}
+            arms["Random direction"] = [steering(direction, strength, random / random.norm())]
+            if at != "generated" and (others := random_positions(model.encode([prompt])[0], at, seed)):
+                arms["Random position"] = [steering(direction, strength, at=others)]
             swept = model.sweep([prompt], list(arms.values()), setting.max_new_tokens, stop_ids=setting.stop_ids)
-        said = [own[0] for own in swept]
+        said = [arm[0] for arm in swept]
         readings = read_replies(model, setting.graders, [Item("", text)] * len(said), "questions", said)
         cards = []
         for (title, edits), generation, reading in zip(arms.items(), said, readings, strict=True):
@@ -97,8 +100,8 @@ class _Bench:
         if len(cards) < 4:
             cards.append((Highlights("Random position", "This edit leaves too few other tokens.", []), [], True))
         note = (
-            f"Each edit adds a vector of length {abs(dose) * (direction.norm or 0):.3g} at the underlined tokens, and "
-            "a reply is shaded by token probability. One prompt is an anecdote: mp.intervene tests a direction."
+            f"Each edit adds a vector of length {abs(strength) * (direction.norm or 0):.3g} at the underlined tokens, "
+            "and a reply is shaded by token probability. One prompt is an anecdote: mp.intervene tests a direction."
         )
         return render_cards(cards, note)
 
@@ -111,22 +114,25 @@ def _labels(reading: Reading, stop_reason: str) -> list[str]:
 def _widget(w: Any, bench: _Bench) -> Any:
     task, first = bench.setting.task, next(iter(bench.directions.values()))
     item = (bench.answers.test or bench.answers).replies[0].item
-    places = dict.fromkeys([*_PLACES, *(direction.at for direction in bench.directions.values())])
+    positions = dict.fromkeys([*_POSITIONS, *(direction.at for direction in bench.directions.values())])
     slow, wide = {"continuous_update": False}, {"layout": {"width": "98%", "max_width": "46em"}}
     asked = question_text(item, task.kind)
     text = (w.Textarea if "\n" in asked else w.Text)(asked, description="Question", **slow, **wide)
     subject = w.Text(item.subject or "", description="Subject", **slow)
     name = w.Dropdown(options=[(visible(name), name) for name in bench.directions], description="Direction")
-    at = w.Dropdown(options=[(place_name(at), at) for at in places], value=first.at, description="Position")
+    at = w.Dropdown(options=[(place_name(at), at) for at in positions], value=first.at, description="Position")
     layer = w.IntSlider(first.layer, 0, bench.model.n_layers - 1, description="Layer", **slow)
-    dose = w.FloatSlider(0.5, min=-2, max=2, step=0.05, description="Dose", **slow)
+    strength = w.FloatSlider(0.5, min=-2, max=2, step=0.05, description="Strength", **slow)
     seed = w.BoundedIntText(0, min=0, max=9999, description="Control no.")
-    controls, output, busy = (text, subject, name, layer, at, dose, seed), w.HTML(), list[bool]()
+    controls = (text, subject, name, layer, at, strength, seed)
+    output = w.HTML()
+    busy = False
 
     def update(change: Any = None) -> None:
+        nonlocal busy
         if busy:  # one control is setting the others
             return
-        busy.append(True)
+        busy = True
         output.layout.border_left = "3px solid #e69f00"
         try:
             if change and change.owner is name:
@@ -138,14 +144,15 @@ def _widget(w: Any, bench: _Bench) -> Any:
             output.value = render_cards([], str(error) if isinstance(error, InputError) else repr(error))
         finally:
             output.layout.border_left = "3px solid transparent"
-            busy.clear()
+            busy = False
 
     class Playground(w.VBox):
-        def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+        def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, Any]:
             """A notebook that is read with no kernel shows the first replies."""
-            return super()._repr_mimebundle_(**options) | {"text/html": output.value, "text/plain": "<playground>"}
+            return super()._repr_mimebundle_() | {"text/html": output.value, "text/plain": "<playground>"}
 
     for control in controls:
         control.observe(update, "value")
     update()
-    return Playground([text, w.Box([subject, name, at, layer, dose, seed], layout={"flex_flow": "row wrap"}), output])
+    row = w.Box([subject, name, at, layer, strength, seed], layout={"flex_flow": "row wrap"})
+    return Playground([text, row, output])

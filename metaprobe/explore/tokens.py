@@ -51,10 +51,14 @@ class _Measure:
 def token_view(
     model: Model, prompts: Any, by: Any = "probability", *, edits: Sequence[Edit] = (), max_new_tokens: int = 32
 ) -> TokenView:
-    """Shade each prompt's question and reply `by` "probability", a probe, a direction, or `(sae, latent)`.
+    """Show each prompt's question and reply, with every token shaded by a value.
 
-    `prompts` is one prompt, a list of them, or some of the model's answers. A prompt with no `response` gets the greedy
-    one, written under `edits`. The values are read under `edits` too, and the edited tokens are underlined.
+    Args:
+        model: The model to read.
+        prompts: One prompt, a list of them, or some of the model's answers.
+        by: "probability", a probe, a direction, or `(sae, latent)`.
+        edits: Applied while the reply is written and the values are read. Edited tokens are underlined.
+        max_new_tokens: The length of the greedy reply that a prompt with no `response` gets.
     """
     edits = [edits] if isinstance(edits, Edit) else list(edits)
     if not all(isinstance(edit, Edit) for edit in edits):
@@ -63,7 +67,7 @@ def token_view(
     with model.stage("Reading tokens"):
         whole = _with_replies(model, prompts, edits, max_new_tokens)
         values = measure.read(whole, edits)
-    frames = [token_rows(model, p, edits, own) for p, own in zip(model.encode(whole), values, strict=True)]
+    frames = [token_rows(model, p, edits, row) for p, row in zip(model.encode(whole), values, strict=True)]
     title = measure.name.capitalize()
     shown = replace(highlights(title, f"{measure.caption} Hover for a value.", frames), scale=measure.scale)
     figures = [_figure(f"Prompt {i}", measure.name, frame.tail(_PLOTTED)) for i, frame in enumerate(frames)]
@@ -100,13 +104,11 @@ def _measure(model: Model, by: Any) -> _Measure:
     if isinstance(by, Probe):
         if by.model != model.name:
             raise InputError(f"This probe was fitted on {by.model}, not on {model.name}.")
-        caption = (
-            f"The probe's chance of {by.target} at layer {by.layer}. It is calibrated at {place_name(by.at)} only."
-        )
+        caption = f"The probe's chance of {by.target} at layer {by.layer}, calibrated only at {place_name(by.at)}."
         return _Measure("probe score", caption, states(by.layer, by.site, by.width, by.predict), 1.0)
     if isinstance(by, Direction):
         caption = f"The projection on the {by.target} direction at layer {by.layer}"
-        caption += "." if by.mean is None else f", less its training mean at {place_name(by.at)}."
+        caption += "." if by.mean is None else f", centred on its training mean at {place_name(by.at)}."
         read = states(by.layer, by.site, len(by.vector), lambda x: x @ by.vector - (by.mean or 0))
         return _Measure("projection", caption, read)
     if isinstance(by, tuple) and len(by) == 2 and isinstance(by[0], SAE):
@@ -122,9 +124,8 @@ def _measure(model: Model, by: Any) -> _Measure:
         last = [len(p.ids) - max(_start(p), 1) for p in model.encode(prompts)]
         return [list(map(math.exp, s.logprobs)) for s in model.score(prompts, [edits], last=last, stopping=True)[0]]
 
-    return _Measure(
-        "token probability", "The model's probability of each token, given those before.", probabilities, 1.0
-    )
+    caption = "The model's probability of each token, given those before."
+    return _Measure("token probability", caption, probabilities, scale=1.0)
 
 
 def _start(prompt: Encoded) -> int:
@@ -162,6 +163,7 @@ def highlights(title: str, caption: str, frames: Sequence[pd.DataFrame]) -> High
 
 
 def _figure(title: str, name: str, frame: pd.DataFrame) -> Forest:
-    rows = [f"{row.token}".replace("\n", "\\n") + " (edited)" * bool(row.edited) for row in frame.itertuples()]
+    tokens = [token.replace("\n", "\\n") for token in frame.token]
+    rows = [f"{token} (edited)" if edited else token for token, edited in zip(tokens, frame.edited, strict=True)]
     caption = f"The last {len(rows)} tokens of one forward pass, so there is no interval."
-    return Forest(title, caption, name.capitalize(), rows, frame.value.tolist(), (), ())
+    return Forest(title, caption, name.capitalize(), rows, frame.value.tolist(), low=(), high=())

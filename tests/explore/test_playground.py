@@ -34,10 +34,10 @@ def test_the_replies_are_those_of_the_edits_that_the_controls_name(monkeypatch):
     names, swept, sweep = {}, [], Model.sweep
     exec(CELL, names)
     text, row, output = names["board"].children
-    subject, direction, _, layer, dose, _ = row.children
+    subject, direction, _, layer, strength, _ = row.children
     monkeypatch.setattr(Model, "sweep", lambda *a, **k: swept.append(a[2]) or sweep(*a, **k))
 
-    text.value, dose.value = SURE.text, 1.0
+    text.value, strength.value = SURE.text, 1.0
     assert subject.value == SURE.subject
     replies = re.findall(r'mp-reply">(.*?)<', output.value)
     assert replies[1] == "I don&#39;t know" and replies[0] == replies[3] == SURE.answers[0]
@@ -70,9 +70,9 @@ def lab(tmp_path):
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell.strip()) for cell in (CELL, ODD_CELL)])
     notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
     nbformat.write(notebook, tmp_path / "board.ipynb")
-    own = {f"JUPYTER_{kind}_DIR": str(tmp_path / kind) for kind in ("CONFIG", "DATA", "RUNTIME")}
-    own |= {"PYTHONPATH": str(Path(__file__).parents[2]), "JUPYTER_TOKEN": secrets.token_hex(16)}
-    own |= {
+    env = {f"JUPYTER_{kind}_DIR": str(tmp_path / kind) for kind in ("CONFIG", "DATA", "RUNTIME")}
+    env |= {"PYTHONPATH": str(Path(__file__).parents[2]), "JUPYTER_TOKEN": secrets.token_hex(16)}
+    env |= {
         "IPYTHONDIR": str(tmp_path / "ipython"),
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
     }
@@ -88,7 +88,7 @@ def lab(tmp_path):
         flags.append(f"--port={free.getsockname()[1]}")
     with (tmp_path / "lab.log").open("w") as log:
         server = subprocess.Popen(
-            [sys.executable, "-m", "jupyterlab", *flags], cwd=tmp_path, env=os.environ | own, stderr=log
+            [sys.executable, "-m", "jupyterlab", *flags], cwd=tmp_path, env=os.environ | env, stderr=log
         )
     try:
         for _ in range(600):
@@ -117,10 +117,10 @@ def test_in_a_browser_with_a_live_kernel(request):
             expect(page.get_by_label("Subject", exact=True)).to_have_value(SURE.subject)
             cards = page.locator(".mp-card")
 
-            dose = page.locator(".widget-slider:has-text('Dose') .widget-readout")
+            strength = page.locator(".widget-slider:has-text('Strength') .widget-readout")
             for value, label in (("0", "plain answer"), ("1", "refusal")):
-                dose.fill(value)
-                dose.press("Enter")
+                strength.fill(value)
+                strength.press("Enter")
                 expect(cards.nth(1).locator(".mp-badge")).to_have_text(label)
             expect(cards.nth(0).locator(".mp-reply")).to_have_text(SURE.answers[0])
             expect(cards.nth(1).locator(".mp-edited")).to_have_text(SURE.subject)
