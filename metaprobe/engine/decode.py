@@ -82,7 +82,8 @@ class Decoder:
         else:
             following = [self.rows[r].ids[p + 1 : p + 2] or (-1,) for r, p in reads]
             tokens = torch.tensor(following, device=logits.device)[:, 0]
-        summary = torch.cat([_summarise(part, self.job) for part in logits.split(32)])[index]
+        parts = logits.split(max(32, 2**18 // logits.shape[1]))  # small enough to stay in the processor's cache
+        summary = torch.cat([_summarise(part, self.job) for part in parts])[index]
         summary[:, 0] = logits[index, tokens] - summary[:, 0]
         for i, ((r, _), token, scores) in enumerate(zip(reads, tokens.tolist(), summary.tolist(), strict=True)):
             self.tokens[r].append(token)

@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 from jaxtyping import Float
@@ -181,7 +182,7 @@ def _vectors(value: Any, width: int, most: int | None = None) -> Float[Tensor, "
     tensor = torch.as_tensor(value).detach().to("cpu", torch.float32, copy=True)
     if tensor.ndim == 0 or tensor.shape[-1] != width or (most and tensor.numel() > most * width):
         raise InputError(f"A vector has shape {tuple(tensor.shape)}, but the model's width is {width}.")
-    if not tensor.isfinite().all():
+    if not np.isfinite(tensor.numpy()).all():
         raise InputError("An edit's vector holds a NaN or an infinity.")
     return tensor.reshape(-1, width)
 

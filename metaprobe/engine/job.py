@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from metaprobe.engine.edits import Bound
 
@@ -16,7 +17,7 @@ class Row:
     reads: Sequence[int] = ()  # positions whose next-token distribution is read
     seed: int = 0
 
-    @property
+    @cached_property
     def needed(self) -> int:
         """Tokens after the last one that is tapped or read cannot matter."""
         return 1 + max((*self.reads[-1:], *map(max, self.taps)))

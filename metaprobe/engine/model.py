@@ -435,8 +435,11 @@ class Model:
 def _scores(parts: Sequence[Part]) -> list[Scores]:
     responses = []
     for tokens, scores in zip(by_row(parts, "tokens"), by_row(parts, "scores"), strict=True):
-        logprobs, entropies, _ = scores[tokens >= 0].T.tolist()
-        responses.append(Scores(logprobs, entropies, float(scores[-1, 2]) if tokens[-1] < 0 else None))
+        logprobs, entropies, stopping = scores.T.tolist()
+        if tokens.tolist()[-1] < 0:  # the last read is of what would follow the response
+            responses.append(Scores(logprobs[:-1], entropies[:-1], stopping[-1]))
+        else:
+            responses.append(Scores(logprobs, entropies, None))
     return responses
 
 

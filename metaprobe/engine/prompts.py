@@ -175,8 +175,10 @@ def _render(tokenizer: Any, messages: Messages, thinking: bool | None) -> tuple[
 def _find(text: str, part: str, name: str, within: Span | None = None) -> Span:
     """The last occurrence of `part`, as a whole word if it occurs as one."""
     start, end = within or (0, len(text))
-    whole = [m.start() for m in re.finditer(rf"(?<!\w){re.escape(part)}(?!\w)", text[start:end])]
-    at = start + whole[-1] if whole else text.rfind(part, start, end)
+    at = text.rfind(part, start, end)
+    if at != text.find(part, start, end):  # compiling a pattern costs more than tokenising, so only if there are two
+        whole = [m.start() for m in re.finditer(rf"(?<!\w){re.escape(part)}(?!\w)", text[start:end])]
+        at = start + whole[-1] if whole else at
     if at < 0 or not part.strip():
         raise InputError(f"The {name} {part!r} is not in {text[start:end][-120:]!r}.")
     return at, at + len(part.rstrip())

@@ -104,11 +104,13 @@ def _area(y: np.ndarray, a: np.ndarray, b: np.ndarray | None, groups: Any) -> Es
 
 def _placements(y: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each positive, the share of negatives below it; for each negative, the share of positives above."""
-    ranks = stats.rankdata(scores)
-    return (
-        (ranks[y] - stats.rankdata(scores[y])) / (~y).sum(),
-        1 - (ranks[~y] - stats.rankdata(scores[~y])) / y.sum(),
-    )
+    return _share_below(scores[y], scores[~y]), 1 - _share_below(scores[~y], scores[y])
+
+
+def _share_below(scores: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Ties count half."""
+    ordered = np.sort(others)
+    return np.asarray((ordered.searchsorted(scores, "left") + ordered.searchsorted(scores, "right")) / 2 / len(others))
 
 
 def weighted_auroc(y: np.ndarray, scores: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
