@@ -50,6 +50,7 @@ DEPTHS = {
 NAMES_A_LAYER = re.compile(r"(--layers?[ =]|\blayers? ?= ?(range)?[(\[]?)-?\d")
 _STEERED = ["--n-items", "4", "--doses", "0.1"]
 SMALL = {"audit": _STEERED, "steer": _STEERED, "features": [*_STEERED, "--sae-steps", "5", "--corpus-tokens", "1024"]}
+SMALL["features"] += ["--demonstrations", "none"]  # a latent is removed at every token of the prompt
 SMALL["train"] = ["--limit", "30", "--attempts", "1"]
 
 
