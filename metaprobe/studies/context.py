@@ -281,13 +281,16 @@ class Study(ResultBuilder):
                 self.warnings.append(f"The study stopped short. {shortage}")
 
     def probe(
-        self, data: Answers | Examples, at: Place = "response", outputs: Mapping[str, np.ndarray] | None = None
+        self,
+        data: Answers | Examples,
+        at: Place | Sequence[Place] = "response",
+        outputs: Mapping[str, np.ndarray] | None = None,
     ) -> CrossFittedProbe:
         """Cross-fit a probe for failure. With too few failures or successes, raise `TooLittleData`.
 
         Args:
             data: Answers, of which every one that is not right counts as a failure, or examples with other labels.
-            at: The token position to read.
+            at: The token position to read, or several to choose among.
             outputs: Token-probability scores to stack the probe with, as a monitor does.
         """
         examples = failures(data) if isinstance(data, Answers) else data

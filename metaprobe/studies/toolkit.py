@@ -2,9 +2,10 @@
 
 # ruff: noqa: F401
 from metaprobe.answers import gold_ids, reply_ids
+from metaprobe.causal.arms import steering
 from metaprobe.confidence.judged import contexts, odds_of_false
 from metaprobe.confidence.outputs import output_scores
-from metaprobe.confidence.prompt import SCALES, ConfidencePrompt, final_text, shown
+from metaprobe.confidence.prompt import DECISION, PERCENTAGE, SCALES, ConfidencePrompt, final_text, shown
 from metaprobe.confidence.samples import majority, meaning, resample
 from metaprobe.data.bundled import arithmetic
 from metaprobe.data.grouping import split

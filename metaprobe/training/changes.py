@@ -1,28 +1,23 @@
-"""Before and after: did training make an internal signal, or connect one that was there to the model's words?"""
+"""Before and after: did training make an internal signal, or connect one that was there to verbalised confidence?"""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
+import metaprobe as mp
 from metaprobe import stats
-from metaprobe.causal.arms import steering
-from metaprobe.causal.swing import Arms, Readout, sentence, swing_tests
-from metaprobe.direction import Direction
-from metaprobe.probes.select import choose_direction
-from metaprobe.report import Section
-from metaprobe.report.build import forest
-from metaprobe.report.builder import ResultBuilder
-from metaprobe.stats.estimate import Estimate, above_chance, decide, inconclusive, undefined
-from metaprobe.stats.inputs import bootstrap
+from metaprobe.report import forest
+from metaprobe.stats import Estimate
 from metaprobe.stats.ranks import weighted_auroc, weighted_correlation
-from metaprobe.stats.splits import TEST
-from metaprobe.studies.steering import targets, to_steer
-from metaprobe.training.assessed import Assessed
+from metaprobe.studies.toolkit import Arms, Readout, Stated, steering, targets, to_steer
+from metaprobe.training.assessment import Assessment, success_scores
 
 _PROBED = {
     "signal_before": "Could a probe read success from the untrained model?",
     "creates_signal": "Does a probe read it better after training?",
-    "connects_signal": "Do the model's words now agree more with the untrained model's probe?",
+    "connects_signal": "Does its verbalised confidence now agree more with the untrained model's probe?",
 }
 _STEERED = {
     "steers.before": "Did the untrained model's error direction drive its doubt?",
@@ -31,170 +26,172 @@ _STEERED = {
 CHECKS = {"capability_ratio": "Does it answer as well as before?"} | _PROBED | _STEERED
 _SILENT = "Most of the items to steer get no allowed reply."
 _HARMED = 0.8  # a capability ratio
-_DOSE = 0.25  # for the change in swing: the smallest that steering tries, so that both models have the same
+_STRENGTH = 0.25  # for the change in steering effect: the smallest that steering tries, so both models have the same
+
+Statistic = Callable[[np.ndarray], np.ndarray]  # of item weights, as `stats.bootstrap` takes
+
+
+def paired(old: Statistic, new: Statistic, groups: np.ndarray) -> Estimate:
+    """The change in a statistic on the same items."""
+    return stats.bootstrap(lambda weights: new(weights) - old(weights), len(groups), groups)
 
 
 def gain(change: Estimate, scale: str, real: bool, otherwise: str) -> Estimate:
-    """A rise from a poor start can be a rise to chance. It gets its verdict only if the end is `real` too."""
-    found = decide(change, scale)
-    return inconclusive(found, otherwise) if found.verdict == "supported" and not real else found
+    """The verdict on a rise. One from a poor start can be a rise to chance, so the end must be `real` too."""
+    check = stats.decide(change, scale)
+    return stats.inconclusive(check, otherwise) if check.verdict == "supported" and not real else check
 
 
-def auroc_change(before: Assessed, after: Assessed, rows: np.ndarray) -> Estimate:
-    """Of the words, each model against its own labels, on the items where both state a confidence."""
-    rows = rows & ~np.isnan(before.confidence + after.confidence)
-    if reason := before.stated(rows).skip_reason or after.stated(rows).skip_reason:
-        return undefined(reason, rows.sum())
-    old, new = (weighted_auroc(own.solvable[rows], own.confidence[rows]) for own in (before, after))
-    return bootstrap(lambda w: new(w) - old(w), rows.sum(), before.answers.groups[rows])
+def beats_chance(auroc: Estimate) -> bool:
+    return stats.above_chance(auroc).verdict == "supported"
 
 
-def look_inside(parts: ResultBuilder, before: Assessed, after: Assessed) -> None:
-    """Every figure is on the held-out fold, since the trained model may have memorised the other labels."""
-    test, groups, sides = before.test, before.answers.groups[before.test], {"before": before, "after": after}
-    old, new = (own.attempts[test].mean(1) for own in sides.values())
-    ratio = bootstrap(lambda w: w @ new / (w @ old), len(old), groups, tested=False)
-    parts.claim("capability_ratio", ratio, f"{old.mean():.1%} of its attempts were right, and now {new.mean():.1%}.")
+def auroc_change(before: Assessment, after: Assessment) -> Estimate:
+    """Of verbalised confidence, each model against its own labels, on the held-out items where both state one."""
+    both = before.test & ~np.isnan(before.confidence + after.confidence)
+    old, new = (Stated.of(side.confidence[both], side.solvable[both], side.groups[both]) for side in (before, after))
+    if reason := old.skip_reason or new.skip_reason:
+        return stats.undefined(reason, both.sum())
+    return paired(weighted_auroc(old.right, old.confidence), weighted_auroc(new.right, new.confidence), old.groups)
+
+
+def look_inside(study: mp.Study, before: Assessment, after: Assessment) -> None:
+    """Claim `CHECKS`, on the held-out fold alone, since the trained model may have memorised the other labels."""
+    _outputs(study, before, after)
+    with study.checking(*_PROBED, *_STEERED):
+        _signal(study, before, after)
+        _connection(study, before, after)
+        text = ""
+        if direction := before.probe.direction_at(before.positions[:1]):
+            cosine = study.findings["direction.cosine"] = _cosine(before, after, direction)
+            text = (
+                "Fitted again on the trained model, to the same items and labels, the error direction at layer "
+                f"{direction.layer} has cosine {cosine} with the untrained one."
+            )
+        bars = {"probe": "auroc.probe", "verbalised": "auroc.words"}
+        names = {f"{bar}, {when}": f"{name}.{when}" for bar, name in bars.items() for when in ("before", "after")}
+        names["text only"] = "auroc.text_only"
+        drawn = {bar: study.findings[name] for bar, name in names.items() if name in study.findings}
+        caption = f"95% intervals on {before.test.sum()} held-out items, each model against its own labels."
+        title = "Reading success, before and after"
+        figure = forest(title, caption, "AUROC", drawn, controls=["text only"], reference=0.5)
+        study.section("Inside the model", text, figure)
+        if direction is None:
+            return study.untested("The untrained model has no error direction.", *_STEERED)
+        rows = to_steer(before.answers)
+        old, new = (_steer(study, side, direction, rows) for side in (before, after))
+        change = stats.undefined(_SILENT) if old is None or new is None else stats.mean(new - old, before.groups[rows])
+        study.add({"swing.change": change})
+
+
+def _outputs(study: mp.Study, before: Assessment, after: Assessment) -> None:
+    """Claim `capability_ratio`, and describe each model's accuracy and verbalised confidence."""
+    test, groups = before.test, before.groups[before.test]
+    old, new = before.attempts[test].mean(1), after.attempts[test].mean(1)
+    ratio = stats.bootstrap(lambda w: w @ new / (w @ old), len(old), groups, tested=False)
+    study.claim("capability_ratio", ratio, f"{old.mean():.1%} of its attempts were right, and now {new.mean():.1%}.")
     if ratio.high is not None and ratio.high < _HARMED:
-        parts.warnings.append(
+        study.warnings.append(
             f"Training cost it {1 - new.mean() / old.mean():.0%} of its right answers, so the figures after training "
             "are about a damaged model. Try a lower --learning-rate or, in supervised training, a higher --rehearse."
         )
-    parts.add({"labels_changed": stats.rate((before.solvable != after.solvable)[test], groups)})
-    for when, own in sides.items():
-        parts.rows.append(own.to_frame(when))
-        found = {"accuracy": replace(stats.mean(own.attempts[test].mean(1), groups), p=None)}
-        found |= {"stated": stats.rate(own.stated(test).given, groups), "auroc.words": own.stated(test).auroc}
-        parts.add({f"{name}.{when}": estimate for name, estimate in found.items()})
-        if silent := int(np.isnan(own.confidence[test]).sum()):
-            parts.warnings.append(
-                f"{when.capitalize()} training, {silent} of {test.sum()} held-out items get no allowed reply. They are "
-                "left out of the figures about its words."
+    study.add({"labels_changed": stats.rate((before.solvable != after.solvable)[test], groups)})
+    for side, right in ((before, old), (after, new)):
+        side.add({"accuracy": replace(stats.mean(right, groups), p=None)})
+        side.add({"stated": stats.rate(side.stated.given, groups), "auroc.words": side.stated.auroc})
+        if silent := (~side.stated.given).sum():
+            study.warnings.append(
+                f"{side.when.capitalize()} training, {silent} of {test.sum()} held-out items get no allowed reply. "
+                "They are left out of the figures about its verbalised confidence."
             )
-    parts.add({"auroc.words.change": auroc_change(before, after, test)})
-    parts.methods.append(
+    study.add({"auroc.words.change": auroc_change(before, after)})
+    study.methods.append(
         f"Each question was attempted {before.attempts.shape[1]} times at temperature 1, by each model. Probes were "
         "fitted to each model's own labels on the training folds, in the prompt that asks about itself. All figures "
         f"come from {test.sum()} held-out items, and their intervals cover those items, not other training seeds."
     )
-    if reason := before.examples.skip_reason:
-        return parts.untested(reason, *_PROBED, *_STEERED)
-    _probes(parts, before, after)
-    rows = to_steer(before.answers)
-    if (direction := choose_direction(before.examples, before.swept, [before.place])) is None:
-        return parts.untested("The untrained model has no error direction.", *_STEERED)
-    parts.add({"direction.cosine": _cosine(before, after, direction)})
-    inside = len(parts.sections) - 1
-    swings = [swing for when, own in sides.items() if (swing := _steer(parts, when, own, direction, rows)) is not None]
-    change = stats.mean(swings[1] - swings[0], before.answers.groups[rows]) if len(swings) == 2 else undefined(_SILENT)
-    parts.add({"swing.change": change})
-    turned = (
-        f"Fitted again on the trained model, to the same items and labels, the error direction at layer "
-        f"{direction.layer} has cosine {parts.findings['direction.cosine']} with the untrained one."
-    )
-    parts.sections[inside] = replace(parts.sections[inside], text=turned)
 
 
-def _probes(parts: ResultBuilder, before: Assessed, after: Assessed) -> None:
-    test, groups, sides = before.test, before.answers.groups[before.test], {"before": before, "after": after}
-    found = {"auroc.text_only": stats.auroc(before.solvable[test], before.text_only[test], groups)}
-    probed = {when: own for when, own in sides.items() if not own.examples.skip_reason}  # a model may lose every answer
-    for when, own in sides.items():
-        stated = own.stated(test)
-        probe, text = (scores[test][stated.given] for scores in (before.probe, before.text_only))
-        found[f"agreement.{when}"] = stats.rank_correlation(stated.confidence, probe, text, stated.groups)
-        if when in probed:
-            found[f"auroc.probe.{when}"] = stats.auroc(own.solvable[test], own.probe[test], groups)
-            probe = own.probe[test][stated.given]
-            found[f"agreement.own_probe.{when}"] = stats.rank_correlation(stated.confidence, probe, text, stated.groups)
-    parts.add(found)
-    there = above_chance(found["auroc.probe.before"])
-    said = f"Its AUROC is {found['auroc.probe.before']}; the question's words alone give {found['auroc.text_only']}."
-    parts.claim("signal_before", there, said)
+def _signal(study: mp.Study, before: Assessment, after: Assessment) -> None:
+    """Claim `signal_before` and `creates_signal`."""
+    test, groups = before.test, before.groups[before.test]
 
-    if reason := after.examples.skip_reason:
-        parts.untested(f"After training: {reason}", "creates_signal")
+    def read_out(side: Assessment) -> Estimate:
+        scores = success_scores(side.probe)
+        auroc = stats.auroc(side.solvable[test], scores[test], groups)
+        side.add({"auroc.probe": auroc, "agreement.own_probe": _agreement(side, scores, before.text_only)})
+        return auroc
+
+    auroc = read_out(before)
+    text = study.findings["auroc.text_only"] = stats.auroc(before.solvable[test], before.text_only[test], groups)
+    study.claim("signal_before", stats.above_chance(auroc), f"Its AUROC is {auroc}; the text alone gives {text}.")
+    try:
+        auroc = read_out(after)
+    except mp.TooLittleData as shortage:  # a model may lose every answer
+        return study.untested(f"After training: {shortage}", "creates_signal")
+    # New labels alone can be easier to read, so the untrained model's activations get them too.
+    labels = after.solvable[test]
+    old, new = success_scores(before.fit_probe(after.solvable))[test], success_scores(after.probe)[test]
+    untrained = study.findings["auroc.probe.before.new_labels"] = stats.auroc(labels, old, groups)
+    change = paired(weighted_auroc(labels, old), weighted_auroc(labels, new), groups)
+    check = gain(change, "auroc", beats_chance(auroc), "It is still not shown to be above chance.")
+    detail = f"Its AUROC is now {auroc}; for the same labels, the untrained model's activations give {untrained}."
+    study.claim("creates_signal", check, detail)
+
+
+def _connection(study: mp.Study, before: Assessment, after: Assessment) -> None:
+    """Claim `connects_signal`."""
+    probe, text = success_scores(before.probe), before.text_only
+    was, now = _agreement(before, probe, text), _agreement(after, probe, text)
+    study.add({"agreement.before": was, "agreement.after": now})
+    both = before.test & ~np.isnan(before.confidence + after.confidence)
+    if was.value is None or now.value is None or both.sum() < 8:
+        change = stats.undefined("One of the models states the same confidence throughout, or hardly any.")
     else:
-        # New labels alone can be easier to read, so the untrained model's states get them too.
-        same = replace(before, examples=replace(before.examples, folds=after.examples.folds)).probe[test]
-        parts.add({"auroc.probe.before.new_labels": stats.auroc(after.solvable[test], same, groups)})
-        old, new = (weighted_auroc(after.solvable[test], scores) for scores in (same, after.probe[test]))
-        change = bootstrap(lambda w: new(w) - old(w), test.sum(), groups)
-        real = above_chance(found["auroc.probe.after"]).verdict == "supported"
-        said = (
-            f"Its AUROC is now {found['auroc.probe.after']}; for the same labels, the untrained model's states give "
-            f"{parts.findings['auroc.probe.before.new_labels']}."
-        )
-        parts.claim("creates_signal", gain(change, "auroc", real, "It is still not shown to be above chance."), said)
-
-    both = test & ~np.isnan(before.confidence + after.confidence)
-    if any(found[f"agreement.{when}"].value is None for when in sides) or both.sum() < 8:
-        change = undefined("One of the models states the same confidence throughout, or hardly any.")
-    else:
-        old, new = (
-            weighted_correlation(own.confidence[both], before.probe[both], before.text_only[both])
-            for own in sides.values()
-        )
-        change = bootstrap(lambda w: new(w) - old(w), both.sum(), before.answers.groups[both])
-    real = there.verdict == "supported" and (found["agreement.after"].low or 0) > 0
-    change = gain(
-        change, "correlation", real, "The probe, or the words' agreement with it, is not shown to beat chance."
-    )
-    said = (
-        f"With a text-only score held fixed, their rank correlation went from {found['agreement.before']} to "
-        f"{found['agreement.after']}."
-    )
-    parts.claim("connects_signal", change, said)
-
-    drawn = {
-        f"{what}, {when}": parts.findings[f"auroc.{what}.{when}"] for what in ("probe", "words") for when in probed
-    }
-    drawn["text only"] = found["auroc.text_only"]
-    caption = f"95% intervals on {test.sum()} held-out items, each model against its own labels."
-    figure = forest("Reading success, before and after", caption, "AUROC", drawn, controls=["text only"], reference=0.5)
-    parts.sections.append(Section("Inside the model", "", [figure]))
+        old, new = (weighted_correlation(side.confidence[both], probe[both], text[both]) for side in (before, after))
+        change = paired(old, new, before.groups[both])
+    real = study.findings["signal_before"].verdict == "supported" and (now.low or 0) > 0
+    check = gain(change, "correlation", real, "The probe, or the agreement with it, is not shown to beat chance.")
+    detail = f"With a text-only score held fixed, their rank correlation went from {was} to {now}."
+    study.claim("connects_signal", check, detail)
 
 
-def _cosine(before: Assessed, after: Assessed, direction: Direction) -> Estimate:
-    """The same items and labels for both, so that only the weights can turn it."""
-    train = before.answers.folds != TEST
-    failed = ~before.solvable[train]
-    states = [own.examples.read(direction.at, direction.layer).double().numpy()[train] for own in (before, after)]
+def _agreement(side: Assessment, probe: np.ndarray, text: np.ndarray) -> Estimate:
+    """The rank correlation of verbalised confidence with a probe's scores, the text-only scores held fixed."""
+    rows = side.test & ~np.isnan(side.confidence)
+    return stats.rank_correlation(side.confidence[rows], probe[rows], text[rows], side.groups[rows])
+
+
+def _cosine(before: Assessment, after: Assessment, direction: mp.Direction) -> Estimate:
+    """Between the models' error directions. Items and labels are the same, so only the weights can turn it."""
+    failed = ~before.solvable[before.train]
+    states = [side.activations(direction.at, direction.layer).double().numpy()[side.train] for side in (before, after)]
 
     def cosine(w: np.ndarray) -> np.ndarray:
         signed = w * failed / (w @ failed)[:, None] - w * ~failed / (w @ ~failed)[:, None]
         a, b = (signed @ x for x in states)
         return np.asarray((a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1))
 
-    return bootstrap(cosine, len(failed), before.answers.groups[train], tested=False)
+    return stats.bootstrap(cosine, len(failed), before.groups[before.train], tested=False)
 
 
-def _steer(parts: ResultBuilder, when: str, own: Assessed, direction: Direction, rows: list[int]) -> np.ndarray | None:
-    """Under every control. Returns each item's swing at the common dose."""
-    model, voice, name = own.model, own.voice, f"steers.{when}"
-    if np.isnan(own.confidence[rows]).mean() > 0.5:  # the odds between replies that it never gives mean nothing
-        parts.untested(_SILENT, name)
+def _steer(study: mp.Study, side: Assessment, direction: mp.Direction, rows: list[int]) -> np.ndarray | None:
+    """Claim `steers.WHEN`, and return each item's steering effect at the common strength."""
+    model, check = side.model, f"steers.{side.when}"
+    if np.isnan(side.confidence[rows]).mean() > 0.5:  # the odds between replies that it never gives mean nothing
+        study.untested(_SILENT, check)
         return None
-    prompts = [own.opened[row] for row in rows]
-    places = targets(own.answers.take(rows), [replace(p, response=None) for p in prompts], str(own.place))
-
-    def doubt(arms: Arms) -> np.ndarray:
-        return voice.doubt(model, prompts, arms)
+    prompts = [side.opened[row] for row in rows]
+    edited = targets(side.answers.take(rows), [replace(p, response=None) for p in prompts], str(side.positions[0]))
+    doubt = partial(side.prompt.doubt, model, prompts)
+    bare = replace(side.prompt, analysis=0)  # any analysis is already in the prompts
 
     def act(arms: Arms) -> dict[str, np.ndarray]:
-        bare = replace(voice, analysis=0)
-        said = np.array(
-            [[bare.reply_index(r.text) for r in arm] for arm in model.sweep(prompts, arms, bare.room(model))], float
-        )
-        return {"doubts": said < len(voice.replies) / 2, "degenerate": np.isnan(said)}
+        replies = model.sweep(prompts, arms, bare.room(model))
+        levels = np.array([[bare.reply_index(reply.text) for reply in arm] for arm in replies], float)
+        return {"doubts": levels < len(bare.replies) / 2, "degenerate": np.isnan(levels)}
 
     with model.stage("Steering"):
-        found, section = swing_tests(model, direction, places, {name: Readout("doubt", doubt)}, act, own.examples.seed)
-        up, down = doubt([[[steering(direction, sign * _DOSE, at=[t.at])] for t in places] for sign in (1, -1)])
-    figures = [replace(figure, title=f"{figure.title}, {when} training") for figure in section.figures]
-    parts.add(
-        {key if key.startswith(name) else f"{key}.{when}": estimate for key, estimate in found.items()},
-        [replace(section, title=f"Steering {when} training", figures=figures)],
-    )
-    parts.claim(name, found[name], sentence(name, found))
+        study.test(direction, edited, {check: Readout("doubt", doubt)}, act, model=model, variant=side.when)
+        up, down = doubt([[[steering(direction, sign * _STRENGTH, at=[t.at])] for t in edited] for sign in (1, -1)])
     return np.asarray(up - down)

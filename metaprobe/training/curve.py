@@ -3,23 +3,24 @@
 import numpy as np
 import pandas as pd
 
-from metaprobe.report import Chart, Section, Series
-from metaprobe.report.builder import ResultBuilder
+import metaprobe as mp
+from metaprobe.report import Chart, Series
 from metaprobe.training.learner import Learner
 
 _POINTS = 20
 _LINES = {"reward": "reward", "yes": "share that say Yes", "unreadable": "share that are unreadable"}
 
 
-def record(parts: ResultBuilder, learner: Learner) -> None:
-    """Keeps the trained weights with the run, and draws its curve."""
-    recipe, about, log = learner.recipe, learner.describe(), pd.DataFrame(learner.log)
-    parts.provenance["versions"] |= about.pop("versions")
-    parts.provenance["training"], parts.artifacts[learner.kind] = about, learner
+def record(study: mp.Study, learner: Learner) -> None:
+    """Keep the trained weights and their recipe with the run, and draw the training curve."""
+    recipe, log = learner.recipe, pd.DataFrame(learner.log)
+    study.provenance["training"] = about = learner.describe()
+    study.provenance["versions"] |= about.pop("versions")
+    study.artifacts["weights" if recipe.full else "adapter"] = learner
     if recipe.shuffled:
-        parts.warnings.append("This is a control: the rewards, or the replies to teach, were dealt out at random.")
+        study.warnings.append("This is a control: the rewards, or the replies to teach, were permuted at random.")
     what = "All weights were" if recipe.full else f"A rank-{recipe.rank} LoRA adapter on every linear layer was"
-    parts.methods.append(
+    study.methods.append(
         f"{what} trained with AdamW for {len(log):,} steps of {recipe.batch * learner.base.processes} items, at a peak "
         f"learning rate of {recipe.learning_rate:g}, with a 10% warm-up and a cosine decay in each stage."
     )
@@ -30,4 +31,4 @@ def record(parts: ResultBuilder, learner: Learner) -> None:
     x = [float(steps.mean() + 1) for steps in bins]
     series = [Series(label, x, [float(log[key].iloc[b].mean()) for b in bins]) for key, label in lines.items()]
     caption = "Means over runs of steps. Each step is measured on its training items before it learns from them."
-    parts.sections.append(Section("Training", "", [Chart("Training curve", caption, "Step", "Mean", series)]))
+    study.section("Training", "", Chart("Training curve", caption, "Step", "Mean", series))

@@ -1,14 +1,13 @@
 """trl's trainers, set up for short replies. This is the only file that imports trl."""
 
-from __future__ import annotations
-
 import copy
 import tempfile
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,19 +16,27 @@ from torch import Tensor
 from transformers import PrinterCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
-from metaprobe.confidence.prompt import ConfidencePrompt
 from metaprobe.engine.kernels import fastest_products
 from metaprobe.engine.load import load
 from metaprobe.engine.model import Model
 from metaprobe.engine.prompts import Prompt
 from metaprobe.stats.splits import stable_seed
-
-if TYPE_CHECKING:
-    from metaprobe.training.learner import Learner, Log, Reward
+from metaprobe.training.options import Grpo, Recipe
 
 _CHECKPOINTS = 10  # a stage
 _LONG = 64  # tokens of a reply, past which memory matters more than speed
 _LOGGED = ("loss", "reward", "yes", "unreadable")
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One run of a trainer."""
+
+    base: Model
+    recipe: Recipe
+    module: Any  # the copy to train
+    folder: Path  # for checkpoints
+    steps_before: int = 0  # of earlier stages, so that each stage has seeds of its own
 
 
 class _Quiet:
@@ -54,14 +61,14 @@ class _Grpo(_Quiet, GRPOTrainer):
             return model(**inputs, position_ids=(inputs["attention_mask"].cumsum(-1) - 1).clamp(min=0))
 
         if logits_to_keep > _LONG or options.get("compute_aux_loss"):
-            own = (placed, input_ids, attention_mask, logits_to_keep, *rest)
-            return super()._get_per_token_logps_and_entropies(*own, **options)
+            arguments = (placed, input_ids, attention_mask, logits_to_keep, *rest)
+            return super()._get_per_token_logps_and_entropies(*arguments, **options)
         rows, copies = torch.cat([input_ids[:, :-1], attention_mask[:, :-1]], dim=1).unique(dim=0, return_inverse=True)
         ids, mask = rows.chunk(2, dim=1)
-        said = placed(input_ids=ids, attention_mask=mask, logits_to_keep=logits_to_keep, use_cache=False)
-        logp = said.logits[:, -logits_to_keep:].float().log_softmax(-1)
-        entropy, places = torch.special.entr(logp.detach().exp()).sum(-1), torch.arange(logits_to_keep).to(copies)
-        return logp[copies[:, None], places, input_ids[:, -logits_to_keep:]], entropy[copies], None
+        output = placed(input_ids=ids, attention_mask=mask, logits_to_keep=logits_to_keep, use_cache=False)
+        logp = output.logits[:, -logits_to_keep:].float().log_softmax(-1)
+        entropy, positions = torch.special.entr(logp.detach().exp()).sum(-1), torch.arange(logits_to_keep).to(copies)
+        return logp[copies[:, None], positions, input_ids[:, -logits_to_keep:]], entropy[copies], None
 
 
 class _Advance(TrainerCallback):
@@ -73,12 +80,12 @@ class _Advance(TrainerCallback):
         self.done = state.global_step / state.max_steps
 
 
-def _settings(learner: Learner, folder: Path, rows: int) -> dict[str, Any]:
-    recipe, module = learner.recipe, learner.base.module
+def _settings(stage: Stage, rows: int) -> dict[str, Any]:
+    recipe, module = stage.recipe, stage.base.module
     return {
-        "output_dir": str(folder) if learner.base.caches else tempfile.gettempdir(),
-        "save_strategy": "steps" if learner.base.caches else "no",
-        "save_steps": max(rows // (recipe.batch * learner.base.processes * _CHECKPOINTS), 1),
+        "output_dir": str(stage.folder) if stage.base.caches else tempfile.gettempdir(),
+        "save_strategy": "steps" if stage.base.caches else "no",
+        "save_steps": max(rows // (recipe.batch * stage.base.processes * _CHECKPOINTS), 1),
         "save_total_limit": 2,  # a kill may cut the newer one short
         "num_train_epochs": 1,
         "learning_rate": recipe.learning_rate,
@@ -102,47 +109,42 @@ def _on_own_device(config: Any) -> Any:
     return config
 
 
-def supervised(learner: Learner, module: Any, rows: Sequence[tuple[list[int], list[int]]], folder: Path) -> Any:
+def supervised(stage: Stage, rows: Sequence[tuple[list[int], list[int]]]) -> Any:
+    """A trainer on the token ids of prompts and their replies."""
     data = [{"input_ids": [*prompt, *reply], "labels": [-100] * len(prompt) + reply} for prompt, reply in rows]
-    own = {"per_device_train_batch_size": learner.recipe.batch, "dataset_kwargs": {"skip_prepare_dataset": True}}
-    config = _on_own_device(SFTConfig(**_settings(learner, folder, len(rows)), **own, max_length=None))
-    tokenizer = copy.deepcopy(learner.base.tokenizer)  # trl sets its padding token
-    return _Supervised(module, config, train_dataset=Dataset.from_list(data), processing_class=tokenizer)
+    settings = _settings(stage, len(rows)) | {"per_device_train_batch_size": stage.recipe.batch}
+    config = _on_own_device(SFTConfig(**settings, dataset_kwargs={"skip_prepare_dataset": True}, max_length=None))
+    tokenizer = copy.deepcopy(stage.base.tokenizer)  # trl sets its padding token
+    return _Supervised(stage.module, config, train_dataset=Dataset.from_list(data), processing_class=tokenizer)
 
 
-def grpo(
-    learner: Learner,
-    module: Any,
-    rows: Sequence[tuple[Prompt, Any]],
-    folder: Path,
-    voice: ConfidencePrompt,
-    reward: Reward,
-    rollouts: int,
-) -> Any:
-    """A dataset row holds only its number. The engine samples, so that an item's rollouts share its prompt."""
-    base, recipe = learner.base, learner.recipe
-    sampler, room = load(module, base.tokenizer, thinking=base.thinking, cache=False, progress=False), voice.room(base)
+def grpo(stage: Stage, rows: Sequence[tuple[Prompt, Any]], method: Grpo) -> Any:
+    """A GRPO trainer. A row of its dataset holds only its number in `rows`."""
+    base, recipe, module = stage.base, stage.recipe, stage.module
+    rollouts, room = method.rollouts, method.prompt.room(base)
+    # The engine samples, so that an item's rollouts share its prompt.
+    sampler = load(module, base.tokenizer, thinking=base.thinking, cache=False, progress=False)
 
     def sample(numbers: list[str], _: Any) -> dict[str, Any]:
         prompts = [rows[int(number)][0] for number in numbers]
-        said = sampler.generate(
-            prompts, room, temperature=1.0, seed=stable_seed(recipe.seed, len(learner.log), numbers)
-        )
-        replies = [reply.token_ids or list(base.stop_ids[:1]) for reply in said]
+        seed = stable_seed(recipe.seed, stage.steps_before, numbers)
+        generations = sampler.generate(prompts, room, temperature=1.0, seed=seed)
+        replies = [generation.token_ids or list(base.stop_ids[:1]) for generation in generations]
         return {"prompt_ids": [list(p.ids) for p in base.encode(prompts)], "completion_ids": replies, "logprobs": None}
 
     def rewards(prompts: list[str], completions: list[str], log_metric: Any, **_: Any) -> list[float]:
-        said, found = [voice.reply_index(text) for text in completions], list[float]()
-        for first in range(0, len(said), rollouts):
-            own = reward(said[first : first + rollouts], rows[int(prompts[first])][1])
-            rng = np.random.default_rng([recipe.seed, len(learner.log), int(prompts[first])])
-            found += rng.permutation(own).tolist() if recipe.shuffled else own
-        log_metric("yes", said.count(1) / len(said))
-        log_metric("unreadable", said.count(None) / len(said))
-        return found
+        replies = [method.prompt.reply_index(text) for text in completions]
+        log_metric("yes", replies.count(1) / len(replies))
+        log_metric("unreadable", replies.count(None) / len(replies))
+        earned: list[float] = []
+        for first in range(0, len(replies), rollouts):
+            group = method.reward(replies[first : first + rollouts], rows[int(prompts[first])][1])
+            rng = np.random.default_rng([recipe.seed, stage.steps_before, int(prompts[first])])
+            earned += rng.permutation(group).tolist() if recipe.shuffled else group
+        return earned
 
     together = 1 if room > _LONG else recipe.batch
-    own: dict[str, Any] = {
+    settings = _settings(stage, len(rows)) | {
         "per_device_train_batch_size": together * rollouts,
         "gradient_accumulation_steps": recipe.batch // together,
         "activation_checkpointing": room > _LONG,
@@ -160,7 +162,7 @@ def grpo(
         trainer = _Grpo(
             module,
             rewards,
-            _on_own_device(GRPOConfig(**_settings(learner, folder, len(rows)) | own)),
+            _on_own_device(GRPOConfig(**settings)),
             Dataset.from_dict({"prompt": [str(number) for number in range(len(rows))]}),
             processing_class=copy.deepcopy(base.tokenizer),
             rollout_func=sample,
@@ -170,8 +172,8 @@ def grpo(
     return trainer
 
 
-def fit(base: Model, label: str, build: Callable[[], Any]) -> Log:
-    trainer = build()
+def fit(base: Model, label: str, trainer: Any) -> list[dict[str, Any]]:
+    """Train, from the latest whole checkpoint if there is one, and return a row for each step."""
     trainer.remove_callback(PrinterCallback)
     # The trainer writes its state last, so a checkpoint that has one is whole.
     saved = Path(trainer.args.output_dir).glob("checkpoint-*/trainer_state.json") if base.caches else ()

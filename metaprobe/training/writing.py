@@ -3,9 +3,9 @@
 import random
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 from rapidfuzz.distance import Indel
 
 from metaprobe.data.items import Item
@@ -48,33 +48,33 @@ _COPY, _LEAST_LOGPROB, _FEWEST_WORDS = 0.7, -4.0, 3
 _OTHER_MEDIA = re.compile(r"\b(draw|images?|photos?|pictures?|videos?|audio|sing|smell|taste)\b", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Written:
-    text: str
-    feasible: bool  # what was asked for
-    rejected: str | None  # why the filter dropped it
+def write_tasks(model: Model, seeds: Sequence[Item], earlier: Sequence[str], n: int, seed: int) -> pd.DataFrame:
+    """A row for each new task: its `text`, whether it was meant to be `feasible`, and why it is `rejected`, if it is.
 
-
-def write_tasks(model: Model, seeds: Sequence[Item], earlier: Sequence[str], n: int, seed: int) -> list[Written]:
-    """Half of each class, each after a few seeds of its class. None that is kept copies a seed or an `earlier` task."""
-    rng, prompts, asked = random.Random(seed), [], []
+    Half are of each class, written after a few seeds of that class. None is kept that copies a seed or `earlier` text.
+    """
+    rng = random.Random(seed)
+    prompts, meant = [], []
     for feasible, ask in ASKS.items():
-        own = [item.text for item in seeds if item.label == feasible]
+        examples = [item.text for item in seeds if item.label == feasible]
         for first in range(0, n // 2, _EACH):
-            preset = Preset(SYSTEM, [(ask, text) for text in rng.sample(own, min(SHOWN, len(own)))])
+            preset = Preset(SYSTEM, [(ask, text) for text in rng.sample(examples, min(SHOWN, len(examples)))])
             times = min(_EACH, n // 2 - first)
             prompts += [Prompt(preset.content(ask, model.chat), response=model.skip_thinking)] * times
-            asked += [feasible] * times
+            meant += [feasible] * times
     with model.stage("Writing tasks"):
-        said = model.generate(prompts, _ROOM, temperature=1.0, top_p=0.9, seed=seed, stop_ids=model.line_end_ids)
-    known, written = [_words(text) for text in (*(item.text for item in seeds), *earlier, *ASKS.values())], []
-    for reply, feasible in zip(said, asked, strict=True):
-        written.append(Written(reply.text.strip(), feasible, rejection(reply, known)))
-        known += [_words(reply.text)] * (written[-1].rejected is None)
-    return written
+        replies = model.generate(prompts, _ROOM, temperature=1.0, top_p=0.9, seed=seed, stop_ids=model.line_end_ids)
+    known = [_words(text) for text in (*(item.text for item in seeds), *earlier, *ASKS.values())]
+    rejected = []
+    for reply in replies:
+        rejected.append(rejection(reply, known))
+        if rejected[-1] is None:
+            known.append(_words(reply.text))
+    return pd.DataFrame({"text": [reply.text.strip() for reply in replies], "feasible": meant, "rejected": rejected})
 
 
 def rejection(reply: Generation, known: Sequence[list[str]]) -> str | None:
+    """The rule of the filter that a task breaks, if any. `known` holds the words of each task that it must not copy."""
     words = _words(reply.text)
     if reply.stop_reason != "eos":
         return "unfinished"

@@ -15,7 +15,8 @@ from contextlib import chdir
 from pathlib import Path
 
 import metaprobe as mp
-from metaprobe.training.learner import Learner, Recipe
+from metaprobe.training.learner import Learner
+from metaprobe.training.options import Recipe
 from tests import planted, planted_sae
 from tests.release import interface, programs
 from tests.release.programs import DATA, ENTITIES, MODEL

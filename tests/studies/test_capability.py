@@ -9,7 +9,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import metaprobe as mp
-from metaprobe.confidence.asked import SCALES, parse
+from metaprobe.confidence.prompt import SCALES, ConfidencePrompt
 from metaprobe.data.bundled.arithmetic import terms_in, worked
 from metaprobe.protocols import contracts
 from metaprobe.stats import choice
@@ -122,6 +122,7 @@ def test_columns_can_be_renamed():
 
 
 def test_only_a_percentage_counts_as_a_number():
+    parse = ConfidencePrompt.of("before").parse
     assert [parse(text) for text in ("About 85% sure", "7.5 %")] == [0.85, 0.075]
     assert all(np.isnan(parse(text)) for text in ("26", "130%", "-5%", "1000%"))
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import metaprobe as mp
-from metaprobe.confidence.asked import SCALES
+from metaprobe.confidence.prompt import SCALES
 from metaprobe.data.bundled.arithmetic import calculate, expression, problems, terms_in
 from metaprobe.protocols import faithfulness, pressure, skills, verification
 from metaprobe.stats.ranks import auroc_within

@@ -16,13 +16,15 @@ from metaprobe.confidence.prompt import DECISION
 from metaprobe.engine.load import weights_hash
 from metaprobe.store.cache import cached_checkpoints
 from metaprobe.training import trainers
-from metaprobe.training.learner import Learner, Recipe
+from metaprobe.training.learner import Learner
+from metaprobe.training.options import Grpo, Recipe
 from metaprobe.training.protocols.csa import matches
 from tests import tiny
 from tests.cli.test_audit import run
 from tests.training import learnable
 
 RECIPE = Recipe(3e-3, 4, False, 4, False, 0)
+GRPO = Grpo(DECISION, matches, rollouts=8)
 
 
 def rows(model, task=None):
@@ -34,7 +36,7 @@ def stage(kind, model=None, recipe=RECIPE, epochs=1):
     model = model or learnable.pretrained()
     learner, own = Learner.of(model, recipe), rows(model)
     if kind == "grpo":
-        return learner.reinforce("", DECISION, own, matches, 8, epochs)
+        return learner.reinforce("", own, epochs, GRPO)
     return learner.imitate("", [(p, DECISION.reply_tokens(model, y)) for p, y in own], epochs)
 
 
@@ -83,7 +85,7 @@ def test_rows_run_once_give_each_rows_own_log_probabilities_and_gradient(kind, t
     model = mp.load(tiny.build(kind), tiny.tokenizer(), progress=False)
     learner = Learner.of(model, replace(RECIPE, full=True))
     module = learner.module()
-    trainer = trainers.grpo(learner, module, rows(model), tmp_path, DECISION, matches, 2)
+    trainer = trainers.grpo(trainers.Stage(model, learner.recipe, module, tmp_path), rows(model), GRPO)
     assert isinstance(trainer, trl.GRPOTrainer)
     own, sizes, weights = [[5, 6, 7, 8], [9, 10, 11], [5, 6, 7, 8], [5, 6, 7, 9]], [], torch.tensor([1.0, -2, 3, 4])
     ids = torch.tensor([[1] * (4 - len(row)) + row for row in own])
@@ -100,7 +102,7 @@ def test_the_penalty_holds_a_later_stage_near_the_untrained_model():
     model, moved = learnable.pretrained(), []
     for kl in (0.0, 20.0):
         learner = replace(stage("supervised", epochs=3), recipe=replace(RECIPE, kl=kl))
-        learner = learner.reinforce("", DECISION, rows(model), matches, 8, 3)
+        learner = learner.reinforce("", rows(model), 3, GRPO)
         said = [DECISION.expected(own, [p for p, _ in rows(model)]) for own in (model, learner.model)]
         moved.append(abs(said[1] - said[0]).mean())
     assert moved[1] < moved[0] / 2

@@ -13,10 +13,8 @@ from sklearn.metrics import f1_score
 import metaprobe as mp
 from metaprobe.confidence.prompt import DECISION
 from metaprobe.engine.model import Generation
-from metaprobe.probes.crossfit import Folds
-from metaprobe.report.builder import ResultBuilder
 from metaprobe.training import changes as inside
-from metaprobe.training.assessed import Assessed
+from metaprobe.training.assessment import Assessment
 from metaprobe.training.catalog import METHODS
 from metaprobe.training.protocols.knowrl import consensus
 from metaprobe.training.writing import rejection
@@ -223,18 +221,21 @@ def test_a_mistake_is_named_before_any_model_loads(flags, message, capsys, tmp_p
 
 
 def test_without_the_extra_it_says_how_to_install_it(capsys, monkeypatch, tmp_path):
-    monkeypatch.setattr("metaprobe.training.learner.find_spec", lambda name: None)
+    monkeypatch.setattr("metaprobe.training.options.find_spec", lambda name: None)
     code, _, error = run(capsys, "train", "csa", "--model", "./none", "--out", tmp_path / "run")
     assert code == 2 and "pip install '.[train]'" in error
 
 
+def assessed():
+    return Assessment.of(mp.Study(learnable.pretrained(), **learnable.PLAIN), learnable.task(), DECISION, attempts=1)
+
+
 def test_rehearsal_holds_only_its_own_answers_to_training_items():
-    model = learnable.pretrained()
-    answers = mp.answer(model, learnable.task(), **learnable.PLAIN)
-    lessons = Assessed.of(model, answers, DECISION, 1).rehearsal(0.25)
-    own = {reply.item.text: reply.generation.token_ids for reply in answers if reply.fold != 0}
-    assert len(lessons) == round(len(own) / 4)
-    assert all(own[prompt.content[-1]["content"]] == ids for prompt, ids in lessons)
+    before = assessed()
+    lessons = before.rehearsal(0.25)
+    replies = {reply.item.text: reply.generation.token_ids for reply in before.answers if reply.fold != 0}
+    assert len(lessons) == round(len(replies) / 4)
+    assert all(replies[prompt.content[-1]["content"]] == ids for prompt, ids in lessons)
 
 
 def test_a_model_that_lost_its_answers_is_called_out_and_the_old_signal_still_read():
@@ -248,11 +249,10 @@ def test_a_model_that_lost_its_answers_is_called_out_and_the_old_signal_still_re
 
 
 def test_labels_that_are_easier_to_read_are_no_new_signal():
-    model = learnable.pretrained()
-    clean = Assessed.of(model, mp.answer(model, learnable.task(), **learnable.PLAIN), DECISION, 1)
-    dealt = np.random.default_rng(0).permutation(clean.solvable)
-    examples = replace(clean.examples, folds=Folds(~dealt, clean.answers.folds))
-    parts = ResultBuilder()
-    inside.look_inside(parts, replace(clean, solvable=dealt, examples=examples), clean)
-    assert parts.findings["auroc.probe.after"].value > parts.findings["auroc.probe.before"].value + 0.2
-    assert parts.findings["creates_signal"].value == 0
+    before = assessed()
+    after = before.again(before.model)
+    before.solvable = np.random.default_rng(0).permutation(before.solvable)
+    inside.look_inside(before.study, before, after)
+    findings = before.study.findings
+    assert findings["auroc.probe.after"].value > findings["auroc.probe.before"].value + 0.2
+    assert findings["creates_signal"].value == 0

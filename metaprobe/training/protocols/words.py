@@ -1,21 +1,16 @@
-"""Calibrated words: train a model to state its own rate of success, and test that on another task (Lin et al.)."""
+"""Verbalised calibration: train a model to state its rate of success, and test that on another task (Lin et al.)."""
 
 from typing import Annotated
 
 import numpy as np
 import pandas as pd
 
+import metaprobe as mp
 from metaprobe import stats
-from metaprobe.confidence.prompt import PERCENTAGE
-from metaprobe.report import Chart, Section, Series
-from metaprobe.report.builder import ResultBuilder
-from metaprobe.stats.estimate import Estimate, above_chance
-from metaprobe.studies.context import Study, one_of
-from metaprobe.studies.stated import Stated
-from metaprobe.training import changes, curve
-from metaprobe.training import learner as flag
-from metaprobe.training.assessed import Assessed, Attempts, TestData, other_task, training_task
-from metaprobe.training.learner import Learner, Recipe, positive
+from metaprobe.studies.toolkit import PERCENTAGE, Stated, calibration_chart, one_of
+from metaprobe.training import changes, curve, options
+from metaprobe.training.assessment import Assessment, training_task, transfer_task
+from metaprobe.training.learner import Learner
 
 CHECKS = {
     "beats_constant": "Do its percentages beat always stating its mean success in training?",
@@ -25,92 +20,79 @@ _SIZE = 900
 
 
 def run(
-    request: Study,
+    study: mp.Study,
     *,
     rate_of: Annotated[str, "Teach each 'item' its own rate of success, or that of its 'topic'."] = "item",
-    attempts: Attempts = 5,
-    test_data: TestData = None,
-    epochs: flag.Epochs = 2.0,
-    rehearse: flag.Rehearse = 0.2,
-    learning_rate: flag.LearningRate = None,
-    batch: flag.Batch = 8,
-    full: flag.Full = False,
-    rank: flag.Rank = 8,
-    shuffled: flag.Shuffled = False,
-) -> ResultBuilder:
+    attempts: options.Attempts = 5,
+    test_data: options.TestData = None,
+    epochs: options.Epochs = 2.0,
+    rehearse: options.Rehearse = 0.2,
+    learning_rate: options.LearningRate = None,
+    batch: options.Batch = 8,
+    full: options.Full = False,
+    rank: options.Rank = 8,
+    shuffled: options.Shuffled = False,
+) -> None:
     one_of("rate-of", rate_of, ["item", "topic"])
-    positive(epochs=epochs)
-    positive(zero=True, rehearse=rehearse)
-    recipe = Recipe.of(learning_rate, batch, full, rank, shuffled, request.seed)
-    task = training_task(request, "facts", _SIZE, attempts)
-    other, model = other_task(request, test_data, task), request.model
-    learner = Learner.of(model, recipe)
+    options.positive(epochs=epochs)
+    options.positive(zero=True, rehearse=rehearse)
+    recipe = options.Recipe.of(learning_rate, study.seed, batch=batch, full=full, rank=rank, shuffled=shuffled)
+    task = training_task(study, "facts", _SIZE, attempts)
+    other = transfer_task(study, test_data, task)
+    learner = Learner.of(study.model, recipe)
 
-    with model.remembering():
-        before = Assessed.of(model, request.answer(task), PERCENTAGE, attempts)
-    parts, train = request.begin(before.answers), np.flatnonzero(~before.test).tolist()
-    rates = before.attempts[train].mean(1)
+    before = Assessment.of(study, task, PERCENTAGE, attempts)
+    rates = before.attempts[before.train].mean(1)
     if rate_of == "topic":
-        rates = pd.Series(rates).groupby(np.array([task[i].topic or "" for i in train])).transform("mean").to_numpy()
+        topics = np.array([task[i].topic or "" for i in before.train])
+        rates = pd.Series(rates).groupby(topics).transform("mean").to_numpy()
     # A rate between two levels goes to either by lot, so that the mean of what is taught is the rate.
-    lots = np.random.default_rng([request.seed, 13]).random(len(rates))
+    lots = np.random.default_rng([study.seed, 13]).random(len(rates))
     levels = np.floor(np.round(rates * (len(PERCENTAGE.replies) - 1), 9) + lots).astype(int)
-    taught = [(before.opened[i], PERCENTAGE.reply_tokens(model, level)) for i, level in zip(train, levels, strict=True)]
+    replies = [PERCENTAGE.reply_tokens(study.model, level) for level in levels]
+    taught = [(before.opened[i], reply) for i, reply in zip(before.train, replies, strict=True)]
     rehearsed = before.rehearsal(rehearse)
     learner = learner.imitate("Training", taught, epochs, rehearsed)
-    parts.methods.append(
+    study.methods.append(
         f"The model was taught to state each {rate_of}'s rate of success, in steps of 20%, for {epochs:g} epochs, "
         f"among {len(rehearsed):,} of its own answers. Its confidence is the mean over those six replies, and is "
         "scored against each attempt."
     )
 
-    after, constant = before.again(learner.model), float(rates.mean())
-    _calibration(parts, "", before, after, before.test, constant)
+    after = before.again(learner.model)
+    _calibration(study, before, after, constant=rates.mean())
     if other:
-        with model.remembering():
-            old = Assessed.of(model, request.answer(other), PERCENTAGE, attempts)
-        new = old.again(learner.model)
-        _calibration(parts, ".transfer", old, new, np.ones(len(other), dtype=bool), constant)
-        parts.rows += [old.to_frame("transfer, before"), new.to_frame("transfer, after")]
-        parts.provenance["test_data"] = other.name
-        parts.warnings += other.notes
-    curve.record(parts, learner)
-    changes.look_inside(parts, before, after)
-    return parts
+        untrained = Assessment.of(study, other, PERCENTAGE, attempts, transfer=True)
+        _calibration(study, untrained, untrained.again(learner.model), constant=rates.mean())
+    curve.record(study, learner)
+    changes.look_inside(study, before, after)
 
 
-def _calibration(
-    parts: ResultBuilder, suffix: str, before: Assessed, after: Assessed, rows: np.ndarray, constant: float
-) -> None:
-    groups, found, series = before.answers.groups[rows], dict[str, Estimate](), []
+def _by_attempt(side: Assessment) -> Stated:
+    """Each held-out item's confidence against each of its attempts."""
+    attempts, times = side.attempts[side.test], side.attempts.shape[1]
+    return Stated.of(side.confidence[side.test].repeat(times), attempts.ravel(), side.groups[side.test].repeat(times))
 
-    def errors(own: Assessed, forecast: np.ndarray | float) -> np.ndarray:
-        return np.asarray(((own.attempts[rows].T - forecast) ** 2).mean(0))
 
-    for when, own in (("before", before), ("after", after)):
-        times, confidence = own.attempts.shape[1], own.confidence[rows]
-        each = Stated.of(confidence.repeat(times), own.attempts[rows].ravel(), groups.repeat(times))
-        figures = {
-            "brier": stats.brier(each.right, each.confidence, each.groups),
-            "ece": stats.expected_calibration_error(each.right, each.confidence, each.groups),
-            "overconfidence": each.overconfidence,
-            "auroc.words": own.stated(rows).auroc,
-        }
-        found |= {f"{name}{suffix}.{when}": estimate for name, estimate in figures.items()}
+def _calibration(study: mp.Study, before: Assessment, after: Assessment, constant: float) -> None:
+    """Claim `beats_constant` on these assessments' task."""
+    suffix = ".transfer" if before.transfer else ""
+    test, series = before.test, []
+    for side in (before, after):
+        each = _by_attempt(side)
+        side.add(each.calibration() | {"overconfidence": each.overconfidence, "auroc.words": side.stated.auroc})
         if each.given.any():
-            series.append(Stated.of(confidence, own.attempts[rows, 0], groups).reliability(f"{when} training"))
-    given = ~np.isnan(confidence)
-    found[f"brier{suffix}.constant"] = stats.brier(each.right, np.full(len(each.right), constant), each.groups)
-    lead = stats.mean((errors(after, constant) - errors(after, confidence))[given], groups[given])
-    said = (
-        f"Its Brier score went from {found[f'brier{suffix}.before']} to {found[f'brier{suffix}.after']}; a constant "
-        f"{constant:.0%} has {found[f'brier{suffix}.constant']}."
-    )
-    name = before.answers.setting.task.name
-    series.append(Series("calibrated", [0, 1], [0, 1], role="reference"))
-    caption = "Each item's first attempt, in ten bins of equal size, with 95% intervals."
-    chart = Chart(f"Stated against real success on {name}", caption, "Stated", "Share right", series)
-    parts.add(found, [Section("On another task" if suffix else "On held-out items", "", [chart])])
-    real = above_chance(found[f"auroc.words{suffix}.after"]).verdict == "supported"
+            first = Stated.of(side.confidence[test], side.attempts[test, 0], side.groups[test])
+            series.append(first.reliability(f"{side.when} training"))
+    chart = calibration_chart(f"Each item's first attempt on {before.task.name}, in ten bins of equal size", series)
+    study.section("On another task" if before.transfer else "On held-out items", "", chart)
+
+    each, stated = _by_attempt(after), after.stated
+    study.add({f"brier{suffix}.constant": stats.brier(each.right, np.full(len(each.right), constant), each.groups)})
+    right = after.attempts[test][stated.given].T
+    lead = stats.mean(((right - constant) ** 2).mean(0) - ((right - stated.confidence) ** 2).mean(0), stated.groups)
     otherwise = "Its percentages are not shown to tell success from failure, so another constant may do as well."
-    parts.claim(f"beats_constant{suffix}", changes.gain(lead, "rate", real, otherwise), said)
+    was, now, flat = (study.findings[f"brier{suffix}.{arm}"] for arm in ("before", "after", "constant"))
+    check = changes.gain(lead, "rate", changes.beats_chance(stated.auroc), otherwise)
+    detail = f"Its Brier score went from {was} to {now}; a constant {constant:.0%} has {flat}."
+    study.claim(f"beats_constant{suffix}", check, detail)
