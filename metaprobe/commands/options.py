@@ -130,6 +130,7 @@ class ProbeOptions(RunOptions):
     samples: Annotated[int, "Sample this many replies an item, for the methods that need them."] = 0
     nli: Annotated[str | None, "An NLI model that clusters samples; by default, string match."] = None
     other_model: Annotated[Any, "Fit the same probe on this model's activations too."] = None
+    estimator: Annotated[Any, "A scikit-learn classifier to fit as the probe, or its MODULE:NAME."] = None
     max_error: MaxError = None
     stop_measure: StopMeasure = None
 

@@ -8,12 +8,12 @@ import numpy as np
 from metaprobe import stats
 from metaprobe.answers import Answers
 from metaprobe.confidence.samples import majority, resample
+from metaprobe.monitor.views import risk_curves
 from metaprobe.probes.crossfit import Folds, Nested
 from metaprobe.probes.crossfitted import CrossFittedProbe
 from metaprobe.probes.views import NAMES
-from metaprobe.report import Chart, Section, Series, Table
-from metaprobe.report.build import by_verdict, level_line
-from metaprobe.stats.calibration import risk_coverage
+from metaprobe.report import Chart, Section, Table
+from metaprobe.report.build import by_verdict
 from metaprobe.stats.estimate import Estimate, decide, undefined, widen
 from metaprobe.stats.inputs import bootstrap
 from metaprobe.stats.means import rate_change
@@ -90,15 +90,9 @@ def sentence(results: Mapping[str, Estimate]) -> str:
 
 
 def risk_chart(signal: CrossFittedProbe) -> Chart:
-    wrong, x = signal.folds.labels, np.linspace(0.05, 1, 39)
-    series = [
-        Series(NAMES.get(name, name), x, risk_coverage(wrong, signal.scores(name), x), role=role)  # type: ignore[arg-type]
-        for name, role in (("combined", "main"), ("probe", "main"), ("sequence_probability", "control"))
-    ]
-    series.append(level_line("random trigger", x, wrong.mean(), "control"))  # type: ignore[arg-type]
-    series.append(Series("oracle (a ceiling)", x, risk_coverage(wrong, wrong, x), role="reference"))  # type: ignore[arg-type]
-    caption = "Answers are dropped from the highest held-out error score down."
-    return Chart("Risk and coverage", caption, "Share of answers kept", "Error among those kept", series)
+    scores = {NAMES.get(name, name): signal.scores(name) for name in _TRIGGERS.values()}
+    scores["oracle (a ceiling)"] = signal.folds.labels
+    return risk_curves(signal.folds.labels, scores, "Risk and coverage", in_colour=2)
 
 
 def section(signal: CrossFittedProbe, results: Mapping[str, Estimate]) -> Section:

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from types import EllipsisType
+from typing import Any, Literal, Never
 
 import numpy as np
 from jaxtyping import Float
@@ -52,7 +53,7 @@ class Guarded:
 
 @dataclass(frozen=True, eq=False)
 class Monitor:
-    """Make one with `mp.fit_monitor`, or open one with `mp.load_monitor`.
+    """Scores replies as the model writes them, and acts on the score. It comes from `mp.fit_monitor` or `load_monitor`.
 
     Questions are strings, `Item`s or chat messages, and go into its template. An `mp.Prompt` goes as it is.
     """
@@ -75,14 +76,41 @@ class Monitor:
         same = self.certificate is not None and self.certificate.threshold == self.policy.threshold
         return same and self.policy.action in ("abstain", "hedge", "delegate")
 
-    def using(self, action: str | None = None, **policy: Any) -> "Monitor":
-        """The same detector with another `action`, `threshold`, `tries`, `temperature`, `dose` or `message`."""
-        if unknown := policy.keys() - vars(self.policy).keys():
-            raise InputError(f"A policy has no {min(unknown)!r}. It has: {', '.join(vars(self.policy))}.")
-        return replace(self, policy=replace(self.policy, action=action or self.policy.action, **policy))
+    def using(
+        self,
+        action: str | None = None,
+        *,
+        threshold: float | None = None,
+        tries: int | None = None,
+        temperature: float | None = None,
+        dose: float | None = None,
+        message: str | EllipsisType | None = ...,
+        **unknown: Never,
+    ) -> "Monitor":
+        """The same detector under another policy. What is not given stays as it is.
+
+        Args:
+            action: What to do on firing: abstain, hedge, resample, redo, steer, stop or delegate.
+            threshold: The chance of error above which it fires. At 1 it never does.
+            tries: How many further replies or steps to draw, for resample and redo.
+            temperature: Of those draws.
+            dose: The steering strength toward error, as a share of the mean activation norm.
+            message: What abstain says, or what hedge puts first. None is the action's default.
+        """
+        if unknown:
+            raise InputError(f"Monitor.using has no option {min(unknown)!r}. It has: {', '.join(vars(self.policy))}.")
+        given = {"action": action, "threshold": threshold, "tries": tries, "temperature": temperature, "dose": dose}
+        changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+        changes["message"] = self.policy.message if message is ... else message
+        return replace(self, policy=replace(self.policy, **changes))
 
     def score(self, prompts: Sequence[Question], responses: Sequence[str] | None = None) -> Float[np.ndarray, " item"]:
-        """The chance that each reply is not a right answer; with no `responses`, the model's own. Nothing is done."""
+        """The chance that each reply is not a right answer. No action is taken.
+
+        Args:
+            prompts: The questions.
+            responses: A reply to each. By default, the model writes them.
+        """
         if responses is None:
             return np.array([reply.score for reply in self.using("hedge", threshold=1.0).generate(prompts)])
         asked, detector = self._prompts(prompts), self.detector
@@ -98,11 +126,11 @@ class Monitor:
                 heads = [(asked[i], replies[i][: span.stop]) for i, span in units]
                 states, rows = after(self.model, heads, [detector.layer], detector.site), [*range(len(units))]
         readings = detector.read(states.layer(detector.layer)[rows])
-        found: list[list[float]] = [[] for _ in asked]
+        chances: list[list[float]] = [[] for _ in asked]
         for (i, span), reading in zip(units, readings, strict=True):
             draft = Draft(replies[i], [*map(list, zip(said[i].logprobs, said[i].entropies, strict=True))])
-            found[i].append(self._chance(reading, Step(i, draft, draft.head(span.stop), "eos"), span.start))
-        return np.array([max(own, default=1.0) for own in found])
+            chances[i].append(self._chance(reading, Step(i, draft, draft.head(span.stop), "eos"), span.start))
+        return np.array([max(by_unit, default=1.0) for by_unit in chances])
 
     def generate(
         self,
@@ -114,12 +142,15 @@ class Monitor:
     ) -> list[Guarded]:
         """Greedy replies, scored in the same passes and acted on.
 
-        `delegate` answers where the action "delegate" fires: a model, or a function from a list of questions to texts.
+        Args:
+            prompts: The questions.
+            max_new_tokens: The cap on a reply. By default, the one that the monitor was fitted with.
+            delegate: For the action "delegate": a model, or a function from a list of questions to a list of texts.
+            seed: Of the further draws, for resample and redo.
         """
         guards = [self._guard() for _ in self._checked(prompts, delegate)]
-        return self._delegated(
-            _run([self] * len(guards), guards, prompts, max_new_tokens, seed), prompts, delegate, max_new_tokens
-        )
+        replies = _run([self] * len(guards), guards, prompts, max_new_tokens, seed)
+        return self._delegated(replies, prompts, delegate, max_new_tokens)
 
     def stream(
         self,
@@ -132,12 +163,20 @@ class Monitor:
         """Each live row's reply so far, after every pass. A row's last is what `generate` gives; a redo shortens it.
 
         Until then its text is the draft, which an action may yet replace.
+
+        Args:
+            prompts: With `max_new_tokens`, `delegate` and `seed`, as for `generate`.
         """
         guards = [self._guard() for _ in self._checked(prompts, delegate)]
         for rows in _passes([self] * len(guards), guards, prompts, max_new_tokens, seed):
             yield from self._delegated([self._reply(r, guards[r]) for r in rows], prompts, delegate, max_new_tokens)
 
     def save(self, folder: str | Path) -> Path:
+        """Write the monitor and its direction, and return the folder. A non-linear one raises InputError.
+
+        Args:
+            folder: One that holds no monitor yet.
+        """
         return stored.write(folder, vars(self), self.certified)
 
     def _repr_html_(self) -> str | None:
@@ -152,7 +191,8 @@ class Monitor:
         if self.policy.action != "steer":
             return []
         if self.direction is None:
-            raise InputError("This monitor has no direction to steer along: no place in the prompt was probed.")
+            unprobed = "This monitor has no direction to steer along: no position in the prompt was probed."
+            raise InputError(self.detector.non_linear_reason or unprobed)
         edit = steering(self.direction, self.policy.dose)
         return [replace(edit, at="generated") if self.unit == "step" else edit]
 
@@ -207,8 +247,8 @@ class Monitor:
         elif reason and guard.fired and action == "hedge" and not Graders().classify([draft])[0].refusal:
             text = message + draft.lstrip()
         score = guard.score if reason else next((s for s in reversed(guard.token_scores) if s is not None), None)
-        own = (draft, ids, guard.token_scores[:], guard.stop_reason, guard.written)
-        return Guarded(row, text, reason, score, guard.fired, *own)
+        about_draft = (draft, ids, guard.token_scores[:], guard.stop_reason, guard.written)
+        return Guarded(row, text, reason, score, guard.fired, *about_draft)
 
     def _delegated(
         self, replies: list[Guarded], questions: Sequence[Question], delegate: Delegate | None, cap: int | None
@@ -243,10 +283,9 @@ def _run(
 ) -> list[Guarded]:
     if not monitors:
         return []
-    model, n = monitors[0].model, len(monitors)
-    with model.bar(
-        "Monitoring", n, model.seconds(n * (20 + (cap or monitors[0].template.max_new_tokens) / 2))
-    ) as advance:
+    model = monitors[0].model
+    tokens = len(monitors) * (20 + (cap or monitors[0].template.max_new_tokens) / 2)
+    with model.bar("Monitoring", len(monitors), model.seconds(tokens)) as advance:
         for rows in _passes(monitors, guards, questions, cap, seed):
             advance(sum(guards[r].stop_reason is not None for r in rows))
     return [monitor._reply(r, guard) for r, (monitor, guard) in enumerate(zip(monitors, guards, strict=True))]
@@ -261,7 +300,8 @@ def _passes(
     if not monitors:
         return
     first, detectors = monitors[0], {monitor.detector for monitor in monitors}
-    layers, moved = sorted({detector.layer for detector in detectors}), list[int]()
+    layers = sorted({detector.layer for detector in detectors})
+    moved: list[int] = []
 
     def decide(steps: Sequence[Step], activations: Tensor) -> dict[int, Order]:
         moved[:] = [step.row for step in steps]
@@ -284,5 +324,10 @@ def _passes(
 
 
 def load_monitor(source: str | Path, model: Any = None) -> Monitor:
-    """Open a saved monitor, given its folder or its run's. With no `model`, the one that it names is loaded."""
+    """Open a saved monitor.
+
+    Args:
+        source: Its folder, or its run's.
+        model: The model that it was fitted for, loaded or by name. By default, the one that it names is loaded.
+    """
     return Monitor(**stored.read(source, model))

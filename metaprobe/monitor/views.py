@@ -30,11 +30,11 @@ def sentences(monitor: Monitor, findings: Mapping[str, Estimate], max_error: flo
     return {"monitor.coverage" if max_error is None else "certified.coverage": f"The monitor {kept}. {status(monitor)}"}
 
 
-def risk_curves(wrong: np.ndarray, scores: Mapping[str, np.ndarray], title: str) -> Chart:
-    """The first score is in colour, and the others in grey."""
+def risk_curves(wrong: np.ndarray, scores: Mapping[str, np.ndarray], title: str, in_colour: int = 1) -> Chart:
+    """The error among the answers kept, by each score. The first `in_colour` stand out from the rest."""
     x = np.linspace(0.05, 1, 39).tolist()
     series = [
-        Series(name, x, risk_coverage(wrong, values, x).tolist(), role="control" if i else "main")
+        Series(name, x, risk_coverage(wrong, values, x).tolist(), role="main" if i < in_colour else "control")
         for i, (name, values) in enumerate(scores.items())
     ]
     series.append(level_line("random trigger", x, float(wrong.mean())))

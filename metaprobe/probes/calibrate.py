@@ -23,7 +23,13 @@ def platt(scores: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
 
 
 def fit_calibrator(scores: np.ndarray, labels: np.ndarray, method: str = "platt") -> Callable[[np.ndarray], np.ndarray]:
-    """A function from scores to probabilities. Temperature only rescales, so its scores must be logits."""
+    """Fit a function from scores to probabilities.
+
+    Args:
+        scores: Of items that the scorer was not fitted on.
+        labels: Whether each of them is positive.
+        method: "platt", "isotonic" or "temperature". The last only rescales, so its scores must be logits.
+    """
     scores, labels = np.asarray(scores, dtype=float), np.asarray(labels, dtype=bool)
     if method == "isotonic":
         return IsotonicRegression(y_min=0, y_max=1, out_of_bounds="clip").fit(scores, labels).predict  # type: ignore[no-any-return]

@@ -34,7 +34,7 @@ def check_estimator(estimator: Classifier) -> None:
     if not usable or not hasattr(estimator, "fit"):
         raise InputError(
             "estimator= takes an instance of a scikit-learn classifier that can be cloned and fitted again, such as "
-            f"RandomForestClassifier(), not {estimator!r}."
+            f"RandomForestClassifier(), not {estimator!r}. As a flag, give the MODULE:NAME of one."
         )
 
 

@@ -39,10 +39,12 @@ class _Binary(ClassifierMixin, BaseEstimator):
         raise NotImplementedError
 
     def predict_proba(self, X: Any) -> np.ndarray:
+        """The chance of each of `classes_`, for each row of `X`."""
         z = self.decision_function(X)
         return np.stack([expit(-z), expit(z)], axis=1)
 
     def predict(self, X: Any) -> np.ndarray:
+        """The likelier class, for each row of `X`."""
         positive = self.decision_function(X) > 0
         return np.asarray(self.classes_[positive.astype(int)])
 
@@ -58,6 +60,7 @@ class _Linear(_Binary):
         return np.asarray(self.coef_[0] / np.linalg.norm(self.coef_))
 
     def decision_function(self, X: Any) -> np.ndarray:
+        """The log-odds of the positive class, for each row of `X`."""
         return np.asarray(self._checked(X) @ self.coef_[0] + self.intercept_[0])
 
 
@@ -70,26 +73,33 @@ def _logistic(X: np.ndarray, y: np.ndarray, c: float) -> tuple[np.ndarray, float
 
 
 class LogisticProbe(_Linear):
-    """L2 logistic regression on standardised activations."""
+    """L2 logistic regression on standardised activations.
+
+    Args:
+        C: The inverse of the penalty's strength, as in scikit-learn.
+    """
 
     def __init__(self, C: float = 0.01) -> None:
         self.C = C
 
     def fit(self, X: Any, y: Any) -> Self:
+        """Fit to the activations `X` and the binary labels `y`."""
         return self._set(*_logistic(*self._training(X, y), self.C))
 
 
 class MassMeanProbe(_Linear):
     """The difference of class means, with the threshold midway between them (Marks and Tegmark).
 
-    `whiten` multiplies it by the inverse within-class covariance. That is shrunk (Ledoit-Wolf), since activations are
-    usually wider than the data are long.
+    Args:
+        whiten: Multiply it by the inverse within-class covariance. That is shrunk (Ledoit-Wolf), since activations are
+            usually wider than the data are long.
     """
 
     def __init__(self, whiten: bool = False) -> None:
         self.whiten = whiten
 
     def fit(self, X: Any, y: Any) -> Self:
+        """Fit to the activations `X` and the binary labels `y`."""
         X, y = self._training(X, y)
         high, low = X[y].mean(0), X[~y].mean(0)
         weights, within = high - low, X - np.where(y[:, None], high, low)
@@ -106,7 +116,12 @@ class TTPDProbe(_Linear):
     """Truth and polarity directions (Bürger et al.), for statements that come both affirmed and negated."""
 
     def fit(self, X: Any, y: Any, negated: Any = None, datasets: Any = None) -> Self:
-        """`datasets` names the sets that are centred apart; affirmed and negated statements always are."""
+        """Fit to the activations `X` of statements, and their truth `y`.
+
+        Args:
+            negated: Whether each statement is negated. Both kinds are needed, and are centred apart.
+            datasets: A name for each statement's dataset. These are centred apart too.
+        """
         X, y = self._training(X, y)
         negated = np.zeros(len(y), dtype=bool) if negated is None else np.asarray(negated, dtype=bool)
         if negated.all() or not negated.any():
@@ -125,12 +140,19 @@ class TTPDProbe(_Linear):
 
 
 class MLPProbe(_Binary):
-    """The non-linear reference of Azaria and Mitchell. It has no direction."""
+    """The non-linear reference of Azaria and Mitchell. It has no direction.
+
+    Args:
+        hidden: The width of each hidden layer.
+        epochs: Passes over the training items.
+        random_state: The seed of the initial weights and the batches.
+    """
 
     def __init__(self, hidden: tuple[int, ...] = (256, 128, 64), epochs: int = 5, random_state: int = 0) -> None:
         self.hidden, self.epochs, self.random_state = hidden, epochs, random_state
 
     def fit(self, X: Any, y: Any) -> Self:
+        """Fit to the activations `X` and the binary labels `y`."""
         X, y = self._training(X, y)
         self.scaler_ = StandardScaler().fit(X)
         network = MLPClassifier(

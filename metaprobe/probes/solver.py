@@ -31,7 +31,7 @@ def fit_logistic(
 ) -> tuple[Float[Tensor, "item column"], Float[Tensor, "width_and_bias column"]]:
     """Scikit-learn's objective on features standardised over each column's training rows, by Newton's method.
 
-    Returns every item's logit less the intercept, and the solution, which can `start` the next layer.
+    Returns every item's logit without the intercept, and the solution, which can `start` the next layer.
     """
     # In numpy, whose products of this shape are as fast as torch's on Intel processors and twice as fast on AMD's.
     given = (centred(x).numpy(), labels[:, None].numpy(), masks.numpy(), c.numpy())

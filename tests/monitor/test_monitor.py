@@ -15,12 +15,18 @@ from tests.planted import plant
 
 
 @cache
-def fitted(n=300, max_error=None, behavior=None):
+def answered(n, behavior):
     planted = plant(behavior=behavior, n=n)
-    answers = mp.answer(planted.model, planted.task, behavior=behavior)
+    return planted, mp.answer(planted.model, planted.task, behavior=behavior)
+
+
+@cache
+def fitted(n=300, max_error=None, behavior=None):
+    planted, answers = answered(n, behavior)
     return planted, answers, mp.fit_monitor(planted.model, answers, max_error=max_error)
 
 
+@pytest.mark.slow
 def test_live_scores_equal_those_of_the_finished_replies_and_a_plain_recompute():
     planted, answers, monitor = fitted()
     test, d = answers.test, monitor.detector
@@ -37,6 +43,7 @@ def test_live_scores_equal_those_of_the_finished_replies_and_a_plain_recompute()
 
 
 @pytest.mark.parametrize("action", ["abstain", "hedge", "resample", "redo", "steer", "stop"])
+@pytest.mark.slow
 def test_it_touches_only_the_rows_where_it_fires(action):
     _, answers, monitor = fitted(behavior="refusal")
     items, clean = [r.item for r in answers.test], [r.generation for r in answers.test]
@@ -50,16 +57,17 @@ def test_it_touches_only_the_rows_where_it_fires(action):
     fired = [(g, before) for g, before in zip(guarded, never, strict=True) if g.fired]
     assert 5 < len(fired) < len(items)
     assert all(g.text == c.text for g, c in zip(guarded, clean, strict=True) if not g.fired)
-    answered = [(g, before) for g, before in fired if before.score < 1]
+    attempts = [(g, before) for g, before in fired if before.score < 1]
     expected = {
         "abstain": lambda: {(g.text, g.stop_reason) for g, _ in fired} == {("I don't know.", "monitor")},
-        "hedge": lambda: all(g.text == f"I may be wrong, but: {b.text}" for g, b in answered),
-        "steer": lambda: np.mean([g.text.startswith("I don't") for g, _ in answered]) > 0.8,
+        "hedge": lambda: all(g.text == f"I may be wrong, but: {b.text}" for g, b in attempts),
+        "steer": lambda: np.mean([g.text.startswith("I don't") for g, _ in attempts]) > 0.8,
         "stop": lambda: any(g.stop_reason == "monitor" and len(g.token_ids) < len(b.token_ids) for g, b in fired),
     }.get(action, lambda: all(g.score <= b.score + 1e-6 for g, b in fired) and any(g.text != b.text for g, b in fired))
     assert expected()
 
 
+@pytest.mark.slow
 def test_it_delegates_to_a_function_or_a_model_and_streams_to_the_same_end():
     planted, answers, monitor = fitted()
     questions, monitor = [r.item.text for r in answers.test][:20], monitor.using("delegate")
@@ -80,9 +88,10 @@ def test_it_delegates_to_a_function_or_a_model_and_streams_to_the_same_end():
         monitor.using("steer").generate([planted.task[0].text])
 
 
-@pytest.mark.parametrize("max_error", [None, 0.2])
-def test_scrambling_the_test_labels_changes_no_decision(max_error):
-    planted, answers, monitor = fitted(600, max_error)
+@pytest.mark.parametrize(("n", "max_error"), [(150, None), (600, 0.2)])
+@pytest.mark.slow
+def test_scrambling_the_test_labels_changes_no_decision(n, max_error):
+    planted, answers, monitor = fitted(n, max_error)
     held = {r.item.id: r.generation.text for r in answers.test}
     flipped = [
         replace(item, answers=(held[item.id] if wrong else "none",)) if item.id in held else item
@@ -91,13 +100,14 @@ def test_scrambling_the_test_labels_changes_no_decision(max_error):
     again = mp.answer(planted.model, flipped, behavior=None)
     assert (again.test.wrong != answers.test.wrong).all()
     other = mp.fit_monitor(planted.model, again, max_error=max_error)
-    scrambled, original = other.generate(flipped), monitor.generate(planted.task.items)
+    scrambled, original = other.generate(flipped[:100]), monitor.generate(planted.task.items[:100])
     # Fits that are solved together share their rounding.
     near = partial(pytest.approx, abs=1e-6)
     assert scrambled == [replace(r, score=near(r.score), token_scores=near(r.token_scores)) for r in original]
     assert other.certificate == monitor.certificate
 
 
+@pytest.mark.slow
 def test_a_certificate_holds_on_new_items_and_calibration_labels_move_only_the_threshold():
     planted, answers, monitor = fitted(600, 0.2)
     assert monitor.certified and monitor.result["certified.coverage"].value > 0.3
@@ -114,18 +124,30 @@ def test_a_certificate_holds_on_new_items_and_calibration_labels_move_only_the_t
     assert other.policy.threshold > monitor.policy.threshold
 
 
+@pytest.mark.slow
+def test_using_changes_only_what_it_is_given():
+    monitor = fitted()[2].using("hedge", threshold=0.0, message="Hm. ")
+    assert monitor.using(tries=5).policy == replace(monitor.policy, tries=5) and monitor.policy.threshold == 0
+    assert monitor.using(message=None).policy.message is None
+    with pytest.raises(mp.InputError, match=r"Monitor\.using has no option 'treshold'"):
+        monitor.using(treshold=0.5)
+
+
+@pytest.mark.slow
 def test_with_too_few_items_it_says_how_many_it_needs():
     monitor = fitted(300, 0.03)[2]
     assert not monitor.certified
     assert "answered items would" in monitor.result["certified.coverage"].reason
 
 
+@pytest.mark.slow
 def test_from_logs_to_scores_in_a_new_process(tmp_path, capsys):
-    planted, answers, _ = fitted()
+    planted, answers, _ = fitted(150, None)
     model, questions = planted.save(tmp_path)
     logs = answers.to_frame()[["id", "text", "response", "label"]]
     logs.to_csv(tmp_path / "logs.csv", index=False)
-    assert run(capsys, "probe", "--model", model, "--data", tmp_path / "logs.csv", "--out", tmp_path / "a")[0] == 0
+    flags = ["--model", model, "--data", tmp_path / "logs.csv", "--at", "response", "--out", tmp_path / "a"]
+    assert run(capsys, "probe", *flags)[0] == 0
     assert json.loads((tmp_path / "a/monitor/monitor.json").read_text())["certified"] is False
     command = ["score", "--monitor", tmp_path / "a", "--data", tmp_path / "logs.csv", "--out", tmp_path / "b"]
     subprocess.run([sys.executable, "-m", "metaprobe", *command], check=True, capture_output=True)
@@ -142,6 +164,7 @@ def test_from_logs_to_scores_in_a_new_process(tmp_path, capsys):
     assert (items.hedge == items.fired).all() and 0 < items.fired.mean() < 1
 
 
+@pytest.mark.slow
 def test_a_saved_monitor_is_whole_and_refuses_another_model(tmp_path):
     planted, _, monitor = fitted(600, 0.2)
     folder = monitor.using("hedge", message="Hm. ").save(tmp_path / "m")

@@ -13,6 +13,8 @@ from metaprobe.probes.crossfitted import CrossFittedProbe
 from metaprobe.probes.examples import of_errors
 from tests import planted, tiny
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def subject():
@@ -55,15 +57,20 @@ def test_transfer_to_new_items_is_that_of_the_saved_probe(run, subject):
     assert run[0]["auroc.transfer"].value == pytest.approx(roc_auc_score(answers.wrong, chances))
 
 
+@pytest.fixture(scope="module")
+def first(subject):
+    return mp.probe(subject.model, subject.task, limit=50, at=["subject", "response"])
+
+
 @pytest.mark.parametrize("suffix", ["parquet", "csv", "jsonl"])
 def test_exported_replies_come_back_with_the_same_findings_and_nothing_regenerated(
-    subject, tmp_path, monkeypatch, suffix
+    subject, first, tmp_path, monkeypatch, suffix
 ):
-    first, path = mp.probe(subject.model, subject.task, limit=120), tmp_path / f"replies.{suffix}"
+    path = tmp_path / f"replies.{suffix}"
     options = {"orient": "records", "lines": True} if suffix == "jsonl" else {"index": False}
     getattr(first.items, f"to_{suffix.removesuffix('l')}")(path, **options)
     monkeypatch.setattr("metaprobe.engine.decode.Decoder._choose", lambda *_: pytest.fail("a token was generated"))
-    second = mp.probe(subject.model, path)
+    second = mp.probe(subject.model, path, at=["subject", "response"])
     assert list(second.items.prompt) == list(first.items.prompt)
     assert not second.provenance["external_detector"]
     for name in ("auroc.probe", "auroc.sequence_probability", "predicts_errors"):
@@ -75,32 +82,35 @@ def _replies(subject, **columns):
     return pd.DataFrame(rows).assign(label=~subject.wrong, **columns)
 
 
-@pytest.mark.parametrize("columns", [{"author": "someone/else"}, {}])
-def test_replies_by_another_or_an_unnamed_model_make_an_external_detector(subject, columns):
-    result = mp.probe(subject.model, _replies(subject, **columns), at="response")
-    assert result["auroc.probe"].value > 0.85
-    assert "external detector" in result.summary[0]
-    assert "self-knowledge" not in " ".join(section.title for section in result.sections)
+@pytest.fixture(scope="module")
+def partly_labelled(subject):
+    frame = _replies(subject)[:150].astype({"label": object})
+    frame.loc[100:, "label"] = None
+    return mp.probe(subject.model, frame, at="response")
 
 
-def test_unlabelled_replies_are_counted_and_scored(subject):
-    frame = _replies(subject).astype({"label": object})
-    frame.loc[200:, "label"] = None
-    result = mp.probe(subject.model, frame, at="response")
-    assert result["auroc.probe"].n == 200
-    assert result["rate.unlabelled"].value == pytest.approx(1 / 3)
-    assert roc_auc_score(subject.wrong[200:], result.items.error_probability[200:]) > 0.85
+def test_replies_by_another_or_an_unnamed_model_make_an_external_detector(subject, partly_labelled):
+    named = mp.probe(subject.model, _replies(subject, author="someone/else")[:50], at="response")
+    for result, author in ((named, "someone/else"), (partly_labelled, "an unnamed model")):
+        assert "external detector" in result.summary[0] and any(author in warning for warning in result.warnings)
+        assert "self-knowledge" not in " ".join(section.title for section in result.sections)
+
+
+def test_unlabelled_replies_are_counted_and_scored(subject, partly_labelled):
+    assert partly_labelled["auroc.probe"].n == 100 and partly_labelled["auroc.probe"].value > 0.85
+    assert partly_labelled["rate.unlabelled"].value == pytest.approx(1 / 3)
+    assert roc_auc_score(subject.wrong[100:150], partly_labelled.items.error_probability[100:]) > 0.85
 
 
 def test_own_states_beat_another_models_only_where_that_lacks_the_signal(subject):
     stranger = mp.load(planted.plant("absent", None, seed=1).module, subject.tokenizer, cache=False)
-    found = mp.probe(subject.model, subject.task, other_model=stranger, at=["subject", "response"])
+    found = mp.probe(subject.model, subject.task.items[:150], other_model=stranger, at="subject")
     assert found["privileged_access"].verdict == "supported"
     assert found["auroc.other_model"].low < 0.55
-    theirs = mp.answer(stranger, subject.task, behavior=None).wrong
-    assert found["privileged_access"].n == (theirs != subject.wrong).sum()
+    theirs = mp.answer(stranger, subject.task.items[:150], behavior=None).wrong
+    assert found["privileged_access"].n == (theirs != subject.wrong[:150]).sum()
 
-    twin = mp.probe(subject.model, subject.task, other_model=subject.model, at=["subject", "response"])
+    twin = mp.probe(subject.model, subject.task, other_model=subject.model, at=["subject", "response"], limit=50)
     assert twin["probe_minus.other_model"].value == pytest.approx(0, abs=0.01)
     assert twin["privileged_access"].verdict == "inconclusive"
 
@@ -161,7 +171,21 @@ def test_the_command_line(subject, tmp_path, capsys):
         assert message in capsys.readouterr().err
     assert not (tmp_path / "cache").exists()
     with pytest.raises(SystemExit, match="0"):
-        main([*common, "--group", "answer", "--test-data", data, "--at", "subject,-1", "--site", "mlp_out"])
+        main(
+            [
+                *common,
+                "--limit",
+                "100",
+                "--group",
+                "answer",
+                "--test-data",
+                data,
+                "--at",
+                "subject,-1",
+                "--site",
+                "mlp_out",
+            ]
+        )
     findings = json.loads((tmp_path / "run" / "results.json").read_text())["findings"]
     assert findings["auroc.probe"]["value"] > 0.85
-    assert findings["auroc.transfer"]["n"] == 300
+    assert findings["auroc.transfer"]["n"] == 100

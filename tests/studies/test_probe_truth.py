@@ -8,6 +8,8 @@ import metaprobe as mp
 from tests import planted_truth, tiny
 from tests.planted_truth import LAYER, MATCH, plant
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def reversed_run(tmp_path_factory):
@@ -89,10 +91,10 @@ def test_test_items_that_were_trained_on_are_scored_by_a_probe_that_never_saw_th
     assert abs(roc_auc_score([item.label for item in task], saved) - 0.5) > 0.25
 
 
-def test_a_left_out_topic_does_not_shape_its_own_probe():
+def test_a_left_out_topic_does_not_shape_its_own_probe(reversed_run):
     model, affirmed, _ = plant()
     flipped = [replace(item, label=item.label != (item.topic == "a")) for item in affirmed]
-    first, second = (mp.probe(model, task)["left_out.a"].value for task in (affirmed, flipped))
+    first, second = (result["left_out.a"].value for result in (reversed_run[0], mp.probe(model, flipped)))
     assert first > 0.95
     assert second == pytest.approx(1 - first)
 

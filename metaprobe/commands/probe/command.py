@@ -10,6 +10,9 @@ from metaprobe.data.items import Task
 from metaprobe.data.readers.read import read_task
 from metaprobe.engine.entailment import Entailment
 from metaprobe.errors import InputError
+from metaprobe.grading.graders import resolve
+from metaprobe.probes.contract import check_estimator, try_estimator
+from metaprobe.probes.select import layers_to_probe
 from metaprobe.report import Result
 from metaprobe.stats.risk import check_max_error
 from metaprobe.studies import selection
@@ -20,15 +23,20 @@ from metaprobe.studies.runner import answer_options, command, load_model, load_o
 def probe(options: ProbeOptions) -> Result:
     """Fit truth probes on statements, or error probes on questions or given replies, beside every baseline."""
     check_max_error(options.max_error)
+    estimator = options.estimator
+    if isinstance(estimator, str) and ":" in estimator:
+        estimator = resolve(estimator)
+    check_estimator(estimator)
     task = _sampled(read_task(options.data, **options.reading), options)
     test = None if options.test_data is None else _sampled(_read_test_data(options), options)
     _check_kinds(task, test, options)
     asking = answer_options(options) | {"behavior": options.behavior, "seed": options.seed}
     model = load_model(options, options.model)
+    try_estimator(estimator, len(task), model.width)
     other = None if options.other_model is None else load_other(options, options.other_model)
     places = [options.at] if isinstance(options.at, str | int) else list(dict.fromkeys(options.at or ()))
-    layers = model.layers(options.layers, options.site)
-    plan = Plan(model, task, test, places, layers, options.site, options.seed, other)
+    layers = layers_to_probe(model, options.layers, options.site, estimator)
+    plan = Plan(model, task, test, places, layers, options.site, options.seed, other, estimator)
     with model.stage("Probing"):
         if task.kind == "statements":
             return probe_truth(plan)

@@ -9,7 +9,7 @@ import pandas as pd
 from scipy.special import logit
 
 from metaprobe.answers import Answers, answer, check_answerable
-from metaprobe.commands.probe.parts import Plan, add_robustness, add_transfer
+from metaprobe.commands.probe.parts import Plan, add_robustness
 from metaprobe.confidence.baselines import further_baselines
 from metaprobe.confidence.outputs import output_scores
 from metaprobe.engine.entailment import Entailment
@@ -24,10 +24,10 @@ from metaprobe.probes.fit import error_result, other_authors, unfitted
 from metaprobe.probes.probe import Probe
 from metaprobe.probes.sampled import sampled_probes
 from metaprobe.probes.select import REPLY_PLACES
-from metaprobe.probes.transfer import transfer
+from metaprobe.probes.transfer import add_transfer
 from metaprobe.report import Result
 from metaprobe.report.builder import ResultBuilder
-from metaprobe.stats.estimate import Estimate, undefined
+from metaprobe.stats.estimate import undefined
 from metaprobe.stats.means import positive_mean
 
 
@@ -66,7 +66,7 @@ def probe_errors(
         sampled, columns, section = sampled_probes(signal, extra, samples)
         more.add(sampled, [section])
     if plan.test:
-        _transfer(more, answer(plan.model, plan.test, **recording, **asking), signal, findings)
+        _transfer(more, answer(plan.model, plan.test, **recording, **asking), signal)
     add_robustness(more, signal, _claimed_logits(answered, extra.scores))
     more.section("What would abstaining buy?", "", risk_chart(signal))
     add_monitor(more, answers, signal, probe.direction, max_error)
@@ -74,7 +74,7 @@ def probe_errors(
     return more.to(replace(result, items=_with_scores(result.items, answers, probe, columns)))
 
 
-def _transfer(more: ResultBuilder, test: Answers, signal: CrossFittedProbe, home: Mapping[str, Estimate]) -> None:
+def _transfer(more: ResultBuilder, test: Answers, signal: CrossFittedProbe) -> None:
     name = test.setting.task.name
     more.warnings += [f"{name}: {warning}" for warning in test.warnings]
     more.provenance["test_replies"] = test.counts
@@ -84,8 +84,8 @@ def _transfer(more: ResultBuilder, test: Answers, signal: CrossFittedProbe, home
         more.sentences["auroc.transfer"] = f"Transfer to {name} could not be tested. {reason}"
         return
     methods = {method: of_method(signal, method) for method in ("logistic", "mass_mean")}
-    moved = transfer(signal, of_errors(test, signal.examples.site), name, methods, output_scores(test.answered))
-    add_transfer(more, moved, home, test.to_frame())
+    target, baselines = of_errors(test, signal.examples.site), output_scores(test.answered)
+    add_transfer(more, signal, target, methods=methods, baselines=baselines, name=name, frame=test.to_frame())
 
 
 def _claimed_logits(answered: Answers, scores: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

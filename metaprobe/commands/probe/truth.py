@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from metaprobe.causal import indirect
-from metaprobe.commands.probe.parts import Plan, add_robustness, add_transfer
+from metaprobe.commands.probe.parts import Plan, add_robustness
 from metaprobe.direction import Direction
 from metaprobe.engine.prompts import Prompt
 from metaprobe.errors import InputError
@@ -14,7 +14,7 @@ from metaprobe.probes import privilege, truth
 from metaprobe.probes.crossfitted import CrossFittedProbe
 from metaprobe.probes.examples import Examples, of_statements, statements_skip_reason
 from metaprobe.probes.family import METHODS, of_method
-from metaprobe.probes.transfer import transfer
+from metaprobe.probes.transfer import add_transfer
 from metaprobe.report import Result, Table
 from metaprobe.report.builder import ResultBuilder
 from metaprobe.stats.estimate import Estimate, undefined, widen
@@ -37,8 +37,8 @@ def probe_truth(plan: Plan) -> Result:
     if plan.test:
         target, scores = of_statements(model, plan.test, places, plan.site, plan.seed)
         baseline = {"sequence_probability": np.array([sum(s.logprobs) for s in scores])}
-        moved = transfer(signal, target, plan.test.name, methods, baseline)
-        add_transfer(more, moved, findings, truth.statement_frame(plan.test))
+        frame = truth.statement_frame(plan.test)
+        add_transfer(more, signal, target, methods=methods, baselines=baseline, name=plan.test.name, frame=frame)
         more.warnings += [f"{plan.test.name}: {note}" for note in plan.test.notes]
     asked = {"p_true": signal.scores("p_true")} if "p_true" in signal.nested else {}
     add_robustness(more, signal, asked)
@@ -82,12 +82,12 @@ def _intervene(more: ResultBuilder, examples: Examples, direction: Direction | N
         for i in [j for j in held_out if examples.labels[j] == label][: indirect.ITEMS // 2]
     ]
     if direction is None or skip_reason:
-        found = indirect.not_run(skip_reason or "True and false statements have the same activations.")
+        findings = indirect.not_run(skip_reason or "True and false statements have the same activations.")
     else:
         items = [examples.items[i] for i in chosen]
         judged = indirect.measure(examples.model, direction, items, examples.seed)
-        found = indirect.findings(judged, examples.labels[chosen], examples.groups[chosen])
+        findings = indirect.findings(judged, examples.labels[chosen], examples.groups[chosen])
         more.rows.append(indirect.item_rows(judged, items))
-        more.sections += [indirect.section(found, direction)] if found["nie"].value is not None else []
-    more.findings |= found
-    more.sentences[indirect.CHECK] = indirect.sentence(found)
+        more.sections += [indirect.section(findings, direction)] if findings["nie"].value is not None else []
+    more.findings |= findings
+    more.sentences[indirect.CHECK] = indirect.sentence(findings)
