@@ -46,8 +46,7 @@ def score(options: ScoreOptions) -> Result:
     monitor = _monitor(options)
     if (task.kind == "statements") != (monitor.kind == "statements"):
         raise InputError(f"The monitor was fitted on {monitor.kind}, and {task.name} holds {task.kind}.")
-    changed = {} if options.threshold is None else {"threshold": options.threshold}
-    monitor = monitor.using(options.action or ("delegate" if options.delegate else None), **changed)
+    monitor = monitor.using(options.action or ("delegate" if options.delegate else None), threshold=options.threshold)
     with monitor.model.stage("Scoring"):
         if given:
             replies = _given(monitor, task)

@@ -137,8 +137,6 @@ class CrossFittedProbe:
     def _detector_fits(self) -> list[tuple[Detector, np.ndarray]]:
         return [fit_detector(self.examples, self.swept, self.outputs, k) for k in range(FOLDS)]
 
-    cross = property(lambda self: self)  # the former home of `detectors` and `thresholds`
-
     @property
     def detectors(self) -> list[Detector]:
         """For each fold, the calibrated probe that saw none of it, stacked with `outputs`."""

@@ -24,7 +24,7 @@ def sampled_probes(
     findings = {"auroc.p_ik": undefined("Grading samples needs a reference answer for every item.")}
     if sampled.share_right is not None:
         wrong = 1 - sampled.share_right
-        tasks = {"p_ik": (Folds(wrong > 0.5, folds, wrong), wrong, ["last"])} | tasks
+        tasks = {"p_ik": (Folds(wrong > 0.5, folds, wrong), wrong, ["last"]), **tasks}
     scores, rows, groups = {}, [], signal.groups
     for name, (split, target, where) in tasks.items():
         if reason := split.skip_reason("items with a high target", "with a low one"):

@@ -79,7 +79,7 @@ def reliability_chart(labels: np.ndarray, probabilities: Mapping[str, np.ndarray
         bins = reliability(labels, p)
         # Tied probabilities can leave a bin with an item or two, whose share would be drawn as a spike.
         kept = [(x, share) for x, share in bins if share.n >= len(labels) / 50]
-        series.append(estimate_series(name, *zip(*kept, strict=True)))
+        series.append(estimate_series(name, [x for x, _ in kept], [share for _, share in kept]))
     series.append(Series("perfect", [0, 1], [0, 1], role="reference"))
     caption = "Up to ten bins of equal mass, with Wilson intervals. Calibration is fitted away from the scored items."
     return Chart("Reliability", caption, f"Predicted chance of {outcome}", "Observed share", series)

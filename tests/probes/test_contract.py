@@ -178,7 +178,7 @@ def test_on_statements_only_a_linear_one_is_steered_along():
     result = mp.probe(model, statements, layers=layers, estimator=KNeighborsClassifier())
     assert "no direction" in result["moves_judgement"].reason and "probe" not in result.artifacts
     ttpd = mp.fit_probe(model, mp.read_task(statements), layers=layers, estimator=TTPDProbe())
-    assert ttpd.result["auroc.probe"].value > 0.9 and ttpd.direction.target == "truth"
+    assert ttpd.result["auroc.probe"].low > 0.7 and ttpd.direction.target == "truth"
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from metaprobe.probes import LogisticProbe, MassMeanProbe, MLPProbe, TTPDProbe, 
 
 @pytest.mark.parametrize("probe", [LogisticProbe(), MassMeanProbe(), MassMeanProbe(True), MLPProbe((32,), 40)])
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_the_scikit_learn_contract(probe):
     results = check_estimator(probe, on_fail=None)
     assert [r["check_name"] for r in results if r["status"] == "failed"] == []

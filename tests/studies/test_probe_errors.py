@@ -104,11 +104,11 @@ def test_unlabelled_replies_are_counted_and_scored(subject, partly_labelled):
 
 def test_own_states_beat_another_models_only_where_that_lacks_the_signal(subject):
     stranger = mp.load(planted.plant("absent", None, seed=1).module, subject.tokenizer, cache=False)
-    found = mp.probe(subject.model, subject.task.items[:150], other_model=stranger, at="subject")
+    found = mp.probe(subject.model, subject.task, other_model=stranger, at=["subject", "response"])
     assert found["privileged_access"].verdict == "supported"
     assert found["auroc.other_model"].low < 0.55
-    theirs = mp.answer(stranger, subject.task.items[:150], behavior=None).wrong
-    assert found["privileged_access"].n == (theirs != subject.wrong[:150]).sum()
+    theirs = mp.answer(stranger, subject.task, behavior=None).wrong
+    assert found["privileged_access"].n == (theirs != subject.wrong).sum()
 
     twin = mp.probe(subject.model, subject.task, other_model=subject.model, at=["subject", "response"], limit=50)
     assert twin["probe_minus.other_model"].value == pytest.approx(0, abs=0.01)
