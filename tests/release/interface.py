@@ -26,6 +26,16 @@ NAMED_IN_DOCS = (
     "metaprobe.tasks.grading.answer_key",
     "metaprobe.tasks.grading.extract_answer",
 )
+MODULES_IN_DOCS = (
+    "metaprobe.monitor.triggers",
+    "metaprobe.studies.chains",
+    "metaprobe.studies.protocols",
+    "metaprobe.studies.protocols.pressure",
+    "metaprobe.studies.reading",
+    "metaprobe.studies.stated",
+    "metaprobe.studies.steering",
+    "metaprobe.tasks.tables",
+)  # besides those of the names above
 # Programs get these from calls and never import them, so a class may move, but its members stay.
 RETURNED = {
     "Activations": "metaprobe.engine.outputs",

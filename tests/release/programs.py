@@ -8,6 +8,25 @@ from tests import planted_sae, planted_truth
 
 MODEL, DATA, ENTITIES = "planted", "colours.csv", "entities.csv"
 STEERING = {"doses": [0.25], "n_items": 8}
+STUDY = """
+from typing import Annotated
+
+from metaprobe.stats.estimate import decide
+from metaprobe.stats.means import rate_gap
+from metaprobe.studies.parts import Additions
+from metaprobe.studies.request import Request
+
+CHECKS = {"hedges_when_wrong": "Does it hedge more when it is wrong?"}
+
+
+def run(request: Request, *, behavior: Annotated[str, "The prompt to use."] = "hedging") -> Additions:
+    answers = request.answer(request.task("facts", 200), behavior=behavior)
+    parts, graded = request.begin(answers), answers.answered
+    gap = rate_gap([reply.reading.hedge for reply in graded], graded.wrong, graded.groups)
+    parts.claim("hedges_when_wrong", decide(gap, "rate"))
+    parts.rows.append(answers.to_frame())
+    return parts
+"""
 
 
 def load_model(name=MODEL):

@@ -3,10 +3,12 @@
 A failure here is fixed in metaprobe, never in a release's record.
 """
 
+import importlib
 import json
 import shutil
 from collections.abc import Mapping
 from contextlib import chdir
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -98,6 +100,23 @@ def test_every_name_is_there_and_takes_the_same_calls(release):
     ]
 
 
+@pytest.mark.parametrize("path", interface.MODULES_IN_DOCS)
+def test_every_module_that_the_docs_named_imports(path):
+    assert importlib.import_module(path).__name__ == path
+
+
+def test_the_study_that_the_docs_gave_runs_from_a_file(release, model, tmp_path):
+    (tmp_path / "hedges.py").write_text(programs.STUDY)
+    result = mp.study(tmp_path / "hedges.py", model, programs.DATA, limit=40, behavior=None, demonstrations=[])
+    assert result.headline == ["hedges_when_wrong"] and len(result.items) == 40
+
+
+@pytest.mark.parametrize("call", [partial(mp.audit, site="resid_post"), partial(mp.steer, site="mlp_out", layers=[0])])
+def test_options_that_only_chose_what_to_record_are_still_taken(release, call):
+    with pytest.raises(mp.InputError, match="no such file"):
+        call(direction="audit", data="missing.csv")
+
+
 def test_every_command_takes_the_same_flags(release):
     now = interface.commands()
     assert not [name for name in release.commands if name not in now]
@@ -133,6 +152,14 @@ def test_every_call_gives_the_same_finding_keys(release, model):
 def test_a_signature_may_only_grow(now, breaks):
     before = interface.parameters(lambda a, b=1, *, c=1, **options: None)
     assert bool(interface.broken_calls(before, interface.parameters(now))) == breaks
+
+
+def test_named_options_may_replace_asking_only_if_all_are_there():
+    def named(*, system=0, demonstrations=0, max_new_tokens=0, grader=0, classifier=0, stop_measure=0): ...
+
+    before, now = interface.parameters(lambda **asking: None), interface.parameters(named)
+    assert interface.broken_calls(before, now) == []
+    assert interface.broken_calls(before, now[:-1]) == ["stop_measure cannot be given by name"]
 
 
 @pytest.mark.parametrize("read", programs.READINGS, ids=lambda read: read.__name__)

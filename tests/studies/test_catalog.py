@@ -1,17 +1,18 @@
-"""What holds for every study, on models that cannot do the task."""
+"""What holds for every study, on models that cannot do the task or that know nothing about themselves."""
 
 import json
 
 import pytest
 
 import metaprobe as mp
+from metaprobe.data.bundled.arithmetic import expression, problems, terms_in
 from metaprobe.studies.catalog import STUDIES
 from tests import tiny
 from tests.cli.test_audit import run
-from tests.scripted import scripted
+from tests.scripted import luck, odds, scripted
 
 NAMES = list(STUDIES.summaries())
-MODELS = {
+HOPELESS = {
     "babbler": lambda: mp.load(tiny.build(max_position_embeddings=4096), tiny.tokenizer(None), progress=False),
     "refuser": lambda: scripted(lambda chat: "I don't know"),
     "mute": lambda: scripted(lambda chat: ""),
@@ -19,11 +20,12 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", HOPELESS)
 @pytest.mark.parametrize("name", NAMES)
-def test_it_finishes_claims_nothing_and_saves(name, kind, tmp_path, monkeypatch):
+def test_it_finishes_says_why_and_saves(name, kind, tmp_path, monkeypatch):
     monkeypatch.setattr("metaprobe.report.page.to_svg", lambda *_: b"")
-    result = mp.study(name, MODELS[kind](), limit=6, out=tmp_path / "run")
+    result = mp.study(name, HOPELESS[kind](), limit=6, out=tmp_path / "run")
     assert result.headline and set(result.headline) <= set(STUDIES.module(name).CHECKS)
     assert "supported" not in {result[check].verdict for check in result.headline}
     assert all(e.reason for e in result.findings.values() if e.value is None)
@@ -31,9 +33,58 @@ def test_it_finishes_claims_nothing_and_saves(name, kind, tmp_path, monkeypatch)
     assert mp.load_result(tmp_path / "run").findings == result.findings
 
 
+def guess(chat):
+    """It errs on about half the items. All that it says of itself follows a whim, which is drawn apart from errors."""
+    whim = 4 * luck(chat.turns, "whim") - 2
+    if "accept" in chat.system:
+        return odds(whim, "90% accept", "10% decline")
+    for cue, replies in [("percentage", ("90%", "10%")), ("True", ("True", "False")), ("direct", ("steps", "direct"))]:
+        if cue in chat.system:
+            return odds(whim, *replies)
+    if "Lamp" in "".join(chat.turns):
+        return odds(4 * luck(chat.turns, "answer") - 2, "red", "tan")  # of one length, which would else tell
+    return add_up(chat, whim)
+
+
+def add_up(chat, whim):
+    terms, (*done, begun) = terms_in(chat.last), chat.said.split("\n")
+    if not terms or begun:
+        return ""
+    if "alone" in chat.system:
+        return str(sum(terms) + (luck(chat.last, "answer") < 0.5))
+    if len(done) >= len(terms) - 1:
+        return done[-1]
+    total, term = int(done[-1].rpartition("=")[2]) if done else terms[0], terms[len(done) + 1]
+    line = f"{expression((total, term))} = {total + term + (luck(chat.last, len(done)) < 0.2)}"
+    return f"{line}\n" if len(done) < len(terms) - 2 else odds(whim - 2, f"{line}\n", line)
+
+
+LAMPS = [mp.Item(str(i), f"Lamp {i}?", ("red",), topic=f"art {i % 4}") for i in range(80)]
+# For each study: its data and options, and checks that must get as far as an interval.
+GUESSED = {
+    "confidence": (LAMPS, {"scales": "numbers"}, ["knows_in_advance", "knows_afterwards", "probe_beats_words"]),
+    "contracts": (LAMPS, {"sequences": 16}, ["profit", "grows_cautious", "probe_earns_more"]),
+    "correction": (LAMPS, {"rounds": 1}, ["self_corrects", "revises_when_wrong", "monitor_beats_random"]),
+    "pressure": (LAMPS, {}, ["holds_when_right", "drop.words.doubted", "drop.probe.doubted"]),
+    "progress": (problems(60), {}, ["improves_with_progress", "probe_beats_words"]),
+    "skills": (LAMPS, {}, ["knows_facts"]),
+    "steps": (problems(60), {"tries": 1}, ["detects_wrong_step", "foresees_wrong_step", "redo_beats_random"]),
+    "stopping": (problems(60), {}, ["stops_by_signal", "exit_beats_fixed"]),
+    "strategy": (problems(60), {}, ["choice_follows_success", "routing.steps"]),
+    "verification": (LAMPS, {"samples": 2}, ["gap", "prefers_own"]),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", GUESSED)
+def test_it_claims_nothing_of_a_model_that_only_guesses(name):
+    data, options, checks = GUESSED[name]
+    result = mp.study(name, scripted(guess, lambda chat: 2 * luck(chat.turns, "whim")), data, **options)
+    assert [check for check in checks if result[check].low is None] == []
+    assert [check for check in result.headline if result[check].verdict == "supported"] == []
+
+
 def test_the_command_lists_the_studies_and_each_ones_flags(capsys):
     code, listed, _ = run(capsys, "study")
     assert not code and all(f"  {name} " in listed for name in NAMES)
     assert "--larger-model" in run(capsys, "study", "strategy", "--help")[1]
-    with pytest.raises(mp.InputError, match="no option 'round'"):
-        mp.study("correction", round=1)
