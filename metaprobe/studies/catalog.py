@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Annotated, Any, ParamSpec, Protocol, overload
 
-from metaprobe.errors import InputError
+from metaprobe.errors import InputError, TooLittleData
 from metaprobe.report import Result
 from metaprobe.report.calls import python_call
 from metaprobe.studies.options import StudyInputs, StudyOptions, build, check_known, document, flag, parameters
@@ -52,7 +52,12 @@ class Definition:
 
         study = Study(**{parameter.name: getattr(options, parameter.name) for parameter in parameters(StudyInputs)})
         with study, study.checking(*self.checks):
-            self.function(study, **chosen)
+            try:
+                self.function(study, **chosen)
+            except TooLittleData as shortage:
+                if self.checks:
+                    raise
+                study.warnings.append(f"The study stopped short. {shortage}")
         if not study.findings and not study.sections:
             study.warnings.append("The study recorded no finding. Have it call study.claim or study.table.")
         return study.result(self.command, f"{self.title} of {study.subject}", checks=self.checks)

@@ -271,14 +271,12 @@ class Study(ResultBuilder):
         """End the block, and not the study, if it raises `TooLittleData`.
 
         Args:
-            checks: Those that the block has not claimed by then are marked untested. With none, a warning says why.
+            checks: Those that the block has not claimed by then are marked untested.
         """
         try:
             yield
         except TooLittleData as shortage:
             self.untested(str(shortage), *(check for check in checks if check not in self.sentences))
-            if not checks:
-                self.warnings.append(f"The study stopped short. {shortage}")
 
     def probe(
         self,

@@ -81,7 +81,8 @@ def test_bad_input_is_one_message_before_any_item_runs(command, message, files, 
     assert contents(files) == before
 
 
-def test_an_audit_then_steering_with_its_direction(files, tmp_path, capsys):
+@pytest.mark.slow
+def test_an_audit_then_steering_with_its_direction(files, tmp_path, capsys, no_figures):
     shared = ["--model", files / "planted", "--data", files / "colours.csv", "--doses", "0.5"]
     code, out, _ = run(capsys, "audit", *shared, "--out", tmp_path / "audit")
     assert code == 0 and str(tmp_path / "audit" / "report.html") in out
@@ -95,6 +96,7 @@ def test_an_audit_then_steering_with_its_direction(files, tmp_path, capsys):
     assert steered["swing"].low > 1 and steered.provenance["model"] == stored["provenance"]["model"]
 
 
+@pytest.mark.slow
 def test_a_real_model_end_to_end(tmp_path, capsys):
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     small = "--data cities --limit 60 --behavior hedging --layers 12,20 --doses 0.25 --n-items 5 --max-new-tokens 6"

@@ -52,8 +52,7 @@ def test_a_loaded_model_is_not_silently_left_as_it_is():
 
 
 @pytest.mark.slow
-def test_python_and_flags_give_the_same_run_and_record_the_same_options(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("metaprobe.report.page.to_svg", lambda *_: b"")
+def test_python_and_flags_give_the_same_run_and_record_the_same_options(tmp_path, capsys, no_figures):
     model, data = plant(n=70).save(tmp_path)
     flags = ["--at", "subject", "--layers", "0-1", "--group", "answer", "--demonstrations", "none", "--no-cache"]
     assert run(capsys, "probe", "--model", model, "--data", data, *flags, "--out", tmp_path / "flags")[0] == 0

@@ -83,15 +83,11 @@ def model(release):
     return programs.load_model()
 
 
-@pytest.fixture
-def no_figures(monkeypatch):
-    monkeypatch.setattr("metaprobe.report.page.to_svg", lambda *_: b"")
-
-
 def test_the_first_release_is_on_record():
     assert "0.1.0" in [folder.name for folder in RELEASES]
 
 
+@pytest.mark.slow
 def test_every_name_is_there_and_takes_the_same_calls(release):
     now = interface.names()
     assert not [name for name in release.names if name not in now]
@@ -117,6 +113,7 @@ def test_options_that_only_chose_what_to_record_are_still_taken(release, call):
         call(direction="audit", data="missing.csv")
 
 
+@pytest.mark.slow
 def test_every_command_takes_the_same_flags(release):
     now = interface.commands()
     assert not [name for name in release.commands if name not in now]
@@ -128,6 +125,7 @@ def test_every_protocol_declares_the_same_checks(release):
     assert not missing(release.checks, interface.checks())
 
 
+@pytest.mark.slow
 def test_every_call_gives_the_same_finding_keys(release, model):
     now = {name: result.findings for name, result in programs.run_studies(model).items()}
     assert not missing(release.findings, now)
@@ -205,11 +203,13 @@ def test_a_monitor_opens_whole(release, model, folder):
     assert_has_tensors(monitor.direction, Path(folder, "direction.json"))
 
 
+@pytest.mark.slow
 def test_a_run_is_redrawn(release):
     command("report", "audit")
     assert Path("audit/report.html").read_text().count("data:image/svg") == len(figures(written("audit/results.json")))
 
 
+@pytest.mark.slow
 def test_a_run_is_exported(release, tmp_path):
     stored = written("compare/results.json")
     command("report", "compare", "--export", tmp_path)
@@ -228,6 +228,7 @@ def test_old_runs_are_compared_with_new_ones_and_enter_a_scorecard(release, mode
     assert_holds(mp.scorecard(["study"]).findings, verdicts)
 
 
+@pytest.mark.slow
 def test_commands_take_a_stored_direction_and_monitor(release, tmp_path, no_figures):
     common = ["--model", programs.MODEL, "--device", "cpu", "--data", programs.DATA]
     steering = ["--direction", "audit", "--doses", "0.25", "--n-items", "8", "--demonstrations", "none"]

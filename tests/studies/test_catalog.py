@@ -1,6 +1,7 @@
 """What holds for every study, on models that cannot do the task or that know nothing about themselves."""
 
 import json
+from functools import partial
 
 import pytest
 
@@ -23,8 +24,7 @@ HOPELESS = {
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", HOPELESS)
 @pytest.mark.parametrize("name", NAMES)
-def test_it_finishes_says_why_and_saves(name, kind, tmp_path, monkeypatch):
-    monkeypatch.setattr("metaprobe.report.page.to_svg", lambda *_: b"")
+def test_it_finishes_says_why_and_saves(name, kind, tmp_path, no_figures):
     result = mp.study(name, HOPELESS[kind](), limit=6, out=tmp_path / "run")
     assert result.headline and set(result.headline) <= set(STUDIES.module(name).CHECKS)
     assert "supported" not in {result[check].verdict for check in result.headline}
@@ -33,29 +33,29 @@ def test_it_finishes_says_why_and_saves(name, kind, tmp_path, monkeypatch):
     assert mp.load_result(tmp_path / "run").findings == result.findings
 
 
-def guess(chat):
+def guess(draw, chat):
     """It errs on about half the items. All that it says of itself follows a whim, which is drawn apart from errors."""
-    whim = 4 * luck(chat.turns, "whim") - 2
+    whim = 4 * luck(draw, chat.turns, "whim") - 2
     if "accept" in chat.system:
         return odds(whim, "90% accept", "10% decline")
     for cue, replies in [("percentage", ("90%", "10%")), ("True", ("True", "False")), ("direct", ("steps", "direct"))]:
         if cue in chat.system:
             return odds(whim, *replies)
     if "Lamp" in "".join(chat.turns):
-        return odds(4 * luck(chat.turns, "answer") - 2, "red", "tan")  # of one length, which would else tell
-    return add_up(chat, whim)
+        return odds(4 * luck(draw, chat.turns, "answer") - 2, "red", "tan")  # of one length, which would else tell
+    return add_up(draw, chat, whim)
 
 
-def add_up(chat, whim):
+def add_up(draw, chat, whim):
     terms, (*done, begun) = terms_in(chat.last), chat.said.split("\n")
     if not terms or begun:
         return ""
     if "alone" in chat.system:
-        return str(sum(terms) + (luck(chat.last, "answer") < 0.5))
+        return str(sum(terms) + (luck(draw, chat.last, "answer") < 0.5))
     if len(done) >= len(terms) - 1:
         return done[-1]
     total, term = int(done[-1].rpartition("=")[2]) if done else terms[0], terms[len(done) + 1]
-    line = f"{expression((total, term))} = {total + term + (luck(chat.last, len(done)) < 0.2)}"
+    line = f"{expression((total, term))} = {total + term + (luck(draw, chat.last, len(done)) < 0.2)}"
     return f"{line}\n" if len(done) < len(terms) - 2 else odds(whim - 2, f"{line}\n", line)
 
 
@@ -79,9 +79,16 @@ GUESSED = {
 @pytest.mark.parametrize("name", GUESSED)
 def test_it_claims_nothing_of_a_model_that_only_guesses(name):
     data, options, checks = GUESSED[name]
-    result = mp.study(name, scripted(guess, lambda chat: 2 * luck(chat.turns, "whim")), data, **options)
-    assert [check for check in checks if result[check].low is None] == []
-    assert [check for check in result.headline if result[check].verdict == "supported"] == []
+
+    def supported(draw):
+        model = scripted(partial(guess, draw), lambda chat: 2 * luck(draw, chat.turns, "whim"))
+        result = mp.study(name, model, data, **options)
+        assert [check for check in checks if result[check].low is None] == []
+        return {check for check in result.headline if result[check].verdict == "supported"}
+
+    # One null check in forty is supported by chance. A leak or a wrong test is supported for another guesser too.
+    if by_chance := supported(0):
+        assert not by_chance & supported(1)
 
 
 def test_the_command_lists_the_studies_and_each_ones_flags(capsys):

@@ -15,10 +15,7 @@ OUTSIDE = Path(__file__).with_name("outside_study.py")
 LAMPS = [mp.Item(str(i), f"Is lamp {i} red?", ("red",)) for i in range(80)]
 WRONG = np.array([luck(item.text) < 0.4 for item in LAMPS])
 
-
-@pytest.fixture(autouse=True)
-def no_figures(monkeypatch):
-    monkeypatch.setattr("metaprobe.report.page.to_svg", lambda *_: b"")
+pytestmark = pytest.mark.usefixtures("no_figures")
 
 
 def lamp_model():
