@@ -28,6 +28,6 @@ def cache(
                     shutil.rmtree(folder)
     except OSError as error:
         raise InputError(f"Cannot {'clear' if clear else 'read'} the cache: {error}") from error
-    typer.echo(f"{cache_folder()}: {'deleted ' * clear}{len(sizes):,} batches, {sum(sizes) / 1e6:,.1f} MB")
+    typer.echo(f"{cache_folder()}: {'deleted ' if clear else ''}{len(sizes):,} batches, {sum(sizes) / 1e6:,.1f} MB")
     if unfinished:
         typer.echo(f"Also the checkpoints of {len(unfinished)} unfinished trainings, {sum(unfinished) / 1e6:,.1f} MB")

@@ -34,12 +34,14 @@ def report(
     # All is read and checked first, so that a mistake stops the command before it changes anything.
     results = {folder: load_result(folder) for folder in map(Path.expanduser, folders)}
     if scorecard is None:
-        commands, models = zip(*((r.command, r.provenance.get("model")) for r in results.values()), strict=True)
-        scorecard = len(set(commands)) > 1 == len(set(models)) and any(c.startswith("study ") for c in commands)
+        commands = {result.command for result in results.values()}
+        one_model = len({result.provenance.get("model") for result in results.values()}) == 1
+        scorecard = one_model and len(commands) > 1 and any(command.startswith("study ") for command in commands)
     if out and len(results) == 1 and not scorecard:
         raise InputError("--out is where a comparison goes. Give two or more different run folders.")
     if len(results) > 1 or scorecard:
-        check_run_folder(out := out or new_run_folder("scorecard" if scorecard else "compare"))
+        out = out or new_run_folder("scorecard" if scorecard else "compare")
+        check_run_folder(out)
     if export:
         check_export_folder(export.expanduser())
     console = Console()
@@ -47,7 +49,8 @@ def report(
     for folder, result in results.items():
         _redraw(folder, result, Console(quiet=True) if card else console)
     if out and card:
-        (result := card).print(console)
+        result = card
+        result.print(console)
         _say(console, "Scorecard", out / REPORT)
     elif out:
         result = _compare(list(results), out, console)

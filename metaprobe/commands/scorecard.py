@@ -2,15 +2,17 @@
 
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import pandas as pd
 
 from metaprobe.errors import InputError
-from metaprobe.report import Result, Section, Table, load_result
+from metaprobe.report import Result, Table, load_result
+from metaprobe.report.builder import ResultBuilder
 from metaprobe.report.text import verdict_label
-from metaprobe.stats.estimate import inconclusive, undefined
+from metaprobe.stats.estimate import Estimate, inconclusive, undefined
 from metaprobe.store.runs import REPORT
 
 # Each mechanism's verdict is that of its first check, which is about the model on its own. The rest are evidence.
@@ -38,76 +40,84 @@ MECHANISMS: dict[str, dict[str, Sequence[str]]] = {
         "study pressure": ("holds_when_right", "drop.words.doubted"),
     },
 }
+_METHODS = "Each verdict is that of one check, fixed beforehand, in the runs given. None is adjusted for the others."
+
+
+class _Evidence(NamedTuple):
+    """One headline finding of one run."""
+
+    folder: Path
+    result: Result
+    check: str
+
+    @property
+    def estimate(self) -> Estimate:
+        return self.result[self.check]
+
+    @property
+    def sentence(self) -> str:
+        return self.result.summary[list(self.result.headline).index(self.check)]
 
 
 def scorecard(runs: Sequence[str | Path], out: str | Path | None = None) -> Result:
-    """From the run folders of one model, loading none. With `out` it is saved there, with links to their reports.
+    """Give a verdict on each of six mechanisms, from saved runs. Where runs disagree on one, it is inconclusive.
 
-    Where several runs hold a mechanism's check and their verdicts differ, it is inconclusive.
+    Args:
+        runs: The run folders of one model, which is not loaded.
+        out: The folder to save the scorecard in, with links to the runs' reports.
     """
     results = {Path(folder).expanduser(): load_result(folder) for folder in runs}
-    if len(models := {str(result.provenance.get("model")) for result in results.values()}) != 1:
+    models = {str(result.provenance.get("model")) for result in results.values()}
+    if len(models) != 1:
         raise InputError(f"A scorecard is of one model's runs, and these are of {', '.join(sorted(models)) or 'none'}.")
-    (model,), findings, summary, sections, rows = models, {}, [], [], []
+    model = models.pop()
+    card = ResultBuilder(methods=[_METHODS])
+    rows = []
     for mechanism, checks in MECHANISMS.items():
-        title, (command, (check, *_)) = (
-            mechanism.replace("self_", "self-").replace("_", " ").capitalize(),
-            next(iter(checks.items())),
-        )
         evidence = [
-            (folder, result, name)
-            for own, names in checks.items()
+            _Evidence(folder, result, check)
+            for command, names in checks.items()
             for folder, result in results.items()
-            for name in names
-            if result.command == own and name in result.headline
+            for check in names
+            if result.command == command and check in result.headline
         ]
-        main = [result for _, result, name in evidence if (result.command, name) == (command, check)]
-        missing = [
-            f"metaprobe {own} --model {model}" for own in checks if all(r.command != own for _, r, _ in evidence)
+        title = mechanism.replace("self_", "self-").replace("_", " ").capitalize()
+        card.findings[mechanism], card.sentences[mechanism] = _verdict(title, checks, evidence, model)
+        ran = {entry.result.command for entry in evidence}
+        missing = [f"metaprobe {command} --model {model}" for command in checks if command not in ran]
+        tables = [_table(evidence, Path(out or ".").expanduser())] if evidence else []
+        card.section(title, "\n".join(["Not tested:", *missing]) if missing else "", *tables)
+        rows += [
+            {"mechanism": mechanism, "run": str(e.folder), "finding": e.check} | vars(e.estimate) for e in evidence
         ]
-        if not main:
-            findings[mechanism] = undefined("Not tested.")
-            summary.append(f"{title}: not tested. Run: metaprobe {command} --model {model}")
-        elif len({result[check].verdict for result in main}) > 1:
-            findings[mechanism] = inconclusive(undefined(""), f"{len(main)} runs give different verdicts.")
-            summary.append(f"{title}: its {len(main)} runs give different verdicts.")
-        else:
-            largest = max(main, key=lambda result: result[check].n)
-            findings[mechanism] = largest[check]
-            summary.append(f"{title}. {_sentence(largest, check)}")
-        cells = [
-            [f"{r.command} on {r.provenance.get('data')}", _sentence(r, n), verdict_label(r[n].verdict)]
-            for _, r, n in evidence
-        ]
-        links = [
-            Path(os.path.relpath(folder / REPORT, Path(out or ".").expanduser())).as_posix()
-            for folder, _, _ in evidence
-        ]
-        tables = (
-            [Table("Evidence", "Each run links to its report.", ["Run", "Finding", "Verdict"], cells, links)]
-            if cells
-            else []
-        )
-        sections.append(Section(title, "\n".join(["Not tested:", *missing]) if missing else "", tables=tables))
-        rows += [{"mechanism": mechanism, "run": str(folder), "finding": n} | vars(r[n]) for folder, r, n in evidence]
-    methods = "Each verdict is that of one check, fixed beforehand, in the runs given. None is adjusted for the others."
-    about = {"model": model, "command_line": shlex.join(["metaprobe", "report", "--scorecard", *map(str, results)])}
-    result = Result(
-        "scorecard",
-        f"Scorecard of {model}",
-        about,
-        findings,
-        summary,
-        sections,
-        pd.DataFrame(rows),
-        (),
-        [*findings],
-        methods=methods,
-    )
+    card.rows.append(pd.DataFrame(rows))
+    command_line = shlex.join(["metaprobe", "report", "--scorecard", *map(str, results)])
+    card.provenance = {"model": model, "command_line": command_line}
+    result = card.result("scorecard", f"Scorecard of {model}")
     if out is not None:
         result.save(out)
     return result
 
 
-def _sentence(result: Result, name: str) -> str:
-    return result.summary[list(result.headline).index(name)]
+def _verdict(
+    title: str, checks: Mapping[str, Sequence[str]], evidence: Sequence[_Evidence], model: str
+) -> tuple[Estimate, str]:
+    """A mechanism's finding and its sentence, from the largest run of its first check."""
+    command = next(iter(checks))
+    main = [entry for entry in evidence if (entry.result.command, entry.check) == (command, checks[command][0])]
+    if not main:
+        return undefined("Not tested."), f"{title}: not tested. Run: metaprobe {command} --model {model}"
+    if len({entry.estimate.verdict for entry in main}) > 1:
+        reason = f"{len(main)} runs give different verdicts."
+        return inconclusive(undefined(""), reason), f"{title}: its {reason}"
+    largest = max(main, key=lambda entry: entry.estimate.n)
+    return largest.estimate, f"{title}. {largest.sentence}"
+
+
+def _table(evidence: Sequence[_Evidence], out: Path) -> Table:
+    cells = [
+        [f"{e.result.command} on {e.result.provenance.get('data')}", e.sentence, verdict_label(e.estimate.verdict)]
+        for e in evidence
+    ]
+    links = [Path(os.path.relpath(entry.folder / REPORT, out)).as_posix() for entry in evidence]
+    return Table("Evidence", "Each run links to its report.", ["Run", "Finding", "Verdict"], cells, links)

@@ -13,7 +13,7 @@ from metaprobe.errors import InputError
 from metaprobe.explore.differences import AUROCS, FEWEST_SHARED, MEASURES, RATES, difference, keyed, method_version
 from metaprobe.report import Figure, Result, Section, Table, load_result
 from metaprobe.report.build import forest
-from metaprobe.report.calls import reproducible
+from metaprobe.report.calls import python_call
 from metaprobe.report.text import estimate_cells, listed, verdict_label
 from metaprobe.stats.estimate import Estimate
 
@@ -38,7 +38,6 @@ _METHODS = (
 )
 
 
-@reproducible
 def compare(*runs: Result | str | Path, out: str | Path | None = None) -> Result:
     """Compare runs, which are named A, B, … in order. `B.rate.right` is B − A in the share of right answers.
 
@@ -60,7 +59,9 @@ def compare(*runs: Result | str | Path, out: str | Path | None = None) -> Result
     findings = stats.holm(findings)
     about: dict[str, Any] = {letter: _described(result) for letter, result in results.items()}
     about |= {"pairing": ways, "versions": {"metaprobe": __version__}}
-    if not any(isinstance(run, Result) for run in runs):
+    if any(isinstance(run, Result) for run in runs):
+        about["python_call"] = python_call(compare, runs, {})
+    else:
         about["command_line"] = shlex.join(["metaprobe", "report", *map(str, runs)])
     compared = Result(
         command="compare",

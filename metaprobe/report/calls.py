@@ -4,13 +4,11 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import PurePath
 from typing import Any, TypeVar, cast
 
 F = TypeVar("F", bound=Callable[..., Any])
-_CALL: ContextVar[str | None] = ContextVar("call", default=None)
 _LONGEST = 400  # characters; a longer value, such as a list of items, is named and not spelt out
 
 
@@ -56,11 +54,6 @@ def script(lines: list[str], last: str) -> str:
     return "\n".join(["import metaprobe as mp", "", *dict.fromkeys(lines), last])
 
 
-def with_call(provenance: Mapping[str, Any]) -> dict[str, Any]:
-    """`provenance`, with the user's call that is in progress, if there is one."""
-    return {**provenance, **({"python_call": text} if (text := _CALL.get()) else {})}
-
-
 def python_call(function: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any]) -> str:
     """A script that calls `mp.FUNCTION` as the user did, but saves nothing."""
     names = [p.name for p in inspect.signature(function).parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
@@ -71,24 +64,20 @@ def python_call(function: Callable[..., Any], arguments: Sequence[Any], keywords
 
 
 def reproducible(function: F) -> F:
-    """Record a user's call of `mp.FUNCTION` in the provenance of its result, also of one that it saves itself."""
+    """Record a user's call of `mp.FUNCTION` in the provenance of its result, or of the result that its value holds."""
 
     @functools.wraps(function)
     def recording(*arguments: Any, **keywords: Any) -> Any:
-        # A study's inner calls would not reproduce the study.
+        value = function(*arguments, **keywords)
+        # A command's inner calls would not reproduce the command.
         if sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] == "metaprobe":
-            return function(*arguments, **keywords)
-        token = _CALL.set(python_call(function, arguments, keywords))
-        try:
-            return _stamped(function(*arguments, **keywords))
-        finally:
-            _CALL.reset(token)
+            return value
+        return _stamped(value, python_call(function, arguments, keywords))
 
     return cast(F, recording)
 
 
-def _stamped(found: Any) -> Any:
-    """A result, or a fitted thing that holds one."""
-    if getattr(found, "result", None) is not None:
-        return replace(found, result=_stamped(found.result))
-    return replace(found, provenance=with_call(found.provenance))
+def _stamped(value: Any, text: str) -> Any:
+    if getattr(value, "result", None) is not None:
+        return replace(value, result=_stamped(value.result, text))
+    return replace(value, provenance={**value.provenance, "python_call": text})

@@ -5,12 +5,11 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from metaprobe.errors import InputError
-from metaprobe.report.calls import with_call
 from metaprobe.report.codec import FORMAT, decode, encode, plain
 from metaprobe.report.figure import Figure, tidy
 from metaprobe.report.record import Record
@@ -124,13 +123,12 @@ class Result(Record):
         from metaprobe.report.page import render_page
 
         folder = Path(folder).expanduser()
-        run = replace(self, provenance=with_call(self.provenance))
         with staged_run(folder, self.artifacts) as stage:
             self.items.to_parquet(stage / ITEMS)
             for name, artifact in self.artifacts.items():
                 artifact.save(stage / name)
-            (stage / REPORT).write_text(render_page(run), encoding="utf-8")
-            (stage / RESULTS).write_text(json.dumps(encode(run), indent=1, allow_nan=False) + "\n", encoding="utf-8")
+            (stage / REPORT).write_text(render_page(self), encoding="utf-8")
+            (stage / RESULTS).write_text(json.dumps(encode(self), indent=1, allow_nan=False) + "\n", encoding="utf-8")
         return folder
 
 

@@ -37,7 +37,8 @@ class Definition:
         """Run it, given the `StudyOptions` and its own options together."""
         from metaprobe.studies import runner
 
-        caller = f"mp.{self.command.partition(' ')[0]}({self.command.partition(' ')[2]!r})"
+        family, _, name = self.command.partition(" ")
+        caller = f"mp.{family}({name!r})"
         defaults = {parameter.name: parameter.default for parameter in self.flags}
         check_known(caller, keywords, [*defaults, *(parameter.name for parameter in parameters(StudyOptions))])
         chosen = {name: keywords.get(name, default) for name, default in defaults.items()}
@@ -71,13 +72,17 @@ class Catalog:
     noun: str
     package: str
 
+    def _files(self) -> dict[str, Path]:
+        return {path.stem: path for path in sorted(Path(import_module(self.package).__path__[0]).glob("[!_]*.py"))}
+
     def summaries(self) -> dict[str, str]:
-        paths = sorted(Path(import_module(self.package).__path__[0]).glob("[!_]*.py"))
-        return {p.stem: (ast.get_docstring(ast.parse(p.read_bytes())) or "").partition("\n")[0] for p in paths}
+        """By name, the first line of each file's docstring."""
+        docstrings = {name: ast.get_docstring(ast.parse(path.read_bytes())) for name, path in self._files().items()}
+        return {name: (text or "").partition("\n")[0] for name, text in docstrings.items()}
 
     def module(self, name: str) -> ModuleType:
-        if name not in (known := self.summaries()):
-            listed = ", ".join(known)
+        if name not in self._files():
+            listed = ", ".join(self._files())
             raise InputError(f"There is no {self.noun} called {name!r}. Choose one of: {listed}; or give your FILE.py.")
         return import_module(f"{self.package}.{name}")
 

@@ -10,7 +10,6 @@ import metaprobe as mp
 from metaprobe.data import bundled
 from metaprobe.engine.schedule import Scheduler
 from metaprobe.probes import fit
-from metaprobe.report.calls import reproducible
 from metaprobe.report.methods import reproduction
 from tests import planted
 from tests.report.test_views import ODD, SHOWN, Page
@@ -56,11 +55,8 @@ def test_the_recorded_python_reproduces_the_findings(tmp_path, monkeypatch):
         exec("\n".join([*lines, f"again = {last}"]), supplied)
         assert getattr(supplied["again"], "result", supplied["again"]).findings == result.findings
 
-    def study(seed=0, out=None):
-        return mp.load_result(answers._result().save(out))
-
-    assert reproduction(reproducible(study)(seed=3, out=tmp_path / "run")).endswith("mp.study(seed=3)")
-    assert reproduction(mp.load_result(tmp_path / "run")).endswith("mp.study(seed=3)")
+    mp.compare(effect, effect, out=tmp_path / "run")
+    assert reproduction(mp.load_result(tmp_path / "run")).endswith("mp.compare(data_0, data_1)")
 
 
 def test_answers_and_probes_show_plot_save_and_load(tmp_path):

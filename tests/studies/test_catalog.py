@@ -24,7 +24,7 @@ HOPELESS = {
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", HOPELESS)
 @pytest.mark.parametrize("name", NAMES)
-def test_it_finishes_says_why_and_saves(name, kind, tmp_path, no_figures):
+def test_it_finishes_claims_nothing_and_saves(name, kind, tmp_path, no_figures):
     result = mp.study(name, HOPELESS[kind](), limit=6, out=tmp_path / "run")
     assert result.headline and set(result.headline) <= set(STUDIES.module(name).CHECKS)
     assert "supported" not in {result[check].verdict for check in result.headline}
