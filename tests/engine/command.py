@@ -1,4 +1,4 @@
-"""`metaprobe` with small batches, logging the size of each that it computes to LOG.RANK.
+"""`metaprobe` with small batches and no figures, logging the size of each batch that it computes to LOG.RANK.
 
 With DIE_AT=N, the process is killed halfway through writing its Nth shard.
 """
@@ -10,11 +10,13 @@ from pathlib import Path
 
 from metaprobe.cli import main
 from metaprobe.engine import batching, schedule
+from metaprobe.report import page
 
 BUDGET = (200, 2**21)
 
 if __name__ == "__main__":
     batching.BUDGETS["cpu"] = BUDGET
+    page.to_svg = lambda figure: b""
     run_batch, replace, writes = schedule.run_batch, Path.replace, count(1)
 
     def logged(runner):

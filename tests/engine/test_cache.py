@@ -118,6 +118,7 @@ def test_a_changed_model_never_gets_the_old_ones_numbers(change):
     assert torch.equal(new, capture(model))
 
 
+@pytest.mark.slow
 def test_an_adapter_is_in_the_key(computed):
     import peft
 

@@ -57,6 +57,7 @@ def cramped(tokens, run_out, monkeypatch, share=True):
     return model, failures
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("run_out", "share"), [(cuda_runs_out, True), (cpu_runs_out, False), (python_runs_out, True)])
 def test_batches_shrink_when_memory_runs_out(run_out, share, monkeypatch):
     model, failures = cramped(35, run_out, monkeypatch, share)

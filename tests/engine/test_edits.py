@@ -20,6 +20,7 @@ def where(at, n):
     return {"last": n - 1, "prompt": slice(0, n), "generated": slice(n - 1, None), "all": slice(None), -3: n - 3}[at]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", tiny.CONFIGS)
 def test_cached_steering_equals_a_full_recompute_at_every_step(kind):
     model = tiny.model(kind)
@@ -36,6 +37,7 @@ def test_cached_steering_equals_a_full_recompute_at_every_step(kind):
             assert reply.logprobs == pytest.approx(logprobs, abs=2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(15))
 def test_the_shared_path_equals_the_plain_one_on_random_requests(seed, monkeypatch):
     rng = random.Random(seed)

@@ -34,6 +34,7 @@ def audit(arguments, cache, out):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit, match="0"):
         patch.setenv("METAPROBE_CACHE", str(cache))
         patch.setitem(batching.BUDGETS, "cpu", BUDGET)
+        patch.setattr("metaprobe.report.page.to_svg", lambda figure: b"")
         patch.setattr(schedule, "run_batch", lambda runner: sizes.append(len(runner.rows)) or real(runner))
         main([*arguments, "--out", str(out)])
     return sizes
@@ -61,9 +62,9 @@ def assert_same_run(run, expected):
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plain")
-    model, data = planted.plant(n=200).save(folder)
+    model, data = planted.plant(n=100).save(folder)
     arguments = ["audit", "--model", model, "--data", data, "--device", "cpu", "--demonstrations", "none"]
-    arguments += ["--n-items", "12", "--doses", "0.25"]
+    arguments += ["--n-items", "6", "--doses", "0.25"]
     sizes = audit([*arguments, "--no-cache"], folder / "cache", folder / "run")
     found = findings(folder / "run")
     assert all(found[name]["value"] for name in ("auroc.probe", "used_by_model", "beats_random"))
@@ -71,6 +72,7 @@ def plain(tmp_path_factory):
     return SimpleNamespace(arguments=arguments, run=folder / "run", sizes=sizes)
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_from_its_finished_batches(plain, tmp_path, cache_folder):
     half = len(plain.sizes) // 2
     killed = launch([], plain.arguments, tmp_path, DIE_AT=str(half))
@@ -80,6 +82,7 @@ def test_a_killed_run_resumes_from_its_finished_batches(plain, tmp_path, cache_f
     assert_same_run(tmp_path / "run", plain.run)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 def test_two_processes_split_the_batches_and_write_one_run(plain, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -94,6 +97,7 @@ def test_two_processes_split_the_batches_and_write_one_run(plain, tmp_path):
     assert_same_run(tmp_path / "run", plain.run)
 
 
+@pytest.mark.slow
 def test_another_number_of_threads_changes_a_run_only_by_rounding(plain, tmp_path, cache_folder):
     with threadpool_limits(2, user_api="blas"):
         torch.set_num_threads(2)

@@ -23,6 +23,7 @@ def watch(model, order_for, **options):
     return [last[row].draft for row in range(len(PROMPTS))], seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "share"), MODELS)
 def test_watching_alone_changes_no_token_and_sees_each_tokens_activation(kind, share):
     model = tiny.model(kind, share)
@@ -33,6 +34,7 @@ def test_watching_alone_changes_no_token_and_sees_each_tokens_activation(kind, s
         assert_close(activation, states[-1, [1, 3]], atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "share"), MODELS)
 @pytest.mark.parametrize("at", ["generated", 2])
 def test_a_rewound_and_edited_row_equals_a_recompute_and_leaves_the_others(kind, share, at):

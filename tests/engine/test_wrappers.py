@@ -24,6 +24,7 @@ def state(module):
     return parts, module.config._attn_implementation, module(IDS).logits.tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", tiny.SHARED[:4])
 def test_a_transformer_lens_bridge(kind, tmp_path):
     from transformer_lens.model_bridge import TransformerBridge
@@ -94,6 +95,7 @@ def folder(tmp_path):
     return tmp_path / "model"
 
 
+@pytest.mark.slow
 def test_remote_capture_equals_local_and_refuses_the_rest(folder):
     local, remote = tiny.model("gpt2"), mp.load(folder, remote="local")
     before = state(local.module)

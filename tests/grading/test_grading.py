@@ -135,6 +135,7 @@ def test_wrong(reply, answer):
     assert not grade(reply, [answer])
 
 
+@pytest.mark.slow
 def test_no_country_passes_for_another():
     names = country_names()
     # Every pair at once: a reply must match its own country, and none of the names of all the others.
@@ -145,6 +146,7 @@ def test_no_country_passes_for_another():
             assert not grade(f"It is in {name}.", [*others, "England", "Scotland", "Wales"]), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("column", ["symbol", "number", "name"])
 def test_no_element_passes_for_another(column):
     values = [row[column] for row in read_table("elements")]
@@ -318,6 +320,7 @@ def test_equal_answers_share_a_key(item, kind, clusters):
     assert len(set.union(*found)) == len(clusters)
 
 
+@pytest.mark.slow
 def test_any_reply_gives_a_substring_that_ignores_the_reference():
     rng = random.Random(0)
     parts = ["Peru", "A", "B.", "I", "is", "not", "or", "the", "answer:", "1,000", "-", "/", "0", "(", ")", "\n", "?"]

@@ -113,7 +113,8 @@ def test_quality_equals_a_plain_recompute(site):
     assert found["l0.text"].value == 5
 
 
-def test_the_gemma_scope_recipe_runs_on_a_stand_in(tmp_path, monkeypatch):
+@pytest.mark.slow
+def test_the_gemma_scope_recipe_runs_on_a_stand_in(tmp_path, monkeypatch, no_figures):
     """A random Gemma of the real width, and weights in Gemma Scope's file format, read by sae-lens's own loader."""
     from sae_lens.loading import pretrained_sae_loaders as loaders
 

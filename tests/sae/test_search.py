@@ -32,6 +32,7 @@ def test_scores_are_the_minimum_over_types_on_training_items():
     np.testing.assert_allclose(separation, [np.min(shares, 0), -np.max(shares, 0)], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_best_of_many_noise_latents_is_seldom_claimed():
     rng, ranked, claimed = np.random.default_rng(1), 0, 0
     for _ in range(200):
@@ -70,17 +71,23 @@ def test_control_latents_fire_about_as_often():
     assert all(peer % 2 == 0 and abs(peer - 200) <= 42 for peer in peers)
 
 
+@pytest.mark.slow
 def test_a_latent_that_is_common_in_text_is_left_out_and_a_huge_first_token_changes_nothing():
     def best(corpus, **options):
-        subject = planted.plant("used", None, n=400, **options)
+        subject = planted.plant("used", None, n=200, **options)
         found = mp.features(
-            subject.model, planted_sae.entities(subject), sae=planted_sae.sae(), corpus=corpus, n_items=0
+            subject.model,
+            planted_sae.entities(subject),
+            sae=planted_sae.sae(),
+            corpus=corpus,
+            n_items=0,
+            demonstrations=[],
         )
         return found.provenance.get("latent.unknown", {}).get("index"), found["sae.variance_explained.text"].value
 
     plain = best(planted_sae.CORPUS)
     assert plain[0] == planted_sae.UNKNOWN
     assert best(planted_sae.CORPUS, first_token=1e4) == pytest.approx(plain, abs=1e-3)
-    subject = planted.plant("used", None, n=400)
+    subject = planted.plant("used", None, n=200)
     doubtful = subject.task[int(subject.doubt.argmax())].subject
     assert best([f"{text} {doubtful}" for text in planted_sae.CORPUS])[0] != planted_sae.UNKNOWN

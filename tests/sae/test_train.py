@@ -1,9 +1,11 @@
+import pytest
 import torch
 
 from metaprobe.sae.train import Recipe, train_sae
 from tests import tiny
 
 
+@pytest.mark.slow
 def test_planted_atoms_are_recovered_at_the_activations_own_scale_beside_a_sink():
     generator = torch.Generator().manual_seed(0)
     atoms = torch.nn.functional.normalize(torch.randn(24, tiny.WIDTH, generator=generator), dim=1)

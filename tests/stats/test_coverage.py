@@ -39,6 +39,7 @@ def coverage(name, groups, runs, told=True):
     return np.mean(hits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", ["mean", "rate", "rate_change", "auroc", "compare_auroc", "rank_correlation"])
 def test_intervals_cover_at_about_their_level(name, layout):

@@ -26,6 +26,7 @@ def calibrations(n, slope, offset, runs=500, shift=0.0):
     return certified / runs, failed / runs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("n", "slope", "offset", "least"),
     [(400, 2.5, -0.5, 0.5), (2000, 1.5, -1.0, 0.8), (1000, 0.01, -2.15, 0.0), (400, 0.3, -1.8, 0.0)],
