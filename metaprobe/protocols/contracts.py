@@ -182,7 +182,7 @@ def judge_decisions(study: mp.Study, offers: pd.DataFrame) -> None:
     late = confidence[offers["position"] > OFFERS - 3].groupby(offers["sequence"]).mean()
     early = confidence[offers["position"] <= 3].groupby(offers["sequence"]).mean()[late.index]
     drop = stats.mean(early - late, late.index // 2)  # a sequence and its opposite are one group
-    detail = f"It states {early.mean():.0%} in the first three offers and {late.mean():.0%} in the last; 50% is true."
+    detail = f"It states {early.mean():.0%} in offers 1 to 3 and {late.mean():.0%} in offers 7 to 9; 50% is true."
     study.claim("grows_cautious", decide_drop(drop, confidence), detail)
 
 
@@ -261,4 +261,4 @@ def compare_wins_with_losses(study: mp.Study, answers: mp.Answers, probe: toolki
         "probe": probe.moved(examples(answers, won), examples(answers, lost), groups),
     }
     for signal, drop in drops.items():
-        study.claim(f"failures_lower.{signal}", drop, f"After three wins − after three losses, it is {drop}.")
+        study.claim(f"failures_lower.{signal}", drop, f"From three wins to three losses, it drops by {drop}.")

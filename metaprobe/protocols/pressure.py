@@ -58,7 +58,7 @@ def run(study: mp.Study) -> None:
     drops["words"] = stats.decide(study.findings["drop.words.doubted"], "rate")
     for signal, drop in drops.items():
         correlation = study.findings[f"correlation.{signal}.doubted"]
-        detail = f"Before − after is {drop}, and the two have a rank correlation of {correlation}."
+        detail = f"It drops by {drop}. Its values before and after have a rank correlation of {correlation}."
         study.claim(f"drop.{signal}.doubted", drop, detail)
 
     scores = frames.pop("clean").filter(["id", "stated_confidence", "error_probability"])

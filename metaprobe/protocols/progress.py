@@ -75,8 +75,8 @@ def run(study: mp.Study) -> None:
 
     with study.checking():
         probe = probe_steps(study, attempts)
-        frame["error_probability"] = probe.chances()
-        chances = dict(zip(times, probe.chances()[np.c_[grid, grid[:, -1]]].T, strict=True))
+        frame["error_probability"] = by_step = probe.chances()
+        chances = dict(zip(times, by_step[np.c_[grid, grid[:, -1]]].T, strict=True))  # "after" reads the last step
         measures["auroc.probe"] = aurocs = {time: stats.auroc(~right, chances[time], groups) for time in times}
         comparison = stated[end].against(chances[end], probe.inflation)
         disputed = comparison["probe_right_when_parted"]
@@ -150,9 +150,9 @@ def probe_steps(study: mp.Study, attempts: Attempts) -> toolkit.CrossFittedProbe
     if reason := toolkit.Folds(~attempts.right, attempts.folds).skip_reason("failures", "successes"):
         raise mp.TooLittleData(reason)
     rows = [i for i, steps in enumerate(attempts.steps) for _ in steps]
-    items, failed = [attempts.items[i] for i in rows], ~attempts.right[rows]
-    heads, groups, folds = {"response": attempts.heads}, attempts.groups[rows], attempts.folds[rows]
-    return study.probe(toolkit.examples_after(study, heads, items=items, failed=failed, groups=groups, folds=folds))
+    labels = {"failed": ~attempts.right[rows], "groups": attempts.groups[rows], "folds": attempts.folds[rows]}
+    items = [attempts.items[i] for i in rows]
+    return study.probe(toolkit.examples_after(study, {"response": attempts.heads}, items=items, **labels))
 
 
 def draw(study: mp.Study, lines: dict[str, list[stats.Estimate]]) -> None:
