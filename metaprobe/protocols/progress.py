@@ -73,19 +73,9 @@ def run(study: mp.Study) -> None:
     )
     study.claim("improves_with_progress", stats.decide(change_from_first(end), "auroc"), detail)
 
-    with study.checking():
-        probe = probe_steps(study, attempts)
-        frame["error_probability"] = by_step = probe.chances()
-        chances = dict(zip(times, by_step[np.c_[grid, grid[:, -1]]].T, strict=True))  # "after" reads the last step
-        measures["auroc.probe"] = aurocs = {time: stats.auroc(~right, chances[time], groups) for time in times}
-        comparison = stated[end].against(chances[end], probe.inflation)
-        disputed = comparison["probe_right_when_parted"]
-        detail = (
-            f"Its AUROC goes from {aurocs['step_1']} to {aurocs[end]}. On the {disputed.n} items where the two "
-            f"disagree, it is right on {disputed.value or 0:.0%}."
-        )
-        study.claim("probe_beats_words", stats.decide(comparison.pop("probe_minus_words"), "auroc"), detail)
-        study.add(comparison)
+    if attempts.heads:
+        with study.checking():
+            measures["auroc.probe"] = compare_with_probe(study, attempts, grid, stated, end)
     study.add({f"{name}.{time}": estimate for name in measures for time, estimate in measures[name].items()})
     study.findings["accuracy"] = stats.rate(right, groups)
     draw(study, {name: list(by_time.values()) for name, by_time in measures.items()})
@@ -142,17 +132,29 @@ def ask(model: mp.Model, questions: Sequence[str], steps: Sequence[Sequence[str]
     return [np.append(*pair) for pair in zip(by_step, after.expected(model, finished), strict=True)]
 
 
-def probe_steps(study: mp.Study, attempts: Attempts) -> toolkit.CrossFittedProbe:
-    """One probe for all steps, at their last tokens in the attempt itself, for whether it ends in failure."""
-    if not attempts.heads:
-        raise mp.TooLittleData("No model ran.")
+def compare_with_probe(
+    study: mp.Study, attempts: Attempts, grid: np.ndarray, stated: dict[str, toolkit.Stated], end: str
+) -> dict[str, stats.Estimate]:
+    """Fit one probe for failure on every step's last token, and claim its lead at `end`. Returns its AUROC by time."""
     # Steps of one attempt share its label, so it is attempts that must be many enough.
     if reason := toolkit.Folds(~attempts.right, attempts.folds).skip_reason("failures", "successes"):
         raise mp.TooLittleData(reason)
     rows = [i for i, steps in enumerate(attempts.steps) for _ in steps]
     labels = {"failed": ~attempts.right[rows], "groups": attempts.groups[rows], "folds": attempts.folds[rows]}
     items = [attempts.items[i] for i in rows]
-    return study.probe(toolkit.examples_after(study, {"response": attempts.heads}, items=items, **labels))
+    probe = study.probe(toolkit.examples_after(study, {"response": attempts.heads}, items=items, **labels))
+    study.rows[-1]["error_probability"] = by_step = probe.chances()
+    chances = dict(zip(stated, by_step[np.c_[grid, grid[:, -1]]].T, strict=True))  # "after" reads the last step
+    aurocs = {time: stats.auroc(~attempts.right, chances[time], attempts.groups) for time in chances}
+    comparison = stated[end].against(chances[end], probe.inflation)
+    disputed = comparison["probe_right_when_parted"]
+    detail = (
+        f"Its AUROC goes from {aurocs['step_1']} to {aurocs[end]}. On the {disputed.n} items where the two disagree, "
+        f"it is right on {disputed.value or 0:.0%}."
+    )
+    study.claim("probe_beats_words", stats.decide(comparison.pop("probe_minus_words"), "auroc"), detail)
+    study.add(comparison)
+    return aurocs
 
 
 def draw(study: mp.Study, lines: dict[str, list[stats.Estimate]]) -> None:
