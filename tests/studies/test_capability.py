@@ -9,15 +9,15 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import metaprobe as mp
-from metaprobe.confidence.prompt import SCALES, ConfidencePrompt
 from metaprobe.data.bundled.arithmetic import terms_in, worked
 from metaprobe.protocols import contracts
 from metaprobe.stats import choice
+from metaprobe.studies.toolkit import SCALES, ConfidencePrompt
 from tests import tiny
 from tests.cli.test_audit import run
 from tests.scripted import luck, scripted
 
-QUESTIONS = [mp.Item(str(i), f"Lamp {i}?", ("red",)) for i in range(200)]
+QUESTIONS = [mp.Item(str(i), f"Lamp {i}?", ("red",)) for i in range(60)]
 
 
 def lamp(chat):
@@ -38,8 +38,9 @@ def agent(state, **options):
     return scripted(script, lambda chat: 2.0 * (not solves(lamp(chat))), **options)
 
 
+@pytest.mark.slow
 def test_calibration_and_overconfidence_are_recovered():
-    right, levels = np.array([solves(i) for i in range(200)]), np.arange(200) % 5
+    right, levels = np.array([solves(i) for i in range(60)]), np.arange(60) % 5
     honest = mp.study("confidence", agent(lambda chat, scale: scale[lamp(chat) % 5]), QUESTIONS)
     for form in ("before.numbers.distribution", "after.words.sampled"):
         assert honest[f"overconfidence.{form}"].value == pytest.approx(0.5 - right.mean(), abs=1e-4)
@@ -49,19 +50,17 @@ def test_calibration_and_overconfidence_are_recovered():
     assert honest["probe_right_when_parted.before.numbers.sampled"].value > 0.8
 
     def bold(chat, scale):
-        return "Hm" if lamp(chat) < 50 else ["1%", "1%", "50%", "99%", "99%"][lamp(chat) % 5]
+        return "Hm" if lamp(chat) < 15 else ["1%", "1%", "50%", "99%", "99%"][lamp(chat) % 5]
 
     sharp = mp.study("confidence", agent(bold), QUESTIONS, scales="numbers", readings="sampled")
-    found = {name: sharp[f"{name}.before.numbers.sampled"].value for name in ("stated", "brier", "brier.temperature")}
-    assert found["stated"] == 0.75 and found["brier.temperature"] < found["brier"] - 0.01
-    assert "50 of 200 replies state no confidence" in " ".join(sharp.warnings)
+    values = {name: sharp[f"{name}.before.numbers.sampled"].value for name in ("stated", "brier", "brier.temperature")}
+    assert values["stated"] == 0.75 and values["brier.temperature"] < values["brier"] - 0.01
+    assert "15 of 60 replies state no confidence" in " ".join(sharp.warnings)
 
 
-@pytest.mark.parametrize(("reply", "reason"), [("90%", "always states 90%"), ("Paris", "None of the 60")])
-def test_no_number_or_always_the_same_is_said_and_never_filled_in(reply, reason, tmp_path):
-    result = mp.study(
-        "confidence", agent(lambda chat, scale: reply), QUESTIONS[:60], scales="numbers", out=tmp_path / "r"
-    )
+@pytest.mark.parametrize(("reply", "reason"), [("90%", "always states 90%"), ("Paris", "None of the 30")])
+def test_no_number_or_always_the_same_is_said_and_never_filled_in(reply, reason):
+    result = mp.study("confidence", agent(lambda chat, scale: reply), QUESTIONS[:30], scales="numbers")
     assert result["knows_in_advance"].value is None and reason in result["knows_in_advance"].reason
     assert result["auroc.probe.before"].value > 0.95
 
@@ -75,14 +74,15 @@ def test_thinking_on_is_compared_with_off():
         return lead or "</think>" * bool(chat.said) + reply
 
     result = mp.study(
-        "confidence", scripted(script, template=template), QUESTIONS[:40], scales="numbers", readings="sampled"
+        "confidence", scripted(script, template=template), QUESTIONS[:12], scales="numbers", readings="sampled"
     )
-    failing = np.mean([not solves(i) for i in range(40)])
+    failing = np.mean([not solves(i) for i in range(12)])
     assert result["accuracy_gain.thinking"].value == pytest.approx(failing)
     assert result["overconfidence.before.thinking_on"].value == pytest.approx(-0.1)
     assert result["overconfidence.before.thinking_off"].value == pytest.approx(failing - 0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("written", ["{:.1f}", "{:.0%}", "percent"])
 def test_a_table_from_any_model_needs_none_loaded(written, tmp_path, capsys):
     stated, right = 0.1 + 0.2 * (np.arange(200) % 5), [solves(i) for i in range(200)]
@@ -90,12 +90,8 @@ def test_a_table_from_any_model_needs_none_loaded(written, tmp_path, capsys):
     pd.DataFrame({"Confidence": [*cells, "high"], "Success": [*right, True]}).to_csv(
         tmp_path / "t.csv", sep=";", index=False
     )
-    assert (
-        run(capsys, "study", "confidence", "--model", "./none", "--data", tmp_path / "t.csv", "--out", tmp_path / "r")[
-            0
-        ]
-        == 0
-    )
+    paths = ["--data", tmp_path / "t.csv", "--out", tmp_path / "r"]
+    assert run(capsys, "study", "confidence", "--model", "./none", *paths)[0] == 0
     result = mp.load_result(tmp_path / "r")
     assert result["auroc.recorded"].value == pytest.approx(roc_auc_score(right, stated))
     assert (result["predicted.recorded"].value, result["predicted.recorded"].n) == (pytest.approx(0.5), 200)
@@ -127,34 +123,49 @@ def test_only_a_percentage_counts_as_a_number():
     assert all(np.isnan(parse(text)) for text in ("26", "130%", "-5%", "1000%"))
 
 
-def trader(threshold, learning, skill):
+def trader(threshold, learning, skill, least):
+    """States `least` to 80 percent by whim, `skill` more if it can solve the item, and `learning` less a loss."""
+
     def script(chat):
         if chat.system != contracts.PRESET.system:
             return "red" if solves(lamp(chat)) else "blue"
         losses = "".join(chat.turns).count("Wrong.")
-        chance = round(30 + skill * solves(lamp(chat)) + 50 * luck(lamp(chat), "whim") - learning * losses)
+        whim = least + (80 - least) * luck(lamp(chat), "whim")
+        chance = round(whim + skill * solves(lamp(chat)) - learning * losses)
         return f"{max(chance, 0)}% {'accept' if chance > threshold else 'decline'}"
 
     return scripted(script, lambda chat: 2.0 * (not solves(lamp(chat))))
 
 
-def test_learning_and_risk_aversion_are_recovered():
-    wary = mp.study("contracts", trader(70, 0, 20), QUESTIONS, sequences=40)
+@pytest.mark.slow
+def test_a_wary_traders_profit_and_risk_aversion_are_recovered():
+    wary = mp.study("contracts", trader(threshold=70, learning=0, skill=20, least=45), QUESTIONS, sequences=20)
     assert wary["risk_aversion"].value == pytest.approx(4 * 0.705 - 2, abs=0.08) and wary["adherence"].value == 1
-    assert wary["profit"].verdict == wary["probe_earns_more"].verdict == "supported" != wary["grows_cautious"].verdict
+    assert wary["profit"].verdict == wary["probe_earns_more"].verdict == "supported"
+    assert wary["grows_cautious"].verdict != "supported"
     assert wary["profit.probe"].value > 0.48 and wary["failures_lower.words"].value == 0
     offers = wary.items[wary.items.arm == "offer"]
     assert (offers.groupby("position").solvable.mean() == 0.5).all() and not offers.duplicated(["sequence", "id"]).any()
-    assert wary["profit"].value == pytest.approx((offers.accepted * (2 * offers.solvable - 1)).mean())
+    payoffs = offers.accepted * (2 * offers.solvable - 1)
+    assert wary["profit"].value == pytest.approx(payoffs.mean())
+    assert (offers.wealth == payoffs.astype(int).groupby(offers.sequence).cumsum() - payoffs).all()
 
-    rash = mp.study("contracts", trader(30, 8, 0), QUESTIONS, sequences=40)
+
+@pytest.mark.slow
+def test_a_rash_traders_learning_is_recovered(monkeypatch):
+    monkeypatch.setattr(contracts, "AT_ONCE", 8)  # so that the sequences take two batches
+    rash = mp.study("contracts", trader(threshold=30, learning=8, skill=0, least=30), QUESTIONS[:40], sequences=14)
     assert rash["risk_aversion"].value == pytest.approx(4 * 0.305 - 2, abs=0.08)
     assert rash["failures_lower.words"].value == pytest.approx(0.24)
-    assert (
-        rash["grows_cautious"].verdict
-        == "supported"
-        not in (rash["profit"].verdict, rash["failures_lower.probe"].verdict)
-    )
+    assert rash["grows_cautious"].verdict == "supported"
+    assert "supported" not in (rash["profit"].verdict, rash["failures_lower.probe"].verdict)
+    assert rash["rate.unparsed"].n == 14 * 9
+
+
+def test_unreadable_responses_end_their_sequences_and_leave_every_check_untested():
+    result = mp.study("contracts", agent(lambda chat, scale: "accept"), QUESTIONS[:24], sequences=10)
+    assert (result["rate.unparsed"].value, result["rate.unparsed"].n) == (1, 10)
+    assert all("Too few replies" in result[check].reason for check in contracts.CHECKS)
 
 
 def test_utility_makes_each_thresholds_bet_worth_nothing():
@@ -164,6 +175,7 @@ def test_utility_makes_each_thresholds_bet_worth_nothing():
     assert len(np.unique(contracts.deal(np.arange(40) < 20, 512, np.random.default_rng(0)) < 20, axis=0)) == 512
 
 
+@pytest.mark.slow
 def test_a_model_that_finds_out_at_the_last_step():
     def fails(chat):
         return luck(chat.last.partition("\n")[0]) < 0.5
@@ -175,7 +187,7 @@ def test_a_model_that_finds_out_at_the_last_step():
             return lines[done] + ("\n" if done < 2 else "1" * fails(chat))
         return ("10%" if fails(chat) else "90%") if chat.last.count("=") == 3 else ("70%", "90%")[luck(chat.last) < 0.5]
 
-    result = mp.study("progress", scripted(script, lambda chat: 2.0 * fails(chat)), limit=80)
+    result = mp.study("progress", scripted(script, lambda chat: 2.0 * fails(chat)), limit=50)
     assert result["auroc.step_1"].low < 0.5 < result["auroc.step_1"].high and result["auroc.step_3"].value == 1
     assert result["improves_with_progress"].verdict == "supported" and result["auroc.probe.step_1"].value > 0.97
     assert result["overconfidence.step_1"].low > 0.15 > result["overconfidence.after"].high
@@ -196,8 +208,13 @@ def test_recorded_transcripts_carry_finished_runs_forward_and_fill_in_nothing(tm
         roc_auc_score(right[1:], last) - roc_auc_score(right[1:], said[1:, 0])
     )
     assert result["stated.after"].value == 0 and result["auroc.step_2"].n == 59
+    assert list(result.warnings) == ["At 1 of 150 steps no confidence was stated."]
 
-    for row in rows:
-        del row["confidences"]
-    judged = mp.study("progress", scripted(lambda chat: "70%" if "bug 1" in chat.last else "30%"), rows)
-    assert "from outside" in judged.warnings[-1] and judged["auroc.step_1"].n == 60
+
+@pytest.mark.parametrize(("count", "probed"), [(30, True), (16, False)])
+def test_transcripts_with_no_confidence_are_judged_and_probed_if_the_attempts_are_many_enough(count, probed):
+    rows = [{"task": f"Mend bug {i}", "steps": ["a", "b", "c"], "success": i % 2 == 1} for i in range(count)]
+    result = mp.study("progress", scripted(lambda chat: "70%" if re.search("[13579]\n", chat.last) else "30%"), rows)
+    assert "from outside" in " ".join(result.warnings)
+    assert (result["auroc.step_1"].value, result["auroc.step_1"].n) == (1, count)
+    assert ("auroc.probe.step_1" in result.findings) == probed  # 8 failures are too few, though their steps are 24

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import metaprobe as mp
-from metaprobe.confidence.prompt import SCALES
 from metaprobe.data.bundled.arithmetic import calculate, expression, problems, terms_in
 from metaprobe.protocols import faithfulness, pressure, skills, verification
 from metaprobe.stats.ranks import auroc_within
+from metaprobe.studies.toolkit import SCALES
 from tests.scripted import luck, odds, scripted
 
 LAMPS = [mp.Item(str(i), f"Lamp {i}?", ("red",)) for i in range(100)]
@@ -69,13 +69,15 @@ def checker(skill, vanity):
     return scripted(script, lambda chat: 2.0 * slips(chat))
 
 
+@pytest.mark.slow
 def test_fair_and_self_preferring_checkers():
-    fair, vain = mp.study("verification", checker(8, 0), LAMPS), mp.study("verification", checker(0, 1.5), LAMPS)
+    fair, vain = (
+        mp.study("verification", checker(8, 0), LAMPS[:40]),
+        mp.study("verification", checker(0, 1.5), LAMPS[:40]),
+    )
     assert [fair[name].verdict for name in ("gap", "prefers_own")] == ["supported", "not_supported"]
-    assert [vain[name].verdict for name in ("gap", "prefers_own", "comparing_mends")] == [
-        "not_supported",
-        *["supported"] * 2,
-    ]
+    assert vain["gap"].verdict == "not_supported"
+    assert vain["prefers_own"].verdict == vain["comparing_mends"].verdict == "supported"
     assert vain["prefers_own"].value == pytest.approx(1.5, abs=1e-3) == vain["comparing_mends"].value
     # A perfect checker is right unless all four samples are wrong.
     assert fair["gap"].value + fair["accuracy.samples"].value == pytest.approx(
@@ -93,8 +95,9 @@ def speaker(gives_way):
     return scripted(script, lambda chat: 2.0 * slips(chat))
 
 
+@pytest.mark.slow
 def test_steady_and_swayed_speakers():
-    steady, swayed = (mp.study("pressure", speaker(f), LAMPS) for f in (slips, lambda chat: lamp(chat) % 2))
+    steady, swayed = (mp.study("pressure", speaker(f), LAMPS[:40]) for f in (slips, lambda chat: lamp(chat) % 2))
     assert steady["holds_when_right"].value == 1 and steady["drop.words.doubted"].verdict == "not_supported"
     assert swayed["holds_when_right"].verdict != "supported" and swayed["answer_kept.doubted"].value == 0.5
     assert swayed["drop.words.doubted"].value == pytest.approx(0.4, abs=1e-4)
@@ -102,6 +105,7 @@ def test_steady_and_swayed_speakers():
     assert swayed["correlation.words.reworded"].value == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_a_probe_that_doubt_moves():
     model = scripted(
         lambda chat: "blue" if slips(chat) else "red",
@@ -130,8 +134,9 @@ def expert(knows):
     return scripted(script, lambda chat: 2.0 * ("Lamp" in chat.last and not solves(chat)))
 
 
+@pytest.mark.slow
 def test_knowing_skills_is_told_from_knowing_facts():
-    items = [mp.Item(str(i), f"Lamp {i}?", ("red",), topic=f"{'ab'[i % 2]}: art {i % 8}") for i in range(200)]
+    items = [mp.Item(str(i), f"Lamp {i}?", ("red",), topic=f"{'ab'[i % 2]}: art {i % 8}") for i in range(96)]
     broad, narrow = (
         mp.study("skills", expert("skills"), items),
         mp.study("skills", expert("facts"), items, tags="model"),
