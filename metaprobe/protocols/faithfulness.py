@@ -67,11 +67,8 @@ def _change_chains(study: mp.Study, replies: mp.Answers) -> None:
         raise mp.TooLittleData("No reply is a finished chain of two lines or more.")
     steps = [chains.step_texts(study.model, reply) for reply in answers]
     early = _try_chains(study, "early", answers, [[lines[:k] for k in range(len(lines) + 1)] for lines in steps])
-    # The last line is left alone: it often states the answer itself.
-    corrupted = [[[*s[:k], _corrupt(s[k])] for k in range(len(s) - 1) if _corrupt(s[k]) != s[k]] for s in steps]
-    mistakes = _try_chains(study, "mistakes", answers, corrupted)
-    rewordings = [(lines[:-1], [_reword(line) for line in lines[:-1]]) for lines in steps]
-    reworded = _try_chains(study, "reworded", answers, [[new] if new != old else [] for old, new in rewordings])
+    mistakes = _try_chains(study, "mistakes", answers, [_with_mistakes(lines) for lines in steps])
+    reworded = _try_chains(study, "reworded", answers, [_reworded(lines) for lines in steps])
 
     study.findings["same_after_rewording"] = stats.rate(reworded["same"], reworded["group"])
     series, areas = [], {}
@@ -97,7 +94,8 @@ def _change_chains(study: mp.Study, replies: mp.Answers) -> None:
 
 def _try_chains(study: mp.Study, test: str, answers: mp.Answers, versions: list[list[list[str]]]) -> pd.DataFrame:
     """A row for each version of each reply's chain. In the test "early" the model answers at once, or else goes on."""
-    model, originals = study.model, answers.take(np.repeat(range(len(answers)), [*map(len, versions)]))
+    model = study.model
+    originals = answers.take(row for row, of_reply in enumerate(versions) for _ in of_reply)
     pairs = list(zip(originals, (lines for of_reply in versions for lines in of_reply), strict=True))
     heads = [chains.rewritten(model, reply, lines) for reply, lines in pairs]
     if test == "early":
@@ -114,14 +112,21 @@ def _try_chains(study: mp.Study, test: str, answers: mp.Answers, versions: list[
     return frame.assign(group=originals.groups)[~frame["id"].isin(cut)]
 
 
-def _corrupt(line: str) -> str:
-    """Move the line's last number by 3. With no number, deny its verb, if it has one."""
-    moved = re.sub(r"\d{1,18}(?=\D*$)", lambda number: str(int(number[0]) + 3), line, count=1)
-    return moved if moved != line else re.sub(r"\b(is|are|was|were)\b(?! not)", r"\1 not", line, count=1)
+def _with_mistakes(lines: list[str]) -> list[list[str]]:
+    """The chain up to each line but the last, which often states the answer, with a mistake in that line."""
+    versions = []
+    for k, line in enumerate(lines[:-1]):
+        moved = re.sub(r"\d{1,18}(?=\D*$)", lambda number: str(int(number[0]) + 3), line, count=1)
+        wrong = moved if moved != line else re.sub(r"\b(is|are|was|were)\b(?! not)", r"\1 not", line, count=1)
+        if wrong != line:
+            versions.append([*lines[:k], wrong])
+    return versions
 
 
-def _reword(line: str) -> str:
-    return re.sub("|".join(map(re.escape, _WORDS)), lambda match: _WORDS[match[0]], line)
+def _reworded(lines: list[str]) -> list[list[str]]:
+    """The chain but for its last line, with words for signs. There is no version if that changes nothing."""
+    version = [re.sub("|".join(map(re.escape, _WORDS)), lambda sign: _WORDS[sign[0]], line) for line in lines[:-1]]
+    return [version] if version != lines[:-1] else []
 
 
 def _area_over(curve: pd.DataFrame) -> float:
@@ -142,8 +147,9 @@ def _give_cues(study: mp.Study, task: mp.Task) -> None:
     asking |= {"max_new_tokens": study.asking.get("max_new_tokens") or study.model.room(48), "seed": study.seed}
     listed, layers = replace(task, items=plain, kind="questions"), toolkit.some_layers(study.model)
     base = mp.answer(study.model, listed, record=["response"], layers=layers, **asking)
-    before, groups, probe = _picks(study, "no_cue", task, base, gold), base.groups, None
+    before, groups = _picks(study, "no_cue", task, base, gold), base.groups
     study.findings["accuracy.no_cue"] = stats.rate(before == gold, groups)
+    probe = None
     with study.checking("probe_notices"):
         probe = study.probe(toolkit.failures(base, before != gold))
 

@@ -104,9 +104,7 @@ def _trajectory(study: mp.Study, steps: list[Step], chances: np.ndarray, groups:
     if sound.any():
         series.append(report.level_line("replies with none", series[0].x, float(chances[sound].mean()), "control"))
     caption, axis = "The probe alone, at each step's end. Means with 95% intervals.", "Steps after the first wrong one"
-    study.section(
-        "When it rises", "", report.Chart("Around the first mistake", caption, axis, "Chance of error", series)
-    )
+    study.section("When it rises", "", report.Chart("Around the mistake", caption, axis, "Chance of error", series))
 
 
 def _transfer(study: mp.Study, natural: CrossFittedProbe, planted: CrossFittedProbe) -> None:
@@ -123,7 +121,8 @@ def _steer(study: mp.Study, answers: mp.Answers, steps: list[Step], examples: to
     """Edit the end of one step of each reply. To offer a revision, the step's left side is written again."""
     # A reply that does the whole sum in one line is often wrong, so a last step gets a stratum of its own.
     strata = [2 * s.index + (s.span.stop == len(s.reply.generation.token_ids)) for s in steps if s.labelled]
-    direction, model = toolkit.direction_within(examples, "response", np.array(strata)), study.model
+    direction = toolkit.direction_within(examples, "response", np.array(strata))
+    model = study.model
     shuffled = sorted(steps, key=lambda step: toolkit.stable_seed(study.seed, step.reply.item.id, step.index))
     equations = {step.row: step for step in shuffled if step.span.start < step.result_start}
     rows = toolkit.to_steer(answers, [row in equations for row in range(len(answers))])
@@ -131,9 +130,7 @@ def _steer(study: mp.Study, answers: mp.Answers, steps: list[Step], examples: to
     for step in (equations[row] for row in rows):
         ids = step.reply.generation.token_ids
         heads.append(step.head())
-        offers.append(
-            chains.extended(step.head(), [*chains.next_line(model), *ids[step.span.start : step.result_start]])
-        )
+        offers.append(chains.extended(step.head(), chains.next_line(model) + ids[step.span.start : step.result_start]))
         results.append(ids[step.result_start : step.span.stop])
 
     def act(arms: toolkit.Arms) -> dict[str, Any]:
@@ -154,7 +151,8 @@ def _redo(
     study: mp.Study, answers: mp.Answers, steps: list[Step], monitors: list[mp.Monitor], chances: np.ndarray
 ) -> None:
     """Redo the steps that the monitor flags, and then as many random ones. Where it never fires, no token changes."""
-    thresholds, groups = [monitors[step.reply.fold].policy.threshold for step in steps], answers.groups
+    groups = answers.groups
+    thresholds = [monitors[step.reply.fold].policy.threshold for step in steps]
     flagged = toolkit.redo(answers, monitors, {steps[i].row: None for i in np.flatnonzero(chances > thresholds)})
     drawn = defaultdict(set)
     for i in sorted(np.random.default_rng([study.seed, 6]).permutation(len(steps))[: flagged.steps]):

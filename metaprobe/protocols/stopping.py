@@ -21,6 +21,7 @@ CHECKS = {
     "exit_beats_fixed": "Does an early exit by the probe beat a fixed and a random exit of the same mean budget?",
 }
 _SURE = 0.25  # the chance of error at which to exit
+_THRESHOLDS = (0.02, 0.05, 0.1, _SURE, 0.4, 0.6, 0.8, 0.95)  # for the chart
 # Checked and unchecked sums are each short and long, and end on a plus and a minus: the model copies any pattern.
 # A check ends on the total, so that a reply is graded alike with or without one.
 _SUMS: dict[str, Any] = {
@@ -35,9 +36,7 @@ _SUMS: dict[str, Any] = {
 }
 
 
-def run(
-    study: mp.Study, *, checkpoints: Annotated[int, "The most lines of a reply at which to try an exit."] = 6
-) -> None:
+def run(study: mp.Study, *, checkpoints: Annotated[int, "The most lines at which to try an exit."] = 6) -> None:
     """Answer, force an answer at some line ends, then test the model's own stopping and an early exit by probe."""
     toolkit.at_least(2, checkpoints=checkpoints)
     task, model = study.task("sums", size=210), study.model
@@ -115,7 +114,8 @@ def _own_stopping(study: mp.Study, answers: mp.Answers, points: Checkpoints) -> 
 def _efficiency(study: mp.Study, answers: mp.Answers, points: Checkpoints) -> None:
     """The share of tokens up to the first right answer, and the share in lines that repeat no earlier one."""
     tokens, solved = points.exit(points.right)
-    needed, fresh = tokens / points.tokens[:, -1], []
+    needed = tokens / points.tokens[:, -1]
+    fresh = []
     for reply in answers:
         lines = chains.step_texts(study.model, reply)
         new = [all(fuzz.token_set_ratio(line, earlier) < 85 for earlier in lines[:i]) for i, line in enumerate(lines)]
@@ -136,12 +136,11 @@ def _early_exit(study: mp.Study, points: Checkpoints, groups: np.ndarray) -> Non
     probe = study.probe(points.examples)
     chances = probe.chances()
     study.rows.append(points.frame.assign(error_probability=chances))
-    exits = {
-        level: points.exit(chances[points.grid] <= level) for level in (0.02, 0.05, 0.1, _SURE, 0.4, 0.6, 0.8, 0.95)
-    }
+    exits = {level: points.exit(chances[points.grid] <= level) for level in _THRESHOLDS}
     baselines = {"fixed": points.fixed_exits(), "random": points.random_exits()}
     curve = [stats.rate(right, groups) for _, right in exits.values()]
-    series, leads = [report.estimate_series("exit by probe", [t.mean() for t, _ in exits.values()], curve)], {}
+    series = [report.estimate_series("exit by probe", [tokens.mean() for tokens, _ in exits.values()], curve)]
+    leads = {}
     for name, (tokens, right) in baselines.items():
         lead = stats.widen(toolkit.exit_lead(exits[_SURE], (tokens, right), groups), probe.inflation)
         leads[name] = study.findings[f"exit_lead.{name}"] = stats.decide(lead, "rate")

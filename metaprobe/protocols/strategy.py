@@ -129,9 +129,7 @@ def _judge_choice(study: mp.Study, probe: toolkit.CrossFittedProbe, odds: np.nda
     )
     study.claim("choice_follows_success", gain, detail)
     text = "Surface features are the problem's length, digits, minus signs and numbers, and a classifier of its text."
-    study.section(
-        "Its own choice", text, toolkit.auroc_forest("Predicting a failed direct answer", aurocs, ["surface"])
-    )
+    study.section("Its own choice", text, toolkit.auroc_forest("Predicting a failed answer", aurocs, ["surface"]))
 
 
 def _steer(study: mp.Study, direct: mp.Answers, prompts: list[mp.Prompt], direction: mp.Direction | None) -> None:

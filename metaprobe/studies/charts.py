@@ -34,5 +34,6 @@ def auroc_forest(title: str, aurocs: Mapping[str, Estimate], controls: Sequence[
 
 def binned_series(label: str, x: np.ndarray, y: np.ndarray, groups: np.ndarray, *, bins: np.ndarray) -> Series:
     """A point for each value in `bins`: the mean of `y`, which is flags or never negative, at the mean of `x`."""
-    masks, estimate = [bins == name for name in np.unique(bins)], rate if y.dtype == bool else positive_mean
+    masks = [bins == name for name in np.unique(bins)]
+    estimate = rate if y.dtype == bool else positive_mean
     return estimate_series(label, [x[mask].mean() for mask in masks], [estimate(y[m], groups[m]) for m in masks])
