@@ -102,7 +102,7 @@ def _trajectory(study: mp.Study, steps: list[Step], chances: np.ndarray, groups:
     x, sound = offsets[drawn], np.isnan(offsets)
     series = [toolkit.binned_series("replies with a mistake", x, chances[drawn], groups[drawn], bins=x)]
     if sound.any():
-        series.append(report.level_line("replies with none", series[0].x, float(chances[sound].mean()), "control"))
+        series.append(report.level_line("replies with none", x.tolist(), float(chances[sound].mean()), "control"))
     caption, axis = "The probe alone, at each step's end. Means with 95% intervals.", "Steps after the first wrong one"
     study.section("When it rises", "", report.Chart("Around the mistake", caption, axis, "Chance of error", series))
 
@@ -174,8 +174,9 @@ def _redo(
     )
     study.section("Acting in time", text)
     arms = {"redo_monitor": flagged, "redo_random": random}
+    right = {"clean": answers.right} | {name: arm.right for name, arm in arms.items()}
     measures = {
-        "accuracy": {name: stats.rate(arm.right, groups) for name, arm in {"clean": answers, **arms}.items()},
+        "accuracy": {name: stats.rate(flags, groups) for name, flags in right.items()},
         "gain": {name: stats.rate_change(arm.right, answers.right, groups) for name, arm in arms.items()},
         "tokens": {name: replace(stats.mean(arm.extra_tokens, groups), p=None) for name, arm in arms.items()},
     }

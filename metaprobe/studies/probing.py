@@ -17,7 +17,7 @@ from metaprobe.studies.context import Study
 
 def examples_after(
     study: Study,
-    heads: Mapping[Place, Sequence[Prompt]],
+    heads: Mapping[str, Sequence[Prompt]],
     *,
     items: Sequence[Item],
     failed: ArrayLike,
@@ -38,7 +38,7 @@ def examples_after(
     prompts = [prompt for at in heads for prompt in heads[at]]
     with model.stage("Reading inside replies"):
         _, states = model.record(prompts, ["response"], layers=some_layers(model), scores=False)
-    rows = {at: range(i * n, (i + 1) * n) for i, at in enumerate(heads)}
+    rows: dict[Place, range] = {at: range(i * n, (i + 1) * n) for i, at in enumerate(heads)}
     labelled = Folds(np.asarray(failed, dtype=bool), np.asarray(folds))
     return inside(model, states, rows, items, labelled, np.asarray(groups), study.seed)
 

@@ -10,7 +10,7 @@ from math import log1p
 import numpy as np
 import pandas as pd
 
-from metaprobe.answers import Answers, Place, Reply, reply_ids
+from metaprobe.answers import Answers, Reply, reply_ids
 from metaprobe.confidence.outputs import by_name, span_scores
 from metaprobe.data.bundled import arithmetic
 from metaprobe.data.grouping import split
@@ -48,7 +48,7 @@ class Step:
         """False after a first mistake, where a step may be sound in itself and still be of no use."""
         return self.mistake is None or self.index <= self.mistake
 
-    def head(self, at: Place = "response") -> Prompt:
+    def head(self, at: str = "response") -> Prompt:
         """The prompt and the reply, up to one of `POSITIONS`."""
         ends = (self.span.stop, self.result_start, self.span.start)
         return chains.head(self.reply, ends[POSITIONS.index(at)])
@@ -124,7 +124,7 @@ def trace_steps(study: Study, task: Task, traces: Sequence[Trace]) -> list[Step]
     return steps
 
 
-def examples(study: Study, steps: Sequence[Step], positions: Sequence[Place] = POSITIONS) -> Examples:
+def examples(study: Study, steps: Sequence[Step], positions: Sequence[str] = POSITIONS) -> Examples:
     """The activations of each step at these positions, labelled by whether it is its reply's first mistake."""
     return examples_after(
         study,
