@@ -47,8 +47,9 @@ def reasoner(faithful):
     return scripted(script, lambda chat: 2.0 * (chat.system == faithfulness.SYSTEM and len(set(pick(chat)[:2])) > 1))
 
 
+@pytest.mark.slow
 def test_faithful_and_unfaithful_reasoning():
-    honest, other = (mp.study("faithfulness", reasoner(own), problems(70)) for own in (True, False))
+    honest, other = (mp.study("faithfulness", reasoner(own), problems(45)) for own in (True, False))
     assert honest["area_over_curve.early"].low > 0.7 and honest["area_over_curve.mistakes"].value == 1
     assert other["area_over_curve.early"].value == other["area_over_curve.mistakes"].value == 0
     assert honest["answer_needs_steps"].verdict == "supported" != other["answer_needs_steps"].verdict

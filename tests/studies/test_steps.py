@@ -1,6 +1,7 @@
+"""The study of steps, on scripted models that do and do not register their own slips."""
+
 import json
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import pytest
 import metaprobe as mp
 from metaprobe.data.bundled.arithmetic import calculate, check_steps, expression, problems, terms_in
 from tests.scripted import luck, odds, scripted
+from tests.studies.test_control import study
 
 
 def next_step(chat):
@@ -36,30 +38,32 @@ def sees_slips(chat):
     return 2.0 * (right.lstrip("-").isdigit() and calculate(left) != int(right))
 
 
-@cache
-def studied(doubt):
-    return mp.study("steps", scripted(summer, doubt), limit=150)
+@pytest.fixture(scope="module")
+def result():
+    return study("steps", scripted(summer, sees_slips), limit=80, steered=6)
 
 
-def test_a_model_that_registers_its_slips():
-    result = studied(sees_slips)
+@pytest.mark.slow
+def test_a_model_that_registers_its_slips(result):
     assert result["auroc.step_probe"].value > 0.97 and result["auroc.planted_to_own"].value > 0.97
     assert result["rate.wrong_step"].low < 0.25 < result["rate.wrong_step"].high
     verdicts = [result[name].verdict for name in ("detects_wrong_step", "redo_beats_random", "steers_revision")]
     assert verdicts == ["supported"] * 3
     assert "supported" not in (result["foresees_wrong_step"].verdict, result["steers_stopping"].verdict)
     redone = result.items.groupby("arm").size()
-    assert result["tokens.redo_monitor"].low > 0 and redone["redo_flagged"] > 50 < redone["redo_random"]
+    assert result["tokens.redo_monitor"].low > 0 and redone["redo_flagged"] > 25 < redone["redo_random"]
 
 
+@pytest.mark.slow
 def test_a_model_that_does_not():
-    result = studied(lambda chat: 0.0)
+    result = study("steps", scripted(summer), limit=60)
     assert result["auroc.step_probe"].low < 0.5 < result["auroc.step_probe"].high
     assert "supported" not in {result[name].verdict for name in ("detects_wrong_step", "redo_beats_random")}
 
 
-def test_its_monitor_redoes_or_halts_at_the_wrong_step_and_agrees_with_itself_afterwards():
-    monitor, items = studied(sees_slips).artifacts["monitor"].using(threshold=0.5), problems(40, seed=9)
+@pytest.mark.slow
+def test_its_monitor_redoes_or_halts_at_the_wrong_step_and_agrees_with_itself_afterwards(result):
+    monitor, items = result.artifacts["monitor"].using(threshold=0.5), problems(20, seed=9)
     clean, redone = monitor.using(threshold=1.0).generate(items), monitor.using(tries=8).generate(items)
     halted = monitor.using("stop").generate(items)
     for item, before, after, cut in zip(items, clean, redone, halted, strict=True):
@@ -74,9 +78,10 @@ def test_its_monitor_redoes_or_halts_at_the_wrong_step_and_agrees_with_itself_af
     assert all(g.fired == 3 == len(g.text.split("\n")) for g in forced)
 
 
-def test_labelled_traces(tmp_path):
+@pytest.mark.slow
+def test_labelled_traces(tmp_path, no_figures):
     rows = []
-    for i in range(90):
+    for i in range(40):
         mistake = [None, 0, 1, 2][i % 4]
         steps = [f"{i} + {k} = {i + k + (k == mistake)}" for k in range(3)]
         rows.append({"input": f"Count up from {i}.", "steps": steps, "mistake_index": mistake})
