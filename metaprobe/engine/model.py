@@ -17,7 +17,7 @@ from metaprobe.engine import progress
 from metaprobe.engine.edits import Edits, bind
 from metaprobe.engine.job import Job, Row
 from metaprobe.engine.outputs import Activations, Part, by_row
-from metaprobe.engine.prompts import MANY_TOKENS, At, Encoded, PromptLike, encode
+from metaprobe.engine.prompts import MANY_TOKENS, At, Encoded, Encoder, PromptLike
 from metaprobe.engine.remote import RemoteScheduler
 from metaprobe.engine.schedule import Scheduler
 from metaprobe.engine.thinking import OPEN, answer_start, closing_text
@@ -63,6 +63,7 @@ class Model:
         self.name, self.revision = name, revision
         self.module, self.tokenizer = scheduler.layout.module, tokenizer
         self.thinking = thinking
+        self._encoder = Encoder()
         self.n_layers, self.width = len(self._layout.blocks), self._layout.width
         self.chat, self.rank = bool(tokenizer.chat_template), scheduler.rank
         self.caches, self.processes = scheduler.cache, scheduler.world
@@ -108,7 +109,7 @@ class Model:
         Args:
             prompts, max_new_tokens: As for `generate`. The new tokens must fit in the window too.
         """
-        encoded, window = encode(self.tokenizer, prompts, self.thinking), self._layout.context
+        encoded, window = self._encoder(self.tokenizer, prompts, self.thinking), self._layout.context
         for i, prompt in enumerate(encoded):
             if window and len(prompt.ids) + max(max_new_tokens - 1, 0) > window:
                 more = f", and up to {max_new_tokens} more are to be generated" if max_new_tokens else ""

@@ -18,6 +18,7 @@ Span = tuple[int, int]
 ONE_TOKEN = ("last", "subject", "answer", "response", "question_end")
 MANY_TOKENS = ("prompt", "generated", "all", "question", "closing")
 _MARK = "\ue000"  # a private-use character, which no template writes
+_REMEMBERED_CHARACTERS = 2**22
 
 
 @dataclass(frozen=True)
@@ -75,15 +76,37 @@ class Encoded:
         return span[-1:] if at in ONE_TOKEN else span
 
 
-def encode(tokenizer: Any, prompts: Sequence[PromptLike], thinking: bool | None = None) -> list[Encoded]:
+class Encoder:
+    """Encodes prompts, and remembers recent ones: a controlled test asks for each prompt many times."""
+
+    def __init__(self) -> None:
+        self._settings: tuple[Any, ...] = ()
+        self._openings: dict[str, Encoded] = {}
+
+    def __call__(self, tokenizer: Any, prompts: Sequence[PromptLike], thinking: bool | None) -> list[Encoded]:
+        settings = (tokenizer, thinking, str(tokenizer.chat_template), len(tokenizer), _tokenize(tokenizer, "a", True))
+        if settings != self._settings or sum(map(len, self._openings)) > _REMEMBERED_CHARACTERS:
+            self._settings, self._openings = settings, {}
+        return encode(tokenizer, prompts, thinking, self._openings)
+
+
+def encode(
+    tokenizer: Any, prompts: Sequence[PromptLike], thinking: bool | None, openings: dict[str, Encoded] | None = None
+) -> list[Encoded]:
+    """`openings` holds prompts that were encoded before, without their responses, and receives the new ones."""
     if isinstance(prompts, str | Prompt) or (len(prompts) > 0 and isinstance(next(iter(prompts)), Mapping)):
         raise InputError("Give a list of prompts; put a single prompt or conversation in a list of its own.")
     encoded: list[Encoded] = []
-    # Options and samples repeat a prompt in a row, and rendering its template is the slow part.
+    openings = {} if openings is None else openings
     whole = (p if isinstance(p, Prompt) else Prompt(p) for p in prompts)
+    # Options and samples repeat a prompt in a row.
     for bare, same in groupby(whole, key=lambda p: Prompt(p.content, p.subject, question=p.question)):
-        opening = _encode(tokenizer, bare, thinking)
-        encoded += [_with_response(tokenizer, opening, prompt) for prompt in same]
+        key = repr(bare)
+        # Only of built-in types is `repr` sure to show all that they hold.
+        built_in = isinstance(bare.content, str | list | tuple) and {*map(type, bare.content)} <= {str, dict}
+        if key not in openings or not built_in:
+            openings[key] = _encode(tokenizer, bare, thinking)
+        encoded += [_with_response(tokenizer, openings[key], prompt) for prompt in same]
     return encoded
 
 

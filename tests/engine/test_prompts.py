@@ -62,3 +62,34 @@ def test_thinking_reaches_the_template():
 def test_bad_prompts_are_refused(prompts, message):
     with pytest.raises(mp.InputError, match=message):
         tiny.model().generate(prompts)
+
+
+@pytest.mark.parametrize("change", ["template", "thinking", "first token", "vocabulary", "message"])
+def test_a_prompt_that_was_encoded_before_follows_any_change(change):
+    model = mp.load(tiny.model().module, tiny.tokenizer(tiny.TEMPLATE + "{{ enable_thinking }}"))
+    tokenizer, chat = model.tokenizer, [dict(message) for message in CHAT]
+    before = [prompt.ids for prompt in model.encode([chat, "Oslo"])]
+    if change == "template":
+        tokenizer.chat_template += "!"
+    elif change == "thinking":
+        model.thinking = False
+    elif change == "first token":
+        tokenizer.add_bos_token = False
+    elif change == "vocabulary":
+        tokenizer.add_tokens(["Oslo"])
+    else:
+        chat[0]["content"] = "Be long."
+    options = {} if model.thinking is None else {"enable_thinking": model.thinking}
+    expected = [tokenizer.apply_chat_template(chat, add_generation_prompt=True, **options), tokenizer("Oslo")]
+    after = [prompt.ids for prompt in model.encode([chat, "Oslo"])]
+    assert after == [tuple(encoding["input_ids"]) for encoding in expected] and after != before
+
+
+def test_prompts_that_differ_only_in_a_span_keep_their_own():
+    prompts = [
+        mp.Prompt(CHAT, subject="Oslo"),
+        mp.Prompt(CHAT, subject="Is"),
+        mp.Prompt(CHAT, "Is", question="Is Oslo"),
+    ]
+    assert [spelled(tiny.model(), prompt, "subject") for prompt in prompts] == list("oss")
+    assert [spelled(tiny.model(), prompt, "question_end") for prompt in prompts] == list("aao")
