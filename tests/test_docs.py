@@ -48,9 +48,9 @@ DEPTHS = {
     "gpt2": 12,
 }
 NAMES_A_LAYER = re.compile(r"(--layers?[ =]|\blayers? ?= ?(range)?[(\[]?)-?\d")
-_STEERED = ["--n-items", "4", "--doses", "0.1"]
-SMALL = {"audit": _STEERED, "steer": _STEERED, "features": [*_STEERED, "--sae-steps", "5", "--corpus-tokens", "1024"]}
-SMALL["features"] += ["--demonstrations", "none"]  # a latent is removed at every token of the prompt
+_STEERED = ["--n-items", "4", "--doses", "0.1", "--demonstrations", "none"]
+SMALL = {"audit": _STEERED, "steer": _STEERED}
+SMALL["features"] = [*_STEERED, "--sae-steps", "5", "--corpus-tokens", "1024"]
 SMALL["train"] = ["--limit", "30", "--attempts", "1"]
 
 
@@ -126,6 +126,7 @@ def stand_in(text, folder, monkeypatch):
     facts = [(row["type"], row["entity"], key, [row[key]]) for row in rows for key in ("colour", "shade")]
     monkeypatch.setattr(bundled, "load", task)
     monkeypatch.setattr("metaprobe.studies.context.LARGER", {})
+    monkeypatch.setattr("metaprobe.commands.self_report.ASKED_ITEMS", 24)
     monkeypatch.setattr(entities, "_bundled", lambda: facts)
     monkeypatch.setattr("metaprobe.sae.corpus._OPENINGS", planted_sae.CORPUS)  # the planted model writes no prose
     monkeypatch.setattr("sae_lens.SAE.from_pretrained", _published_sae)
