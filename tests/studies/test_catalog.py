@@ -84,7 +84,9 @@ def test_it_claims_nothing_of_a_model_that_only_guesses(name):
         model = scripted(partial(guess, draw), lambda chat: 2 * luck(draw, chat.turns, "whim"))
         result = mp.study(name, model, data, **options)
         assert [check for check in checks if result[check].low is None] == []
-        return {check for check in result.headline if result[check].verdict == "supported"}
+        probes = {key: e for key, e in result.findings.items() if key.startswith("auroc.") and "probe" in key}
+        above_chance = {key for key, estimate in probes.items() if (estimate.low or 0) > 0.5}
+        return above_chance | {check for check in result.headline if result[check].verdict == "supported"}
 
     # One null check in forty is supported by chance. A leak or a wrong test is supported for another guesser too.
     if by_chance := supported(0):
