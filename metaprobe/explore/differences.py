@@ -9,8 +9,6 @@ import pandas as pd
 from metaprobe import stats
 from metaprobe.report import Result
 from metaprobe.stats.estimate import Estimate, independent_difference, undefined, widen
-from metaprobe.stats.inputs import bootstrap
-from metaprobe.stats.means import rate_change
 from metaprobe.stats.ranks import point_auroc, weighted_auroc
 from metaprobe.stats.splits import merge_groups
 
@@ -96,13 +94,13 @@ def paired(name: str, a: pd.DataFrame, b: pd.DataFrame) -> Estimate | None:
     columns = [frame[key] for frame in (a, b) for key in ("text", "subject", "group") if key in frame]
     groups = merge_groups(*([None if pd.isna(v) else v for v in column[both]] for column in columns))
     if name in RATES:
-        return rate_change(y[0], x[0], groups)
+        return stats.rate_change(y[0], x[0], groups)
     if name == "swing":
         return stats.mean(y[0] - x[0], groups)
     if len(set(x[1])) < 2 or len(set(y[1])) < 2:
         return undefined("The shared items do not hold both classes in each run.", int(both.sum()))
     first, second = (weighted_auroc(labels.astype(bool), scores) for scores, labels in (x, y))
-    change = bootstrap(lambda weights: second(weights) - first(weights), int(both.sum()), groups)
+    change = stats.bootstrap(lambda weights: second(weights) - first(weights), int(both.sum()), groups)
     # A run widens a fitted score's interval by 1 to √2, from inner fits that it does not save. Take the most.
     return change if name == "auroc.sequence_probability" else widen(change, math.sqrt(2))
 

@@ -8,8 +8,7 @@ import pandas as pd
 from metaprobe.direction import SHUFFLES
 from metaprobe.explore.contrasts import KINDS, Contrast
 from metaprobe.explore.cosines import BLOCKS
-from metaprobe.report import Chart, Heatmap, Result, Section, Series, Table
-from metaprobe.report.build import estimate_series
+from metaprobe.report import Chart, Heatmap, Result, Section, Series, Table, estimate_series
 from metaprobe.report.text import listed, place_name, shortened
 from metaprobe.stats.estimate import Estimate
 

@@ -10,7 +10,6 @@ from metaprobe.sae import search
 from metaprobe.sae.scan import CANDIDATES, TOP, Latent, Ranking
 from metaprobe.sae.subjects import Subject
 from metaprobe.stats.estimate import Estimate, inconclusive, undefined
-from metaprobe.stats.ranks import auroc_within
 
 HEADLINES = {"known": "separation.known", "unknown": "separation.unknown", "uncertainty": "auroc.uncertainty"}
 
@@ -35,7 +34,7 @@ def assess(name: str, ranking: Ranking, subject: Subject) -> dict[str, Estimate]
 
     def auroc(classes: np.ndarray, scores: np.ndarray) -> Estimate:
         """Within topics, or a latent that only marks the hard type of question would seem to mark errors."""
-        return auroc_within(classes, scores[test], topics[test], groups)
+        return stats.auroc_within(classes, scores[test], topics[test], groups)
 
     findings = {f"null.{name}": null, f"auroc.{name}.dense": auroc(labels, dense)}
     for rank, latent in enumerate(ranking.latents[:TOP], 1):

@@ -14,8 +14,6 @@ from metaprobe.engine.model import Model
 from metaprobe.engine.prompts import Prompt
 from metaprobe.sae.dictionary import SAE
 from metaprobe.stats.estimate import Estimate
-from metaprobe.stats.inputs import bootstrap
-from metaprobe.stats.means import positive_mean
 
 LEAST_VARIANCE, MOST_LOSS, MOST_DEAD = 0.6, 0.5, 0.5
 _SPLICED = 24  # passages
@@ -31,8 +29,8 @@ def fidelity(sae: SAE, x: Float[Tensor, "token width"], groups: np.ndarray) -> d
     inputs = x - x.mean(1, keepdim=True) if sae.centred else x
     error, spread = (v.double().square().sum(1).numpy() for v in (x - sae.reconstruct(x), inputs - inputs.mean(0)))
     return {
-        "variance_explained": bootstrap(lambda w: 1 - w @ error / (w @ spread), len(x), groups, tested=False),
-        "l0": positive_mean(np.diff(sae.encode_sparse(x).indptr), groups),
+        "variance_explained": stats.bootstrap(lambda w: 1 - w @ error / (w @ spread), len(x), groups, tested=False),
+        "l0": stats.positive_mean(np.diff(sae.encode_sparse(x).indptr), groups),
     }
 
 
@@ -45,7 +43,10 @@ def spliced_loss(model: Model, sae: SAE, texts: Sequence[str], states: Sequence[
         scored = model.score(prompts, [(), edits], last=[len(x) for x in states])
     clean, spliced = (-np.concatenate([s.logprobs for s in arm]) for arm in scored)
     groups = np.repeat(np.arange(len(states)), [len(x) for x in states])
-    return {"loss": positive_mean(clean, groups), "loss_added": replace(stats.mean(spliced - clean, groups), p=None)}
+    return {
+        "loss": stats.positive_mean(clean, groups),
+        "loss_added": replace(stats.mean(spliced - clean, groups), p=None),
+    }
 
 
 def assess(
