@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from metaprobe.sae import train
 from tests.test_docs import ROOT, stand_in
 
 nbformat = pytest.importorskip("nbformat")
@@ -15,12 +16,15 @@ def code_cells(path):
     return [cell for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
 
 
+@pytest.mark.slow
 @NOTEBOOKS
 def test_every_cell_runs_and_shows_itself(path, tmp_path, monkeypatch):
     from IPython.core.interactiveshell import InteractiveShell
 
     cells = code_cells(path)
     stand_in("".join(cell.source for cell in cells), tmp_path, monkeypatch)
+    fit = train._fit  # the planted latents need few of a real SAE's training steps
+    monkeypatch.setattr(train, "_fit", lambda config, pools, steps, *rest: fit(config, pools, 40, *rest))
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     shell = InteractiveShell()
     for cell in cells:

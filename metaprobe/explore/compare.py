@@ -11,8 +11,7 @@ import pandas as pd
 from metaprobe import __version__, stats
 from metaprobe.errors import InputError
 from metaprobe.explore.differences import AUROCS, FEWEST_SHARED, MEASURES, RATES, difference, keyed, method_version
-from metaprobe.report import Figure, Result, Section, Table, load_result
-from metaprobe.report import forest
+from metaprobe.report import Figure, Result, Section, Table, forest, load_result
 from metaprobe.report.calls import python_call
 from metaprobe.report.text import estimate_cells, listed, verdict_label
 from metaprobe.stats.estimate import Estimate

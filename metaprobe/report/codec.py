@@ -30,16 +30,16 @@ class _Stored(BaseModel, defer_build=True):
 
 def plain(value: Any) -> Any:
     """`value` as lists, dicts and scalars, with None for a missing or non-finite number."""
-    import pandas
-
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, float):
         return value if math.isfinite(value) else None
-    if value is None or value is pandas.NA:
-        return None
-    if isinstance(value, str | int):
+    if value is None or isinstance(value, str | int):
         return value
+    import pandas
+
+    if value is pandas.NA:
+        return None
     if isinstance(value, Estimate):
         return value.to_dict()
     if is_dataclass(value):

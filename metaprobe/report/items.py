@@ -116,7 +116,10 @@ def table_data(items: pd.DataFrame) -> str:
     main = max(len(names), _FEWEST_COLUMNS)
     names += [name for name in items if name not in (*names, *_CONTEXT)]
     columns = {name: [_cell(value, name) for value in items[name].tolist()] for name in names}
-    rows, lengths = len(items), list(_LENGTHS)
+    rows = len(items)
+    # Encoding is slow, so lengths at which the distinct texts alone overrun the budget are not tried.
+    sizes = np.array([len(cell) for cells in columns.values() for cell in set(cells) if isinstance(cell, str)])
+    lengths = [length for length in _LENGTHS if np.minimum(sizes, length).sum() <= BUDGET] or [_LENGTHS[-1]]
     while True:
         data = {
             "total": len(items),
@@ -140,7 +143,7 @@ def table_data(items: pd.DataFrame) -> str:
 
 
 def _cell(value: Any, column: str) -> str | int | float | None:
-    value = value if type(value) is str else plain(value)
+    value = value if type(value) in (str, int, bool) else plain(value)
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, float):

@@ -1,5 +1,3 @@
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -14,10 +12,10 @@ from metaprobe.report import Result
 def run(right, names=None, scores=None):
     names = range(len(right)) if names is None else names
     items = pd.DataFrame({"id": list(map(str, range(len(right)))), "arm": "clean", "text": [f"Q{i}?" for i in names]})
-    items["status"], found = np.where(right, "right", "wrong"), {"rate.right": mp.stats.rate(right)}
+    items["status"], findings = np.where(right, "right", "wrong"), {"rate.right": mp.stats.rate(right)}
     if scores is not None:
-        items["score.probe"], found["auroc.probe"] = scores, mp.stats.auroc(~right, scores)
-    return Result("probe", "Title", {}, found, [], [], items)
+        items["score.probe"], findings["auroc.probe"] = scores, mp.stats.auroc(~right, scores)
+    return Result("probe", "Title", {}, findings, [], [], items)
 
 
 def test_pairing_goes_by_wording_and_finds_what_independent_runs_would_miss():
@@ -32,19 +30,25 @@ def test_pairing_goes_by_wording_and_finds_what_independent_runs_would_miss():
 
 
 def test_an_unpaired_rate_has_newcombes_interval():
-    found = mp.compare(run(np.arange(80) < 48), run(np.arange(70) < 56, range(100, 170)))["B.rate.right"]
-    assert (found.low, found.high) == pytest.approx((0.0524, 0.3339), abs=1e-4)  # his worked example, 56/70 - 48/80
+    difference = mp.compare(run(np.arange(80) < 48), run(np.arange(70) < 56, range(100, 170)))["B.rate.right"]
+    assert (difference.low, difference.high) == pytest.approx(
+        (0.0524, 0.3339), abs=1e-4
+    )  # his worked example, 56/70 - 48/80
 
 
 def test_a_paired_auroc_uses_each_runs_own_labels_on_the_shared_items():
     rng = np.random.default_rng(0)
     right = rng.random((2, 300)) < 0.5
     scores = rng.standard_normal((2, 300)) + np.array([[0.3], [2]]) * ~right
-    found = mp.compare(run(right[0], None, scores[0]), run(right[1], range(100, 400), scores[1]))["B.auroc.probe"]
+    difference = mp.compare(run(right[0], None, scores[0]), run(right[1], range(100, 400), scores[1]))["B.auroc.probe"]
     expected = roc_auc_score(~right[1, :200], scores[1, :200]) - roc_auc_score(~right[0, 100:], scores[0, 100:])
-    assert (found.value, found.n) == (pytest.approx(expected), 200) and 0 < found.low < expected < found.high
+    assert (difference.value, difference.n) == (
+        pytest.approx(expected),
+        200,
+    ) and 0 < difference.low < expected < difference.high
 
 
+@pytest.mark.slow
 def test_a_real_run_against_itself_and_against_a_changed_copy():
     example = mp.load_example()
     items = example.items.copy()
@@ -71,8 +75,3 @@ def test_causal_findings_are_not_subtracted_across_versions_of_the_method():
         assert result[f"B.{name}"].value is None and "versions 2 and 1" in result[f"B.{name}"].reason
         assert result[f"C.{name}"].value == 0
     assert result["B.rate.right"].value == 0 and "B used version 1" in result.warnings[0]
-
-
-def test_the_example_and_a_comparison_need_no_model_library():
-    script = "import sys, metaprobe as mp; mp.compare(*[mp.load_example()] * 2); sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -22,15 +22,15 @@ def _simulate(seed, signal):
 
 
 def _fits(x, classes, seed):
-    return [cosines.fits(own.weights(seed), x) for own in classes]
+    return [cosines.fits(one.weights(seed), x) for one in classes]
 
 
 def test_a_cosine_is_between_halves_and_equals_a_plain_recompute():
     x, classes = _simulate(0, True)
 
-    def unit(own, half):
+    def unit(one, half):
         rows = np.arange(len(x)) % 2 == half
-        difference = x[rows & own.labels].mean(0) - x[rows & ~own.labels].mean(0)
+        difference = x[rows & one.labels].mean(0) - x[rows & ~one.labels].mean(0)
         return difference / np.linalg.norm(difference)
 
     a, b = classes
@@ -38,15 +38,17 @@ def test_a_cosine_is_between_halves_and_equals_a_plain_recompute():
     assert cosines.cosine(*_fits(x, classes, 0), 200).value == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_noise_is_seldom_beyond_chance_and_one_signal_is_seldom_split():
     noise, same = ([_fits(*_simulate(seed, signal), seed) for seed in range(100)] for signal in (False, True))
     assert 0.01 <= np.mean([abs(cosines.cosine(a, b, 200).value) > cosines.chance(a, b) for a, b in noise]) <= 0.1
     assert np.mean([cosines.apart(a, b, 200).low > 0 for a, b in same]) <= 0.05
-    found = [cosines.cosine(a, b, 200) for a, b in same]
-    truth = np.mean([estimate.value for estimate in found])
-    assert np.mean([estimate.low <= truth <= estimate.high for estimate in found]) >= 0.9
+    estimates = [cosines.cosine(a, b, 200) for a, b in same]
+    truth = np.mean([estimate.value for estimate in estimates])
+    assert np.mean([estimate.low <= truth <= estimate.high for estimate in estimates]) >= 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "expected"), [("used", "aligned, and not"), ("unused", "distinct, with no overlap")])
 def test_planted_directions_are_told_to_be_one_or_two(kind, expected):
     """Hedging follows doubt in one model, as errors do, and an unrelated whim in the other."""
@@ -64,6 +66,7 @@ def test_planted_directions_are_told_to_be_one_or_two(kind, expected):
     assert not set(direction.fitted_on) & set(fingerprints([r.item for r in answers.test]))
 
 
+@pytest.mark.slow
 def test_known_entities_point_away_from_errors():
     subject = planted.plant("used", None, n=400)
     answers, entities = mp.answer(subject.model, subject.task), mp.read_entities(planted_sae.entities(subject))

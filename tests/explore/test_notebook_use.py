@@ -14,6 +14,7 @@ from metaprobe.report.methods import reproduction
 from tests import planted
 from tests.report.test_views import ODD, SHOWN, Page
 
+pytestmark = pytest.mark.slow
 SUBJECT = planted.plant(n=120)
 
 
@@ -43,7 +44,7 @@ def test_a_cell_that_runs_again_computes_no_batch_and_fits_no_probe(monkeypatch)
     assert not cell()[0].weights.equal(weights) and "read_errors" in work
 
 
-def test_the_recorded_python_reproduces_the_findings(tmp_path, monkeypatch):
+def test_the_recorded_python_reproduces_the_findings(tmp_path, monkeypatch, no_figures):
     task = mp.Task("cities", "questions", SUBJECT.task.items)
     monkeypatch.setattr(bundled, "load", lambda name: task)
     model = mp.load(SUBJECT.save(tmp_path)[0], progress=False)
@@ -59,7 +60,7 @@ def test_the_recorded_python_reproduces_the_findings(tmp_path, monkeypatch):
     assert reproduction(mp.load_result(tmp_path / "run")).endswith("mp.compare(data_0, data_1)")
 
 
-def test_answers_and_probes_show_plot_save_and_load(tmp_path):
+def test_answers_and_probes_show_plot_save_and_load(tmp_path, no_figures):
     model = SUBJECT.model
     odd = mp.answer(model, [mp.Item("a", ODD, ("red",), response=ODD)])
     assert Page(odd._repr_html_()).texts.count(SHOWN) == 2 and "mathjax_ignore" in odd._repr_html_()

@@ -16,6 +16,7 @@ from tests import planted
 from tests.report.browser import chromium, opened
 
 pytest.importorskip("ipywidgets")
+pytestmark = pytest.mark.slow
 SUBJECT = planted.plant(n=60)
 SURE = SUBJECT.task[int(SUBJECT.doubt.argmin())]
 CELL = """

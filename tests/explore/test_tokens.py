@@ -8,7 +8,7 @@ from tests.report.test_views import Page
 REPLY = "<b>$x_1$ 😀 שלום"
 
 
-def test_values_under_an_edit_equal_a_plain_forward_pass_and_text_stays_whole(tmp_path):
+def test_values_under_an_edit_equal_a_plain_forward_pass_and_text_stays_whole(tmp_path, no_figures):
     model, vector = tiny.model(), tiny.vector(0, 3)
     prompt = mp.Prompt([{"role": "user", "content": "Who is Al?"}], subject="Al", response=REPLY)
     encoded, edit = model.encode([prompt])[0], mp.Steer(vector, 1, "subject")
@@ -42,6 +42,7 @@ def test_a_missing_reply_is_written_under_the_edit():
     assert frame.edited.tolist() == [False, False, *[True] * (1 + len(said))]
 
 
+@pytest.mark.slow
 def test_a_latent_and_a_probe_light_up_the_name_that_is_doubted():
     subject = planted.plant(n=120)
     model, answers = subject.model, mp.answer(subject.model, subject.task)

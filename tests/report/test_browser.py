@@ -8,6 +8,7 @@ import metaprobe as mp
 from metaprobe.report import Highlights, Result, Section, Table
 from tests.report.browser import chromium, opened
 
+pytestmark = pytest.mark.slow
 ODD = [
     "</script><script>alert(1)</script>",
     "<!--<script>",
@@ -19,8 +20,8 @@ ODD = [
 
 @pytest.fixture(scope="module")
 def browser():
-    with chromium() as found:
-        yield found
+    with chromium() as launched:
+        yield launched
 
 
 def show(browser, result, folder, width=1200):

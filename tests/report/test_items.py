@@ -50,6 +50,13 @@ def test_rows_past_the_budget_are_counted(monkeypatch):
     assert 0 < data["rows"] == len(data["columns"][0]["values"]) < 100
 
 
+def test_texts_are_cut_no_shorter_than_the_budget_requires(monkeypatch):
+    monkeypatch.setattr(shown, "BUDGET", 3000)
+    texts = [f"{i} " + "x" * 999 for i in range(10)]
+    data = json.loads(shown.table_data(pd.DataFrame({"text": texts})))
+    assert data["columns"][0]["values"] == [text[:200] + "…" for text in texts]
+
+
 def test_an_export_holds_figures_and_cells_that_no_spreadsheet_runs(tmp_path):
     replies = ["=1+1", "@SUM(A1)", " +A1", "-5", "#N/A", "שלום 😀\x07"]
     chart = Chart("Curve", "Its caption.", "$x_1$", "y", [Series("s", [0, 1], [2, 3], [1, None], [4, None])])

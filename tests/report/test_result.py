@@ -33,6 +33,7 @@ class Weights:
         save_file({"w": np.ones(self.size)}, folder / "w.safetensors")
 
 
+@pytest.mark.slow
 def test_a_run_comes_back_as_it_was_saved(tmp_path):
     curve = Series("s", np.arange(3), np.array([0.5, np.nan, np.inf], dtype=np.float32), role="control")
     figures = [
@@ -135,6 +136,20 @@ def test_a_cut_or_missing_file_is_named(tmp_path, name):
         load_result(tmp_path)
 
 
+def test_a_run_from_a_later_release_opens_with_its_labels_as_stored(tmp_path):
+    path = BARE.save(tmp_path) / "results.json"
+    later = with_figure(type="heatmap", rows=[None], columns=[3], values=[[1]], palette="new") | {"extra": 1}
+    path.write_text(json.dumps(json.loads(path.read_text()) | later))
+    assert load_result(tmp_path).figures == [Heatmap("", "", "", "", [3], [None], [[1]])]
+
+
+def test_a_figure_whose_columns_differ_in_length_cannot_be_made():
+    with pytest.raises(ValueError, match="1 numbers where 2 belong"):
+        Forest("", "", "", ["a", "b"], [0.5, 0.6], [0.4], [0.6, 0.7])
+    with pytest.raises(ValueError, match="1 rows of values and 2 labels"):
+        Heatmap("", "", "", "", ["c"], ["r", "s"], [[0.5]])
+
+
 def test_findings_by_name_and_as_a_frame():
     assert BARE["auroc.probe"].value == 0.85
     assert "agreement" in BARE and "other" not in BARE
@@ -152,7 +167,8 @@ def test_an_artifact_stays_in_a_folder_of_its_own(name):
         replace(BARE, artifacts={name: Weights(1)})
 
 
-def test_saving_loads_neither_torch_nor_pyplot(tmp_path):
+@pytest.mark.slow
+def test_saving_and_comparing_load_neither_torch_nor_pyplot(tmp_path):
     script = """
 import sys
 from metaprobe.report import Forest, Result, Section
@@ -160,6 +176,8 @@ assert not {"pandas", "matplotlib"} & set(sys.modules)
 import pandas
 section = Section("", figures=[Forest("", "", "", ["a"], [1], [0], [2])])
 Result("audit", "", {}, {}, [], [section], pandas.DataFrame()).save(sys.argv[1])
+import metaprobe as mp
+mp.compare(mp.load_example(), sys.argv[1])
 assert not {"torch", "matplotlib.pyplot"} & set(sys.modules)
 """
     assert subprocess.run([sys.executable, "-c", script, tmp_path], cwd=Path(__file__).parents[2]).returncode == 0
