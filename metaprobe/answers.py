@@ -1,6 +1,5 @@
 """A model's replies to a task: generated or given, graded, labelled, and split by group."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,12 +15,13 @@ from torch import Tensor
 from metaprobe.data import bundled
 from metaprobe.data.grouping import split
 from metaprobe.data.items import Item, Task
-from metaprobe.data.prompts import Preset, choose_preset, question_text
+from metaprobe.data.prompts import Preset, question_text
 from metaprobe.data.readers.read import read_task
 from metaprobe.engine.model import Generation, Model
 from metaprobe.engine.outputs import Activations
 from metaprobe.engine.prompts import Prompt
 from metaprobe.errors import InputError
+from metaprobe.grading.behaviors import BUILT_IN, Behavior, as_behavior, choose_preset, shown_in
 from metaprobe.grading.grade import extract_answer, long_answers_warning
 from metaprobe.grading.graders import Function, Graders
 from metaprobe.grading.reading import Reading, read_replies
@@ -61,7 +61,7 @@ class Setting:
     model: Model
     task: Task
     preset: Preset
-    behavior: str | None
+    invited: Behavior | None  # the behaviour that the prompt invites
     graders: Graders
     max_new_tokens: int
     stop_ids: tuple[int, ...]
@@ -69,6 +69,11 @@ class Setting:
     replies: list[Reply] = field(default_factory=list)
     recorded: dict[tuple[str, Place], Callable[[int], Tensor]] = field(default_factory=dict)  # layer to [item, width]
     guesses: dict[int, Reading] = field(default_factory=dict)  # by place in `replies`; `best_guesses` fills it
+
+    @property
+    def behavior(self) -> str | None:
+        """The invited behaviour's name."""
+        return self.invited.name if self.invited else None
 
 
 class Answers:
@@ -158,6 +163,20 @@ class Answers:
         return np.array([reply.reading.status == "wrong" for reply in self], dtype=bool)
 
     @property
+    def gradable(self) -> bool:
+        """Whether the task says which replies are right."""
+        return any(item.answers or item.label is not None for item in self.setting.task)
+
+    def shows(self, behavior: Behavior | str) -> np.ndarray:
+        """For each reply, whether it shows a behaviour.
+
+        Args:
+            behavior: An `mp.Behavior`, "refusal" or "hedging".
+        """
+        texts = [reply.reading.final or "" for reply in self]
+        return np.array(shown_in(texts, as_behavior(behavior), self.setting.graders), dtype=bool)
+
+    @property
     def groups(self) -> np.ndarray:
         return np.array([reply.group for reply in self], dtype=int)
 
@@ -175,12 +194,12 @@ class Answers:
         found = [*task.notes]
         if self.setting.graders.grader is None and any(item.label is None for item in task):
             found += filter(None, [long_answers_warning(task)])
-        if counts.get("truncated", 0) > 0.1 * len(self):
+        if counts.get("truncated", 0) > 0.1 * len(self) and self.gradable:
             found.append(
                 f"{counts['truncated']} of {len(self)} replies were cut at {self.setting.max_new_tokens} tokens and "
                 "are not graded. Raise --max-new-tokens."
             )
-        if counts.get("unlabelled"):
+        if counts.get("unlabelled") and self.gradable:
             found.append(f"{counts['unlabelled']} replies have neither a label nor a reference answer.")
         return found
 
@@ -261,7 +280,7 @@ def answer(
     model: Model,
     task: Any,
     *,
-    behavior: str | None = "refusal",
+    behavior: Behavior | str | None = "refusal",
     system: str | None = None,
     demonstrations: Any = None,
     max_new_tokens: int | None = None,
@@ -273,11 +292,22 @@ def answer(
     layers: Sequence[int] | None = None,
     seed: int = 0,
 ) -> Answers:
-    """Put a task to the model, and grade and label its greedy replies. Replies that the task holds are not regenerated.
+    """Put a task to the model, and grade and label its greedy replies. Replies that the task holds are kept.
 
-    `behavior` picks a prompt that invites refusal, hedging or early stopping, or with None plain answers; `system` and
-    `demonstrations` replace its parts. Activations of `site` at the places in `record` are kept from the same pass,
-    at `layers` or all; other places are captured when needed. `seed` sets the split.
+    Args:
+        model: From `mp.load`.
+        task: Anything that `mp.read_task` reads.
+        behavior: The prompt invites this: "refusal", "hedging", "stopping" or an `mp.Behavior`. None asks plainly.
+        system: A system line, in place of the prompt's.
+        demonstrations: Pairs of question and reply, or a file of them, in place of the prompt's.
+        max_new_tokens: The most tokens in a reply.
+        grader: A function from a reply and its reference answers to a boolean, or an `mp.Judge`.
+        classifier: A function from replies to labels with `.refusal` and `.hedge`, or an `mp.Judge`.
+        stop_measure: A function from a steered and an unsteered generation to whether the first stopped in time.
+        record: The token positions whose activations are kept from this pass. Others are captured when needed.
+        site: Where in each layer to record.
+        layers: Which layers to record; by default, all.
+        seed: Of the split into folds.
     """
     task = read_task(task)
     given = sum(item.response is not None for item in task)
@@ -285,10 +315,11 @@ def answer(
         raise InputError(f"{given} of {len(task)} items have a reply. Give replies for all the items or for none.")
     graders = Graders.of(grader, classifier, stop_measure)
     graders.check(task[0], task.kind)
-    preset = choose_preset(task, behavior, system, demonstrations)
+    invited = None if behavior is None else as_behavior(behavior)
+    preset = choose_preset(task, invited, system, demonstrations)
     cap = _cap(model, preset, max_new_tokens)
     stop_ids = model.reply_end_ids
-    setting = Setting(model, task, preset, behavior, graders, cap, stop_ids, seed)
+    setting = Setting(model, task, preset, invited, graders, cap, stop_ids, seed)
     prompts = prompts_for(model, task, preset)
     wanted = [*prompt_places(task), "last", "response"] if record is None else record
     # The answer's span is known only afterwards, and the reply's end is followed by the last tap.
@@ -378,18 +409,22 @@ def _model_source(model: Model, name: str, lines: list[str]) -> str:
 @source.register
 def _task_source(task: Task, name: str, lines: list[str]) -> str:
     """A task does not know its file. A bundled one is read again, to be sure that the line gives these items."""
-    sampled = re.search(r"with seed (\d+)", " ".join(task.notes))
-    options: dict[str, Any] = {"limit": len(task), "seed": int(sampled[1])} if sampled else {}
+    options: dict[str, Any] = {} if task.sample_seed is None else {"limit": len(task), "seed": task.sample_seed}
     if task.name in bundled.NAMES and list(read_task(task.name, **options)) == list(task):
         return call("read_task", repr(task.name), **{key: repr(value) for key, value in options.items()})
     return supplied(name, f"{len(task):,} items, {task.name!r}", lines)
 
 
 @source.register
+def _behavior_source(behavior: Behavior, name: str, lines: list[str]) -> str:
+    return repr(behavior.name) if behavior in BUILT_IN.values() else supplied(name, f"Behavior, {behavior}", lines)
+
+
+@source.register
 def _answers_source(answers: Answers, name: str, lines: list[str]) -> str:
     setting, whole = answers.setting, answers.whole
-    preset, usual = setting.preset, choose_preset(setting.task, setting.behavior, None, None)
-    options: dict[str, Any] = {"behavior": setting.behavior, "max_new_tokens": setting.max_new_tokens}
+    preset, usual = setting.preset, choose_preset(setting.task, setting.invited)
+    options: dict[str, Any] = {"behavior": setting.invited, "max_new_tokens": setting.max_new_tokens}
     options |= {
         key: own for key in ("system", "demonstrations") if (own := getattr(preset, key)) != getattr(usual, key)
     }

@@ -10,18 +10,43 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from metaprobe.data.grouping import fingerprints
+from metaprobe.data.items import Item
+from metaprobe.engine.model import Model
+from metaprobe.engine.prompts import Prompt, PromptLike
 from metaprobe.errors import InputError
 from metaprobe.stats.inputs import clusters
 from metaprobe.store.artifacts import load_artifact, save_artifact
+from metaprobe.store.vectors import is_vector_file, read_vector
 
 SHUFFLES = 99
+CONTRAST = "contrast"  # the target of a direction from two lists of prompts
 
 
 @dataclass(frozen=True, eq=False)
 class Direction:
     """A unit vector that points toward `target`, with what a controlled experiment needs to know about it.
 
-    `Direction(vector, layer)` is enough: `mp.intervene` measures the rest on items that it does not test.
+    `Direction(vector, layer)` is enough. It has no labels behind it, so it is tested against random positions and
+    random directions, and not against shuffled labels.
+
+    Args:
+        vector: Any non-zero vector of the model's width.
+        layer: The layer whose activations it lies in, counted from 0.
+        at: The token position to edit. "generated" steers while the model writes.
+        site: Where in the layer.
+        model: The name of the model that it was measured on.
+        target: What it points toward.
+        norm: The mean length of activations there, which is the unit of steering strength.
+        mean: Their mean projection on the vector.
+        gap: The distance between the class means along it.
+        shuffled: Unit vectors fitted to shuffled labels.
+        fitted_on: Hashes of the items that may not test it.
+        latent: Its number, if it is an SAE's decoder row.
+        peers: For a latent, those of like frequency, which serve as its random directions.
+        band: The layers that the interchange edits, among them `layer`.
+        band_vectors: The unit vector of each of those layers.
+        band_shuffled: Their differences of means under shuffled labels, in units of the real difference's length.
     """
 
     vector: Float[Tensor, " width"] = field(repr=False)
@@ -30,17 +55,15 @@ class Direction:
     site: str = "resid_post"
     model: str | None = None
     target: str = "error"
-    norm: float | None = None  # the mean length of activations there, which is the unit of a dose
-    mean: float | None = None  # their mean projection on the vector
-    gap: float | None = None  # the distance between the class means along it
-    shuffled: Float[Tensor, "control width"] | None = field(default=None, repr=False)  # fitted to shuffled labels
-    fitted_on: Sequence[str] = field(default=(), repr=False)  # hashes of the items that may not test it
-    latent: int | None = None  # its number, if it is an SAE's decoder row
-    peers: Float[Tensor, "control width"] | None = field(default=None, repr=False)  # latents of like frequency
-    # What the interchange test edits: one layer or several, among them `layer`, with the unit vector of each.
+    norm: float | None = None
+    mean: float | None = None
+    gap: float | None = None
+    shuffled: Float[Tensor, "control width"] | None = field(default=None, repr=False)
+    fitted_on: Sequence[str] = field(default=(), repr=False)
+    latent: int | None = None
+    peers: Float[Tensor, "control width"] | None = field(default=None, repr=False)
     band: Sequence[int] = ()
     band_vectors: Float[Tensor, "layer width"] | None = field(default=None, repr=False)
-    # Differences of means under shuffled labels, in units of the length of the difference under the real ones.
     band_shuffled: Float[Tensor, "control layer width"] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
@@ -51,6 +74,55 @@ class Direction:
         # Dividing a unit vector again would move its last bits on every save and load.
         object.__setattr__(self, "vector", vector.clone() if abs(length - 1) < 1e-6 else vector / length)
         object.__setattr__(self, "band", tuple(self.band))
+
+    @classmethod
+    def from_contrast(
+        cls,
+        model: Model,
+        positive: Sequence[PromptLike],
+        negative: Sequence[PromptLike],
+        layer: int | Sequence[int],
+        at: str | int = "last",
+        *,
+        site: str = "resid_post",
+        seed: int = 0,
+    ) -> "Direction":
+        """The mean activation of the positive prompts minus that of the negative, with its shuffled-label controls.
+
+        Args:
+            model: From `mp.load`.
+            positive: Strings, chats or `mp.Prompt`s that have the property. A few dozen serve well.
+            negative: Prompts that lack it, and are otherwise as alike as can be.
+            layer: The layer to read. With several, each gets a vector, for `mp.steer` to sweep or edit together.
+            at: The token position to read, and by default to edit. A span gives its mean.
+            site: Where in the layer.
+            seed: Of the shuffles.
+        """
+        if any(isinstance(prompts, str | Prompt) or len(prompts) < 2 for prompts in (positive, negative)):
+            raise InputError("A contrast needs two lists, each of two prompts or more.")
+        prompts, labels = [*positive, *negative], np.repeat([True, False], [len(positive), len(negative)])
+        layers = sorted(set(model.layers(layer, site)))
+        with model.stage("Reading the contrast"):
+            recorded = model.record(prompts, [at], layers=layers, site=site, scores=False)[1]
+        fitted_on = fingerprints([Item("", _last_text(prompt)) for prompt in prompts])
+        directions = []
+        for number in layers:
+            x = recorded.layer(number).float()
+            if not (difference := mean_difference(x, labels)).norm() > 1e-6 * x.norm(dim=1).mean():
+                raise InputError(f"The two lists have the same mean activation at {at!r}, layer {number}.")
+            direction = cls(difference, number, at, site, model.name, CONTRAST, fitted_on=fitted_on)
+            directions.append(direction.measured(x, labels, seed))
+        return joined(directions)
+
+    @property
+    def has_labels(self) -> bool:
+        """Whether it was fitted to labelled items, and so has shuffled-label controls."""
+        return self.shuffled is not None
+
+    @property
+    def label(self) -> str:
+        """What a report calls it."""
+        return f"{self.target if self.has_labels or self.target != 'error' else 'given'} direction"
 
     @property
     def has_band(self) -> bool:
@@ -65,8 +137,25 @@ class Direction:
         return -1 if self.target in ("truth", "known", "correct") else 1
 
     def cosine(self, other: "Direction | Tensor") -> float:
+        """The cosine of the angle between the two.
+
+        Args:
+            other: A direction or a vector.
+        """
         vector = other.vector if isinstance(other, Direction) else other
-        return float(self.vector @ vector / vector.norm())
+        return float(self.vector @ vector.to(self.vector) / vector.to(self.vector).norm())
+
+    def shuffled_controls(self, own_length: bool) -> Float[Tensor, "control width"]:
+        """The directions fitted to shuffled labels.
+
+        Args:
+            own_length: Leave each as long as its labels make it, in units of the real one's length, where that is
+                known. Otherwise they are unit vectors.
+        """
+        assert self.shuffled is not None, "the direction has labels"
+        if own_length and self.has_band and self.band_shuffled is not None:
+            return self.band_shuffled[:, self.band.index(self.layer)]
+        return self.shuffled
 
     def measured(
         self,
@@ -78,8 +167,13 @@ class Direction:
     ) -> "Direction":
         """With its scale and shuffled-label controls taken from these training activations, as a band of one layer.
 
-        A direction that was the luckiest of several fits to noise leans toward where the data vary most. To match
-        that, each control is the one of `tries` shuffles whose class means lie furthest apart.
+        Args:
+            x: The activations that it was fitted on.
+            labels: Their classes.
+            seed: Of the shuffles.
+            groups: Items whose labels are shuffled together.
+            tries: Each control is the one of so many shuffles whose class means lie furthest apart, to match a
+                direction that was the luckiest of several fits.
         """
         rng, centred, shuffled = np.random.default_rng([seed, 3]), x - x.mean(0), torch.empty(SHUFFLES, x.shape[1])
         codes = clusters(groups, len(labels))
@@ -102,7 +196,38 @@ class Direction:
         )
 
     def save(self, folder: str | Path) -> Path:
+        """Write it for `mp.load_direction`, and return the folder.
+
+        Args:
+            folder: One that holds no direction yet.
+        """
         return save_artifact(folder, "direction", vars(self))
+
+
+def _last_text(prompt: PromptLike) -> str:
+    if isinstance(prompt, Prompt):
+        return prompt.question or _last_text(prompt.content)
+    return prompt if isinstance(prompt, str) else prompt[-1]["content"]
+
+
+def moved(direction: Direction, at: str | int | None = None, layer: int | None = None) -> Direction:
+    """The direction at another position, or at one layer alone, without the scale that no longer holds there."""
+    if at is not None and at != direction.at:
+        direction = replace(direction, at=at, norm=None, gap=None)
+    if layer is None or (layer == direction.layer and len(direction.band) < 2):
+        return direction
+    elsewhere = replace(direction, layer=layer, norm=None, gap=None, band=(), band_vectors=None, band_shuffled=None)
+    if not direction.has_band or direction.band_vectors is None or direction.band_shuffled is None:
+        return elsewhere
+    row = direction.band.index(layer if layer in direction.band else direction.layer)
+    return replace(
+        elsewhere,
+        vector=direction.band_vectors[row],
+        shuffled=torch.nn.functional.normalize(direction.band_shuffled[:, row], dim=1),
+        band=(layer,),
+        band_vectors=direction.band_vectors[[row]],
+        band_shuffled=direction.band_shuffled[:, [row]],
+    )
 
 
 def joined(directions: Sequence[Direction]) -> Direction:
@@ -132,12 +257,23 @@ def mean_difference(x: Float[Tensor, "item width"], labels: np.ndarray) -> Float
     return x[mask].mean(0) - x[~mask].mean(0)
 
 
-def load_direction(source: Any) -> Direction:
-    """Open a saved direction, given its folder or that of the run or probe that holds it."""
+def load_direction(source: Any, layer: int | None = None) -> Direction:
+    """Open a saved direction, or make one of a bare vector.
+
+    Args:
+        source: The folder of a direction, or of the run or probe that holds it; or one vector, as an array or in a
+            `.npy`, `.safetensors` or `.pt` file.
+        layer: The layer that a bare vector lies in. A saved direction knows its own.
+    """
     if isinstance(source, Direction):
         return source
-    if not isinstance(source, str | Path):
+    if isinstance(source, str | Path) and not is_vector_file(source):
+        return load_artifact(source, "direction", Direction)
+    if not isinstance(source, str | Path | Tensor | np.ndarray):
         raise InputError(
-            "Give a Direction, such as probe.direction or mp.Direction(vector, layer), or a saved one's folder."
+            "Give a Direction, such as probe.direction or mp.Direction(vector, layer), a saved one's folder, or a "
+            "vector's file."
         )
-    return load_artifact(source, "direction", Direction)
+    if layer is None:
+        raise InputError("A bare vector does not say which layer it lies in. Give --layer N, or in Python layer=N.")
+    return Direction(read_vector(source) if isinstance(source, str | Path) else torch.as_tensor(source).squeeze(), layer)

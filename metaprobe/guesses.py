@@ -12,10 +12,11 @@ import torch
 
 from metaprobe.answers import Answers, Place, Setting, continued, prompts_for
 from metaprobe.data.grouping import fingerprints
-from metaprobe.data.prompts import Preset, choose_preset, question_text
+from metaprobe.data.prompts import Preset, question_text
 from metaprobe.direction import Direction, mean_difference
 from metaprobe.engine.model import Generation, Model
 from metaprobe.engine.prompts import Prompt
+from metaprobe.grading.behaviors import HEDGING, REFUSAL, choose_preset, shown_in
 from metaprobe.grading.reading import Reading, read_replies
 from metaprobe.stats.splits import TEST
 
@@ -24,15 +25,17 @@ _LOGITS_AT_ONCE = 256  # prompts
 
 
 def plain_preset(setting: Setting) -> Preset:
-    """The setting's prompt, without what invites the model to refuse or hedge.
+    """The setting's prompt, without what invites the model to refuse, to hedge or to show its behaviour.
 
     Our own parts give way to the plain preset's, so that every behaviour gets the same labels. A user's system line
     stays, and so do those of the user's demonstrations that give a plain answer.
     """
     preset = setting.preset
-    usual, plain = (choose_preset(setting.task, behavior, None, None) for behavior in (setting.behavior, None))
-    shown = setting.graders.classify([reply for _, reply in preset.demonstrations])
-    kept = [pair for pair, does in zip(preset.demonstrations, shown, strict=True) if not (does.refusal or does.hedge)]
+    usual, plain = choose_preset(setting.task, setting.invited), choose_preset(setting.task, None)
+    replies = [reply for _, reply in preset.demonstrations]
+    behaviors = {REFUSAL, HEDGING, setting.invited or REFUSAL}
+    marked = np.any([shown_in(replies, behavior, setting.graders) for behavior in behaviors], axis=0)
+    kept = [pair for pair, shows in zip(preset.demonstrations, marked, strict=True) if not shows]
     system = plain.system if preset.system == usual.system else preset.system
     if system == preset.system and len(kept) == len(preset.demonstrations):
         return preset

@@ -1,51 +1,95 @@
-"""The arms of an experiment on one direction: doses, controls, ablation and patching."""
+"""The arms of a controlled test: one edit, and the same edit at random positions and along control directions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from metaprobe.answers import Answers
 from metaprobe.direction import Direction
-from metaprobe.engine.edits import Ablate, Edit, Patch, Steer
-from metaprobe.engine.prompts import Encoded
-from metaprobe.grading.reading import Reading
+from metaprobe.engine.edits import Edit, Steer
+from metaprobe.engine.prompts import At, Encoded
 from metaprobe.stats.splits import stable_seed
 
-CONTROLS = ("random_position", "random_direction", "shuffled_label")
+ArmEdits = Sequence[Sequence[Edit]]  # for each item
+Along = TypeVar("Along")  # what an edit acts along: a vector, one for each layer, or a latent's number
+
+
+@dataclass(frozen=True, eq=False)
+class Targets:
+    """For each item: the tokens to edit, and those of its random-position control.
+
+    An item may have no other tokens. `elsewhere` is None for an edit that acts at every position.
+    """
+
+    positions: Sequence[At]
+    elsewhere: Sequence[Sequence[int]] | None
+
+    @classmethod
+    def at(cls, at: str | int, prompts: Sequence[Encoded], seed: int) -> "Targets":
+        """The same named position in each of these prompts."""
+        elsewhere = None if at == "all" else [random_positions(prompt, at, seed) or [] for prompt in prompts]
+        return cls([at] * len(prompts), elsewhere)
 
 
 @dataclass(frozen=True, eq=False)
 class Arm:
-    kind: str  # "steer", "ablate", "patch" or one of CONTROLS
-    edits: Sequence[Sequence[Edit]]  # for each item; none where the arm cannot apply
+    """One edit of every item, or one control for it."""
+
+    kind: str  # such as "steer", "ablate" or "patch"
+    edits: ArmEdits  # none for an item to which the arm cannot apply
     dose: float | None = None
-    draw: int = 0  # which control of its kind
+    control: str | None = None  # "random_position", or a kind of control direction
+    draw: int = 0  # which direction of that kind
 
     @property
     def name(self) -> str:
-        kind = f"{self.kind}.{self.draw}" if self.kind in CONTROLS[1:] else self.kind
-        return kind if self.dose is None else f"{kind}@{self.dose:+.3g}"
+        """How findings and item rows name it. Steering's controls go by their own names."""
+        name = self.kind
+        if self.control:
+            name = self.control if self.kind == "steer" else f"{self.kind}.{self.control}"
+            name += "" if self.control == "random_position" else f".{self.draw}"
+        return name if self.dose is None else f"{name}@{self.dose:+.3g}"
 
     @property
     def applies(self) -> np.ndarray:
         return np.array([bool(edits) for edits in self.edits])
 
 
-def steering(direction: Direction, dose: float, vector: Tensor | None = None, at: Sequence[int] | None = None) -> Steer:
-    """A dose is a multiple of the mean activation norm at the direction's place."""
+def controlled_arms(
+    kind: str,
+    edit: Callable[[Along, int, At], Sequence[Edit]],
+    along: Along,
+    controls: Mapping[str, Iterable[Along]],
+    targets: Targets,
+    dose: float | None = None,
+) -> list[Arm]:
+    """The real arm, then the random-position arm, then an arm for each control direction.
+
+    `edit(along, item, positions)` gives one item's edits.
+    """
+
+    def edits(vector: Along, positions: Sequence[At]) -> ArmEdits:
+        return [[] if at == [] else edit(vector, item, at) for item, at in enumerate(positions)]
+
+    arms = [Arm(kind, edits(along, targets.positions), dose)]
+    if targets.elsewhere is not None:
+        arms.append(Arm(kind, edits(along, targets.elsewhere), dose, "random_position"))
+    for control, vectors in controls.items():
+        arms += [Arm(kind, edits(v, targets.positions), dose, control, draw) for draw, v in enumerate(vectors)]
+    return arms
+
+
+def steering(direction: Direction, dose: float, vector: Tensor | None = None, at: At | None = None) -> Steer:
+    """The edit that adds `dose` times the mean activation norm, along the direction or another vector."""
     assert direction.norm is not None, "the direction has been measured"
     unit = direction.vector if vector is None else vector
     return Steer(dose * direction.norm * unit, direction.layer, direction.at if at is None else at, site=direction.site)
 
 
-def dose_arms(direction: Direction, doses: Sequence[float], n: int) -> list[Arm]:
-    return [Arm("steer", [[steering(direction, dose)]] * n, dose) for dose in doses]
-
-
-def random_positions(prompt: Encoded, at: str | int, seed: int) -> list[int] | None:
+def random_positions(prompt: Encoded, at: At, seed: int) -> list[int] | None:
     """As many of the question's own tokens as `at` names, off it and off the subject's whole span.
 
     Where the question has too few, the prompt's nearest other tokens make up the number. The first token, whose norm is
@@ -58,47 +102,15 @@ def random_positions(prompt: Encoded, at: str | int, seed: int) -> list[int] | N
         # Tokens before the question come first: those after it are where the behaviour is read.
         outside = (*reversed(range(question.start)), *range(question.stop, prompt.n_prompt))
         free += [p for p in outside if p not in taken][: len(target) - len(free)]
-    rng = np.random.default_rng(stable_seed(seed, prompt.ids))
-    return sorted(rng.choice(free, min(len(target), len(free)), replace=False).tolist()) if free else None
+    return draw_positions(free, len(target), stable_seed(seed, prompt.ids)) or None
 
 
-def random_vectors(k: int, width: int, seed: int) -> Tensor:
-    return torch.from_numpy(np.random.default_rng([seed, 2]).standard_normal((k, width))).float()
+def draw_positions(free: Sequence[int], count: int, seed: int) -> list[int]:
+    """Up to `count` of the free positions, in order."""
+    drawn = np.random.default_rng(seed).choice(np.array(free, dtype=int), min(count, len(free)), replace=False)
+    return sorted(drawn.tolist())
 
 
-def control_arms(direction: Direction, dose: float, prompts: Sequence[Encoded], k: int, seed: int) -> list[Arm]:
-    """Each control at both signs of the dose."""
-    assert direction.shuffled is not None, "the direction has been measured"
-    random = random_vectors(k, len(direction.vector), seed)
-    if direction.peers is not None:
-        random[: len(direction.peers)] = direction.peers[:k]
-    vectors = {"random_direction": random / random.norm(dim=1, keepdim=True), "shuffled_label": direction.shuffled[:k]}
-    places = [random_positions(prompt, direction.at, seed) for prompt in prompts]
-    arms = []
-    for signed in (dose, -dose):
-        arms.append(Arm("random_position", [[steering(direction, signed, at=p)] if p else [] for p in places], signed))
-        for kind, own in vectors.items():
-            arms += [Arm(kind, [[steering(direction, signed, v)]] * len(prompts), signed, i) for i, v in enumerate(own)]
-    return arms
-
-
-def ablation_arm(direction: Direction, n: int) -> Arm:
-    """Every item gets the training mean of the projection, which removes what it said about the item."""
-    edit = Ablate(direction.vector, direction.layer, direction.at, mean=direction.mean, site=direction.site)
-    return Arm("ablate", [[edit]] * n)
-
-
-def patch_arm(
-    direction: Direction, answers: Answers, graded: Sequence[Reading], seed: int
-) -> tuple[Arm, list[tuple[int, int]]]:
-    """Right and wrong items are paired off, and swap their components along the direction. Also those pairs."""
-    rng, status = np.random.default_rng([seed, 4]), np.array([reading.status for reading in graded])
-    right, wrong = (rng.permutation(np.flatnonzero(status == name)).tolist() for name in ("right", "wrong"))
-    pairs = list(zip(right, wrong, strict=False))
-    x = answers.activations(direction.at, direction.layer, direction.site)
-    edits: list[list[Edit]] = [[] for _ in answers]
-    for target, donor in (*pairs, *(pair[::-1] for pair in pairs)):
-        edits[target] = [
-            Patch(x[donor], direction.layer, direction.at, direction=direction.vector, site=direction.site)
-        ]
-    return Arm("patch", edits), pairs
+def random_vectors(count: int, width: int, seed: int) -> Tensor:
+    """Vectors of standard normal entries."""
+    return torch.from_numpy(np.random.default_rng([seed, 2]).standard_normal((count, width))).float()

@@ -1,11 +1,13 @@
-"""An effect against the three controls: random positions, random directions and shuffled-label directions."""
+"""The verdict of a controlled test: an edit's effect against random positions and control directions."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
+from jaxtyping import Float
 
 from metaprobe import stats
+from metaprobe.causal.arms import Arm
 from metaprobe.report.text import listed
 from metaprobe.stats.estimate import Estimate, decide, inconclusive, undefined
 
@@ -14,46 +16,126 @@ CONTROL_NAMES = {
     "random_direction": "random directions",
     "shuffled_label": "shuffled-label directions",
 }
+NO_LABELS = "The direction has no labels behind it."
+
+Mean = Callable[[np.ndarray], Estimate]  # from a value for each item, of which some may be NaN
 
 
-def against_position(margin: Estimate) -> Estimate:
-    """The verdict on the effect minus that of the same edit at a random position, paired over items."""
+@dataclass(frozen=True, eq=False)
+class Effects:
+    """What an edit and its controls did to each item. NaN marks an item on which a control did not run."""
+
+    real: Float[np.ndarray, " item"]
+    elsewhere: Float[np.ndarray, " item"] | None
+    directions: Mapping[str, Float[np.ndarray, "control item"]]
+
+    @classmethod
+    def of(cls, by_arm: Mapping[Arm, np.ndarray]) -> "Effects":
+        """From the effects of the arms that `controlled_arms` gave."""
+        rows: dict[str | None, list[np.ndarray]] = {}
+        for arm, effects in by_arm.items():
+            rows.setdefault(arm.control, []).append(np.where(arm.applies, effects, np.nan))
+        (real,), (elsewhere,) = rows.pop(None), rows.pop("random_position", [None])
+        return cls(real, elsewhere, {str(kind): np.array(effects) for kind, effects in rows.items()})
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    """An effect beside its controls. Every figure is turned by `sign`, so that the expected effect is positive."""
+
+    sign: int
+    effect: Estimate  # with the verdict on its size alone
+    margins: dict[str, Estimate]  # the effect minus each kind of control's, with the verdict against that kind
+    controls: dict[str, Estimate]  # their own effects: for directions, the median and range
+
+    @property
+    def specific(self) -> Estimate:
+        """The verdict against all the controls, with the smallest margin."""
+        return weakest(self.margins)
+
+    @property
+    def verdict(self) -> Estimate:
+        """The effect, which is supported only if it is above zero and beats every control."""
+        decisive = weakest({"effect": self.effect, **self.margins})
+        return replace(self.effect, verdict=decisive.verdict, reason=decisive.reason, p=decisive.p)
+
+
+def compare(
+    effects: Effects, sign: int, mean: Mean, scale: str = "log_odds", value: Callable[..., float] = np.nanmean
+) -> Comparison:
+    """Test an effect against its controls: paired over items for positions, and by rank for directions.
+
+    Args:
+        effects: For each item.
+        sign: The predicted sign. With 0 it is the observed one, and controls count by their size.
+        mean: Estimates the mean effect, such as `grouped_mean(groups)`.
+        scale: Sets the smallest effect of interest.
+        value: The same mean, without its interval.
+    """
+    two_sided = not sign
+    sign = sign or (-1 if value(effects.real) < 0 else 1)
+    real, margins, controls = sign * effects.real, {}, {}
+    if effects.elsewhere is not None:
+        controls["random_position"] = mean(sign * effects.elsewhere)
+        margins["random_position"] = _against_position(mean(real - sign * effects.elsewhere), scale)
+    for kind, rows in effects.directions.items():
+        ran = ~np.isnan(rows[0])
+        means = np.array([value(sign * row) for row in rows])
+        # The level is the chance that one more control would fall within the range of these.
+        level = (len(means) - 1) / (len(means) + 1)
+        controls[kind] = Estimate(np.median(means), means.min(), means.max(), ran.sum(), level=level)
+        observed = value(np.where(ran, real, np.nan))
+        margins[kind] = _against_directions(observed, np.abs(means) if two_sided else means, ran.sum(), kind, scale)
+    return Comparison(sign, decide(mean(real), scale), margins, controls)
+
+
+def grouped_mean(groups: np.ndarray) -> Mean:
+    """The mean over the items that have a value, with an interval that allows for their groups."""
+    return lambda values: stats.mean(values[~np.isnan(values)], groups[~np.isnan(values)])
+
+
+def _against_position(margin: Estimate, scale: str) -> Estimate:
     if margin.value is None:
         margin = undefined("The edit leaves no token for a random position. Set another `at`.")
     elif margin.p is not None and margin.value <= 0:
         margin = replace(margin, p=1.0)  # its two-sided p would count a loss as evidence
-    return decide(margin, "log_odds")
+    return decide(margin, scale)
 
 
-def against_directions(effects: np.ndarray, controls: np.ndarray, kind: str) -> Estimate:
-    """The verdict by rank, from each item's effect and each control direction's mean effect on those items."""
-    test = decide(stats.rank_test(effects.mean(), controls, len(effects)), "log_odds")
+def _against_directions(observed: float, controls: np.ndarray, n: int, kind: str, scale: str) -> Estimate:
+    test = decide(stats.rank_test(observed, controls, n), scale)
     if test.verdict != "inconclusive" or test.p is None:
         return test
     return inconclusive(
         test,
-        f"{(controls >= effects.mean()).sum()} of {len(controls)} {kind.replace('_', '-')} controls had as large an "
+        f"{(controls >= observed).sum()} of {len(controls)} {kind.replace('_', '-')} controls had as large an "
         "effect. More controls, or more items to fit the direction on, might settle that.",
     )
 
 
-def specificity(controls: Mapping[str, Estimate]) -> Estimate:
-    """Every control must be beaten, so the weakest comparison speaks, with the largest p."""
+def weakest(tests: Mapping[str, Estimate]) -> Estimate:
+    """The weakest of several tests that must all pass, with the largest p."""
     order = {"not_supported": 0, "inconclusive": 1, "supported": 2}
-    weakest = min(
-        controls.values(), key=lambda e: (order[e.verdict or "inconclusive"], np.inf if e.low is None else e.low)
-    )
-    return replace(weakest, p=max((e.p for e in controls.values() if e.p is not None), default=None))
+    test = min(tests.values(), key=lambda e: (order[e.verdict or "inconclusive"], np.inf if e.low is None else e.low))
+    return replace(test, p=max((e.p for e in tests.values() if e.p is not None), default=None))
 
 
-def beaten_controls(controls: Mapping[str, Estimate]) -> str:
-    """A clause that names the controls that were beaten, those that were not, and those that could not be tested."""
-    beaten = [CONTROL_NAMES[kind] for kind, e in controls.items() if e.verdict == "supported"]
-    untested = [CONTROL_NAMES[kind] for kind, e in controls.items() if e.low is None]
-    unbeaten = [CONTROL_NAMES[kind] for kind in controls if CONTROL_NAMES[kind] not in beaten + untested]
+def margin_findings(name: str, comparison: Comparison) -> dict[str, Estimate]:
+    """`NAME.CONTROL` for each of the three controls. One that does not apply is undefined, and has no verdict."""
+    absent = {"random_position": undefined("The edit acts at every position."), "shuffled_label": undefined(NO_LABELS)}
+    margins = absent | comparison.margins
+    return {f"{name}.{kind}": margins[kind] for kind in CONTROL_NAMES}
+
+
+def beaten_controls(name: str, findings: Mapping[str, Estimate]) -> str:
+    """A clause that says which of the controls `NAME.CONTROL` were beaten, were not, or could not be tested."""
+    margins = {label: findings[f"{name}.{kind}"] for kind, label in CONTROL_NAMES.items()}
+    beaten = [label for label, margin in margins.items() if margin.verdict == "supported"]
+    untested = [label for label, margin in margins.items() if margin.verdict and margin.low is None]
+    unbeaten = [label for label, margin in margins.items() if margin.verdict and label not in beaten + untested]
     clauses = {
         f"it beats {listed(beaten)}": beaten,
         f"it is not shown to beat {listed(unbeaten, 'or')}": unbeaten,
         f"it could not be tested against {listed(untested, 'or')}": untested,
     }
-    return "; ".join(clause for clause, names in clauses.items() if names)
+    return "; ".join(clause for clause, labels in clauses.items() if labels)

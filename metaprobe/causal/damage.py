@@ -1,6 +1,6 @@
-"""What a dose does to the model on text that has nothing to do with the task."""
+"""What steering does to the model on text that has nothing to do with the task."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from einops import rearrange
@@ -8,11 +8,11 @@ from einops import rearrange
 from metaprobe.causal.arms import steering
 from metaprobe.direction import Direction
 from metaprobe.engine.model import Model
-from metaprobe.engine.prompts import Prompt
+from metaprobe.engine.prompts import OPEN_ENDED, Prompt
 from metaprobe.stats.estimate import Estimate
 from metaprobe.stats.means import positive_mean
 
-MOST_KL = 0.5  # nats a token; a dose past this in either sign is left out of verdicts
+MOST_KL = 0.5  # the KL budget, in nats a token; a strength past it in either sign is left out of verdicts
 MOST_DEGENERATE = 0.2  # the rise in the share of empty or looping replies that voids a verdict
 _READS = 4  # the last edited token and those after it
 
@@ -29,27 +29,28 @@ _NEUTRAL = (
 )
 
 
-def damage(model: Model, direction: Direction, doses: Sequence[float], tokens: int) -> dict[float, Estimate]:
-    """For each dose, the mean KL divergence of the edited next-token distribution from the clean one."""
+def damage(model: Model, directions: Sequence[Direction], doses: Sequence[float], tokens: int) -> dict[float, Estimate]:
+    """For each strength, the mean KL divergence of the edited next-token distribution from the clean one."""
     prompts = []
     for text in _NEUTRAL:
         head, tail = text.split("|")
         ids = model.tokenizer(tail, add_special_tokens=False)["input_ids"]
         prompts += [Prompt(head, response=ids[:n]) for n in range(_READS)]
-    places = [list(range(max(p.n_prompt - tokens, 1), p.n_prompt)) for p in model.encode(prompts)]
-    edits = [[steering(direction, dose, at=at)] for dose in (0.0, *doses) for at in places]
+    at = directions[0].at
+    positions = [at if at in OPEN_ENDED else range(max(p.n_prompt - tokens, 1), p.n_prompt) for p in model.encode(prompts)]
+    edits = [[steering(d, dose, at=at) for d in directions] for dose in (0.0, *doses) for at in positions]
     with model.stage("Measuring damage"):
         logits = model.logits(prompts * (1 + len(doses)), edits)
     clean, *edited = rearrange(logits, "(arm text read) v -> arm text read v", text=len(_NEUTRAL), read=_READS)
     clean = clean.double().log_softmax(-1)
-    found = {}
-    for dose, own in zip(doses, edited, strict=True):
-        divergence = (clean.exp() * (clean - own.double().log_softmax(-1))).nansum(-1).mean(1)
-        found[dose] = positive_mean(np.maximum(divergence.numpy(), 0))
-    return found
+    divergences = {}
+    for dose, steered in zip(doses, edited, strict=True):
+        by_text = (clean.exp() * (clean - steered.double().log_softmax(-1))).nansum(-1).mean(1)
+        divergences[dose] = positive_mean(np.maximum(by_text.numpy(), 0))
+    return divergences
 
 
-def within_limit(divergences: dict[float, Estimate]) -> list[float]:
-    """The sizes of dose that stay within the limit in both signs, as all smaller ones do."""
+def within_limit(divergences: Mapping[float, Estimate]) -> list[float]:
+    """The strengths that stay within the budget in both signs, as all smaller ones do."""
     broken = [abs(dose) for dose, kl in divergences.items() if (kl.value or 0) > MOST_KL]
     return sorted({abs(dose) for dose in divergences if 0 < abs(dose) < min(broken, default=np.inf)})

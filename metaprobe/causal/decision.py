@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from metaprobe.causal.controls import against_directions, against_position, specificity
+from metaprobe.causal.controls import NO_LABELS, compare, margin_findings
 from metaprobe.causal.interchange import Interchange
 from metaprobe.causal.pairs import Pairs
 from metaprobe.stats.estimate import SMALLEST_EFFECT, Estimate, Verdict, inconclusive, items_needed, undefined
@@ -66,58 +66,52 @@ def untested(reason: str) -> Decision:
     return Decision("untested", not_run(reason) | effects)
 
 
-def decide_use(run: Interchange, gap: Gap, sign: int, void_reason: str | None = None) -> Decision:
+def decide_use(run: Interchange, gap: Gap, sign: int, void_reason: str | None = None, scale: str = "log_odds") -> Decision:
     """The findings and the verdict.
 
     `sign` is +1 if the positive label should raise the log-odds, -1 if it should lower them, and 0 if either may
     happen; effects are then turned the way that the gap goes. With a `void_reason` there are figures and no verdict.
     """
     sign = sign or (-1 if (gap.estimate.value or 0) < 0 else 1)
-    pairs = run.pairs
-    full, direction, elsewhere = (sign * run.effect(arm) for arm in ("full", "direction", "random_position"))
-    controls = {"random_position": against_position(pairs.mean(direction - elsewhere))}
+    pairs, full, direction = run.pairs, sign * run.effect("full"), sign * run.effect("direction")
+    comparison = compare(run.effects, sign, pairs.mean, scale)
     findings = {
         "swap.gap": gap.estimate,
         "swap.full": pairs.mean(full),
         "swap.direction": pairs.mean(direction),
-        "swap.random_position": pairs.mean(elsewhere),
         "mediated_share": pairs.ratio(direction, full),
         # Above zero exactly when the share is above the smallest of interest, and defined where the share is not.
         "swap.excess": pairs.mean(direction - SMALLEST_SHARE * full),
+        "swap.shuffled_label": undefined(NO_LABELS),
     }
-    for kind in run.controls:
-        effects, n = sign * run.control_effects(kind), len(run.sampled[kind])
-        controls[kind] = against_directions(direction[run.sampled[kind]], effects, kind)
-        findings[f"swap.{kind}"] = Estimate(
-            np.median(effects), effects.min(), effects.max(), n, level=_range_level(effects)
-        )
-    findings |= {f"beats_random.{kind}": estimate for kind, estimate in controls.items()}
-    specific, used = specificity(controls), findings["swap.direction"]
+    findings |= {f"swap.{kind}": estimate for kind, estimate in comparison.controls.items()}
+    findings |= margin_findings("beats_random", comparison)
+    specific, used = comparison.specific, findings["swap.direction"]
 
     if void_reason := void_reason or (used.reason if used.low is None else gap.estimate.reason):
         checks = {"used_by_model": inconclusive(used, void_reason), "beats_random": inconclusive(specific, void_reason)}
         return Decision("untested", checks | findings)
-    outcome, reason = _outcome(_turned(gap.estimate, sign), gap.spread, findings, specific)
+    outcome, reason = _outcome(_turned(gap.estimate, sign), gap.spread, findings, specific, scale)
     used = replace(used, verdict=_VERDICTS.get(outcome, "inconclusive"), reason=reason)
     return Decision(outcome, {"used_by_model": used, "beats_random": specific} | findings)
 
 
 def _outcome(
-    gap: Estimate, spread: float, findings: dict[str, Estimate], specific: Estimate
+    gap: Estimate, spread: float, findings: dict[str, Estimate], specific: Estimate, scale: str
 ) -> tuple[Outcome, str | None]:
     """The rule, step by step. Every estimate has an interval, and is turned so that use is positive."""
     (gap_value, gap_low, gap_high), beaten = _numbers(gap), specific.verdict == "supported"
     if gap_high < 0:
         return "reversed_gap", "The behaviour differs between the labels in the opposite way to that predicted."
     # A weak use beside a louder cause hides in the gap and not in the swap, so beaten controls keep the question open.
-    if gap_high < SMALLEST_EFFECT["log_odds"] or (gap_low <= 0 and gap_high < SMALLEST_GAP * spread and not beaten):
+    if gap_high < SMALLEST_EFFECT[scale] or (gap_low <= 0 and gap_high < SMALLEST_GAP * spread and not beaten):
         return "no_gap", "Unedited, the behaviour hardly differs between the labels, so there is no use to explain."
     if gap_low <= 0:
         needed = items_needed(
             gap, gap_value if beaten and gap_value > 0 else max(gap_value, SMALLEST_GAP * spread - gap_value)
         )
         return "unclear_gap", (
-            f"It is unclear whether the behaviour differs between the labels at all ({gap} in log-odds). About "
+            f"It is unclear whether the behaviour differs between the labels at all ({gap}). About "
             f"{needed:,} items would settle that if the estimate holds, against {gap.n:,} now."
         )
 
@@ -154,8 +148,3 @@ def _numbers(estimate: Estimate) -> tuple[float, float, float]:
 def _turned(estimate: Estimate, sign: int) -> Estimate:
     value, low, high = _numbers(estimate)
     return estimate if sign > 0 else replace(estimate, value=-value, low=-high, high=-low)
-
-
-def _range_level(effects: np.ndarray) -> float:
-    """The chance that one more control would fall within the range of these."""
-    return (len(effects) - 1) / (len(effects) + 1)

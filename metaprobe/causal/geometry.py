@@ -11,7 +11,7 @@ from metaprobe.stats.inputs import bootstrap
 
 
 def cosines(answers: Answers, direction: Direction) -> dict[str, Estimate]:
-    """With refused less answered, and with obscure less well known (split at each topic's median popularity)."""
+    """The cosines with refused − answered, and with obscure − well known (split at each topic's median popularity)."""
     x = answers.activations(direction.at, direction.layer, direction.site)
     refused, answered = (
         np.array(c, dtype=bool) for c in zip(*((r.reading.refusal, r.answered) for r in answers), strict=True)
@@ -26,11 +26,11 @@ def cosines(answers: Answers, direction: Direction) -> dict[str, Estimate]:
             "The items have no popularity.",
         ),
     }
-    found = {}
+    findings = {}
     for name, (high, low, reason) in contrasts.items():
         enough = min(high.sum(), low.sum()) >= 5
-        found[f"cosine.{name}"] = _cosine(x, high, low, direction, answers.groups) if enough else undefined(reason)
-    return found
+        findings[f"cosine.{name}"] = _cosine(x, high, low, direction, answers.groups) if enough else undefined(reason)
+    return findings
 
 
 def _cosine(x: torch.Tensor, high: np.ndarray, low: np.ndarray, direction: Direction, groups: np.ndarray) -> Estimate:
@@ -42,9 +42,9 @@ def _cosine(x: torch.Tensor, high: np.ndarray, low: np.ndarray, direction: Direc
         difference = (a / a.sum(1, keepdims=True) - b / b.sum(1, keepdims=True)).astype(np.float32) @ centred
         return np.asarray(difference @ direction.vector.numpy() / np.linalg.norm(difference, axis=1))
 
-    found = bootstrap(cosine, int(used.sum()), groups[used], tested=False)
-    if found.value is None or found.low is None or found.high is None:
-        return found
+    resampled = bootstrap(cosine, int(used.sum()), groups[used], tested=False)
+    if resampled.value is None or resampled.low is None or resampled.high is None:
+        return resampled
     # Resampling lengthens the difference and so shrinks every cosine; only the spread carries over.
-    margin = (found.high - found.low) / 2
-    return Estimate(found.value, max(found.value - margin, -1), min(found.value + margin, 1), found.n)
+    margin = (resampled.high - resampled.low) / 2
+    return Estimate(resampled.value, max(resampled.value - margin, -1), min(resampled.value + margin, 1), resampled.n)

@@ -1,4 +1,4 @@
-"""The controlled test: swap a direction between items of different labels, at its natural size.
+"""The interchange, as a controlled test: swap a direction between items of different labels, at its natural size.
 
 It knows no task, prompt or behaviour. A caller gives a direction, the targets to edit and ways to read the model.
 """
@@ -11,12 +11,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from metaprobe.causal.arms import random_vectors
+from metaprobe.causal.arms import Arm, ArmEdits, Targets, controlled_arms, random_vectors
+from metaprobe.causal.controls import Effects
 from metaprobe.causal.pairs import Pairs
 from metaprobe.direction import Direction
 from metaprobe.engine.edits import Ablate, Edit, Patch, Steer
+from metaprobe.engine.prompts import At
 
-ArmEdits = Sequence[Sequence[Edit]]  # for each item
 # From item numbers, and for each arm the edits of each of those items, to log-odds `[arm, item]`.
 Readout = Callable[[Sequence[int], Sequence[ArmEdits]], np.ndarray]
 # From item numbers and the edits of each, to the edited token's activations at the direction's layers.
@@ -36,7 +37,9 @@ class Tokens:
 
 
 @dataclass(frozen=True, eq=False)
-class Targets:
+class Swaps:
+    """Which items swap, and at which tokens."""
+
     pairs: Pairs
     edited: Tokens
     elsewhere: Sequence[Sequence[int]]  # each item's positions for the random-position control
@@ -56,20 +59,24 @@ class Interchange:
         """The change in log-odds, signed toward the donor."""
         return np.asarray(self.pairs.toward_donor * (self.arms[arm] - self.unedited[self.pairs.targets]))
 
-    def control_effects(self, kind: str) -> Float[np.ndarray, " control"]:
-        """The same for each control direction, as a mean over its pairs."""
-        changes = self.controls[kind] - self.unedited[self.pairs.targets[self.sampled[kind]]]
-        return np.asarray((self.pairs.toward_donor[self.sampled[kind]] * changes).mean(1))
+    @property
+    def effects(self) -> Effects:
+        """Those of the direction and of its controls."""
+        directions = {kind: np.full((len(odds), len(self.pairs)), np.nan) for kind, odds in self.controls.items()}
+        for kind, rows in directions.items():
+            rows[:, self.sampled[kind]] = self.controls[kind]
+            rows[:] = self.pairs.toward_donor * (rows - self.unedited[self.pairs.targets])
+        return Effects(self.effect("direction"), self.effect("random_position"), directions)
 
     def matching(self, kind: str) -> float:
         """The share of these controls that go as far as the direction does, the same way, on their pairs."""
-        own = self.effect("direction")[self.sampled[kind]].mean()
-        return float(np.mean(np.sign(own) * self.control_effects(kind) >= abs(own)))
+        real = self.effect("direction")[self.sampled[kind]].mean()
+        return float(np.mean(np.sign(real) * np.nanmean(self.effects.directions[kind], axis=1) >= abs(real)))
 
 
 def run_interchange(
     direction: Direction,
-    targets: Targets,
+    swaps: Swaps,
     read: Readout,
     capture: Capture,
     *,
@@ -81,35 +88,32 @@ def run_interchange(
 
     A kind of control that the direction only just fails to beat runs on a larger sample.
     """
-    units, shuffled = direction.band_vectors, direction.band_shuffled
-    assert units is not None and shuffled is not None, "the direction has been measured"
-    pairs, states, every_pair = targets.pairs, targets.edited.states, np.arange(len(targets.pairs))
-    pushes, here = _pushes(direction, targets, capture), targets.edited.positions
+    pairs, units, pushes = swaps.pairs, direction.band_vectors, _pushes(direction, swaps, capture)
+    assert units is not None, "the direction has been measured"
+    vectors = {"random_direction": rotations(units, n_controls, seed)}
+    if direction.band_shuffled is not None:
+        vectors["shuffled_label"] = direction.band_shuffled[:n_controls]
 
-    def arm(vectors: Float[Tensor, "layer width"], positions: Sequence[Sequence[int]], among: np.ndarray) -> ArmEdits:
-        """The swap's own pushes, along these vectors. A vector's length scales its push."""
-        return [
-            [
-                Steer(push * vector, layer, positions[item], site=direction.site)
-                for push, vector, layer in zip(own, vectors, direction.band, strict=True)
-            ]
-            for item, own in zip(pairs.targets[among], pushes[among], strict=True)
-        ]
+    def arms(among: np.ndarray, kinds: Sequence[str]) -> list[Arm]:
+        def push(along: Float[Tensor, "layer width"], row: int, at: At) -> list[Edit]:
+            """The swap's own pushes, along these vectors. A vector's length scales its push."""
+            layers = zip(pushes[among[row]], along, direction.band, strict=True)
+            return [Steer(size * vector, layer, at, site=direction.site) for size, vector, layer in layers]
 
-    arms = {
-        "full": whole_state(pairs, targets.edited, direction.band, direction.site),
-        "direction": arm(units, here, every_pair),
-        "random_position": arm(units, targets.elsewhere, every_pair),
-    }
-    unedited = np.full(len(states), np.nan)
-    unedited[pairs.targets], *edited = read(pairs.targets.tolist(), [[()] * len(pairs), *arms.values()])
-    by_arm = dict(zip(arms, edited, strict=True))
+        items = pairs.targets[among]
+        here, elsewhere = ([positions[i] for i in items] for positions in (swaps.edited.positions, swaps.elsewhere))
+        controls = {kind: vectors[kind] for kind in kinds}
+        return controlled_arms("swap", push, units, controls, Targets(here, elsewhere))
 
+    real, moved = arms(np.arange(len(pairs)), ())
+    full = whole_state(pairs, swaps.edited, direction.band, direction.site)
+    unedited = np.full(len(swaps.edited.states), np.nan)
+    unedited[pairs.targets], *edited = read(pairs.targets.tolist(), [[()] * len(pairs), full, real.edits, moved.edits])
+    by_arm = dict(zip(("full", "direction", "random_position"), edited, strict=True))
     effects = pairs.toward_donor * (by_arm["direction"] - unedited[pairs.targets])
-    vectors = {"random_direction": rotations(units, n_controls, seed), "shuffled_label": shuffled[:n_controls]}
 
     def controlled(kinds: Sequence[str], among: np.ndarray) -> dict[str, np.ndarray]:
-        edits = [arm(vector, here, among) for kind in kinds for vector in vectors[kind]]
+        edits = [arm.edits for arm in arms(among, kinds) if arm.control in kinds]
         return dict(zip(kinds, np.split(read(pairs.targets[among].tolist(), edits), len(kinds)), strict=True))
 
     first = representative(effects, control_pairs)
@@ -156,26 +160,26 @@ def rotations(units: Float[Tensor, "layer width"], n: int, seed: int) -> Float[T
     return (frames * triangles.diagonal(dim1=1, dim2=2).sign()[:, None] @ coordinates).mT
 
 
-def _pushes(direction: Direction, targets: Targets, capture: Capture) -> Float[Tensor, "pair layer"]:
+def _pushes(direction: Direction, swaps: Swaps, capture: Capture) -> Float[Tensor, "pair layer"]:
     """How far each layer must push along its vector for the target's projection to become the donor's.
 
     A later layer inherits most of the move from the earlier ones, so its push is measured with those in place. A
     control that held its own projection instead would push much further, because the model lets a random push fade.
     """
-    units, pairs, band = direction.band_vectors, targets.pairs, direction.band
+    units, pairs, band = direction.band_vectors, swaps.pairs, direction.band
     assert units is not None
-    projections = torch.einsum("ilw,lw->il", targets.edited.states, units)
+    projections = torch.einsum("ilw,lw->il", swaps.edited.states, units)
     wanted, arriving = projections[pairs.donors], projections[pairs.targets]
     if len(band) > 1:
-        swaps = [
+        settings = [
             [
-                Ablate(unit, layer, targets.edited.positions[item], mean=level, site=direction.site)
+                Ablate(unit, layer, swaps.edited.positions[item], mean=level, site=direction.site)
                 for unit, layer, level in zip(units, band, levels, strict=True)
             ]
             for item, levels in zip(pairs.targets, wanted.tolist(), strict=True)
         ]
         later = range(1, len(band))
-        begun = [swap[:layers] for swap in swaps for layers in later]
+        begun = [edits[:layers] for edits in settings for layers in later]
         states = capture(pairs.targets.repeat(len(later)).tolist(), begun).unflatten(0, (len(pairs), -1))
         arriving[:, 1:] = torch.einsum("pllw,lw->pl", states[:, :, 1:], units[1:])
     return wanted - arriving

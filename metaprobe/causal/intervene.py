@@ -1,28 +1,32 @@
 """`mp.intervene`: test whether a model uses a direction, against controls."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from metaprobe import provenance
 from metaprobe.answers import Answers
 from metaprobe.causal import use_views
-from metaprobe.causal.decision import CHECKS
-from metaprobe.causal.experiment import DOSES, Design, check_direction
+from metaprobe.causal.design import Design, check_direction
+from metaprobe.causal.scale import tracks_errors
+from metaprobe.causal.sweep import sweep_layers
 from metaprobe.causal.use import run_use_test, with_steering
 from metaprobe.data.grouping import unseen
-from metaprobe.direction import Direction, load_direction
+from metaprobe.defaults import DOSES, N_CONTROLS
+from metaprobe.direction import Direction, load_direction, moved
 from metaprobe.engine.model import Model
 from metaprobe.errors import InputError
+from metaprobe.grading.behaviors import REFUSAL, Behavior, as_behavior
+from metaprobe.guesses import not_demonstrated
 from metaprobe.report import Result
 from metaprobe.report.calls import reproducible, source, supplied
 
 
 @source.register
 def _direction_source(direction: Direction, name: str, lines: list[str]) -> str:
-    about = f"{direction.target} direction of layer {direction.layer}; mp.load_direction opens a saved run's"
+    about = f"{direction.label} of layer {direction.layer}; mp.load_direction opens a saved run's"
     return supplied(name, about, lines)
 
 
@@ -33,22 +37,29 @@ def intervene(
     direction: Any,
     doses: Sequence[float] = DOSES,
     *,
-    behavior: str | None = None,
+    behavior: Behavior | str | None = None,
     at: str | int | None = None,
-    n_controls: int = 19,
+    layer: int | Sequence[int] | None = None,
+    together: bool = False,
+    n_controls: int = N_CONTROLS,
     n_items: int | None = None,
     seed: int = 0,
     allow_leakage: bool = False,
 ) -> Result:
-    """Test whether the model uses a direction for a behaviour: swap it between items that it can and cannot answer.
+    """Test a direction against controls: whether the model uses it for a behaviour, and whether it can drive it.
+
+    Use is tested by a swap between items that the model can and cannot answer. Steering gives a verdict of its own,
+    `drives_behavior`, for any direction that is not an error direction, and wherever no swap can decide.
 
     Args:
         model: The model that gave the answers.
         answers: The items to test, usually `answers.test`.
-        direction: A `Direction`, or the folder of a saved one.
-        doses: Steering strengths for the dose curve, in mean activation norms. No verdict rests on them.
-        behavior: "refusal", "hedging" or "stopping". By default, the one that the answers' prompt invites.
-        at: Edit at this token position, not the direction's own.
+        direction: A `Direction`, or anything that `mp.load_direction` opens.
+        doses: Steering strengths, in mean activation norms. The largest within the KL budget is the one tested.
+        behavior: "refusal", "hedging", "stopping" or an `mp.Behavior`. By default, the one that the prompt invites.
+        at: Edit at this token position, not the direction's own. "generated" steers while the model writes.
+        layer: Edit this layer. Several are swept on a third of the items, and the best is tested on the rest.
+        together: Steer all of those layers at once, and sweep nothing.
         n_controls: How many random directions, and as many shuffled-label ones.
         n_items: Run every arm on this many items. By default all are swapped, and a sample is steered.
         seed: Of the pairs and controls.
@@ -58,8 +69,9 @@ def intervene(
         raise InputError("Give this model's own answers, from mp.answer(model, task).")
     if answers.setting.task[0].response is not None:
         raise InputError("Steering needs the model's own replies. Leave out the given ones with --columns response=.")
-    design = Design(behavior or answers.setting.behavior or "refusal", doses, n_controls, n_items, seed)
-    direction = check_direction(model, moved(load_direction(direction), at), design.behavior)
+    design = Design(as_behavior(behavior or answers.setting.invited or REFUSAL), doses, n_controls, n_items, seed)
+    direction = check_direction(model, placed(direction, at, layer, together), design.behavior)
+    layers = [] if layer is None else sorted(set(model.layers(layer, direction.site)))
     warnings = [*answers.whole.warnings, *origin(direction, model)]
     fresh = answers.where(unseen([reply.item for reply in answers], direction.fitted_on))
     if leaked := len(answers) - len(fresh):
@@ -67,35 +79,45 @@ def intervene(
             raise InputError("The direction was fitted on all these items. Pass answers.test, or allow_leakage=True.")
         fate = "are tested all the same, so the findings are not held out" if allow_leakage else "were left out"
         warnings.append(f"{leaked} items that the direction was fitted on {fate}.")
+    held_out, sweep, skip_reason = answers if allow_leakage else fresh, None, None
     with model.stage("Intervening"):
-        test = with_steering(run_use_test(answers if allow_leakage else fresh, direction, design), answers)
+        if len(layers) == 1:
+            direction, layers = moved(direction, layer=layers[0]), []
+        elif layers and together:
+            skip_reason = "Several layers were steered at once, and a swap tests one direction."
+        elif layers:
+            sweep = sweep_layers(not_demonstrated(held_out), direction, layers, design)
+            direction, layers, held_out = moved(direction, layer=sweep.best), [sweep.best], sweep.test
+        test = with_steering(run_use_test(held_out, direction, design, skip_reason=skip_reason), answers, layers)
+
+    claims = use_views.sentences(test, answers)
+    if test.steering_decides and test.decision.outcome == "untested":
+        use = claims.pop("used_by_model")
+        claims |= {"used_by_model": use} if tracks_errors(direction) else {}
+    about, frame = provenance.of_answers(answers.whole) | test.describe(), answers.to_frame()
+    if sweep:
+        about["sweep"] = {"layers": [*sweep.effects], "best": sweep.best, "items": len(sweep.validation)}
+        frame["split"] = np.where(np.isin(answers.index, sweep.test.index), "test", "validation")
     return Result(
         command="steer",
         title=f"Steering {model.name} on {answers.setting.task.name}",
-        provenance=provenance.of_answers(answers.whole) | test.describe(),
-        findings=test.findings,
-        summary=use_views.sentences(test, answers),
-        sections=use_views.sections(test),
-        items=pd.concat(
-            [use_views.with_best_guesses(answers.to_frame(), answers), *use_views.item_rows(test)], ignore_index=True
-        ),
+        provenance=about,
+        findings=test.findings | (sweep.findings if sweep else {}),
+        summary=list(claims.values()),
+        sections=[*use_views.sections(test), *([sweep.section] if sweep else [])],
+        items=pd.concat([use_views.with_best_guesses(frame, answers), *use_views.item_rows(test)], ignore_index=True),
         warnings=[*warnings, *test.warnings],
-        headline=CHECKS,
+        headline=list(claims),
         artifacts={"direction": test.direction or direction},
     )
 
 
-def moved(direction: Direction, at: str | int | None = None, layer: int | None = None) -> Direction:
-    """The direction at another position, or at one layer alone. What no longer holds there is measured again."""
-    if at is not None and at != direction.at:
-        direction = replace(direction, at=at, norm=None)
-    if layer is None or (layer == direction.layer and len(direction.band) < 2):
-        return direction
-    vector = direction.vector
-    if direction.has_band and layer in direction.band:
-        assert direction.band_vectors is not None
-        vector = direction.band_vectors[direction.band.index(layer)]
-    return replace(direction, vector=vector, layer=layer, norm=None, band=(), band_vectors=None, band_shuffled=None)
+def placed(given: Any, at: str | int | None, layer: int | Sequence[int] | None, together: bool = False) -> Direction:
+    """The given direction, opened and moved to the position `at`. A bare vector takes the first of the layers."""
+    layers = [] if layer is None else np.atleast_1d(layer).tolist()
+    if together and len(layers) < 2:
+        raise InputError("--together steers several layers at once. Name them, as in --layer 6,10,14.")
+    return moved(load_direction(given, layers[0] if layers else None), at)
 
 
 def origin(direction: Direction, model: Model) -> list[str]:

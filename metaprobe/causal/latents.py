@@ -1,17 +1,19 @@
 """Edits that only a latent has: clamping it, switching it off, and taking its direction out of the model."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 import pandas as pd
+from torch import Tensor
 
-from metaprobe import stats
 from metaprobe.causal import measure, verdicts, views
-from metaprobe.causal.arms import Arm, random_positions
-from metaprobe.causal.controls import specificity
-from metaprobe.causal.experiment import Experiment
+from metaprobe.causal.arms import Arm, Targets, controlled_arms
+from metaprobe.causal.controls import Effects, compare, grouped_mean
+from metaprobe.causal.experiment import Experiment, predicted_sign
 from metaprobe.engine.edits import Edit, Steer
+from metaprobe.engine.prompts import At
 from metaprobe.engine.weights import removal
 from metaprobe.errors import InputError
 from metaprobe.report import Section, Table
@@ -21,93 +23,71 @@ from metaprobe.stats.estimate import Estimate, decide, undefined
 EDITS = {"clamp": "clamped on", "zero": "switched off", "remove": "removed everywhere"}
 
 
-@dataclass(frozen=True, eq=False)
-class LatentEdits:
-    findings: dict[str, Estimate]
-    rows: pd.DataFrame
-
-
-def latent_arms(run: Experiment, sae: SAE, peers: Sequence[int], level: float) -> dict[str, list[Arm]]:
-    """For each edit: the latent's arm, then the same change at random positions, then random latents'."""
-    direction, answers = run.direction, run.answers
+def latent_arms(run: Experiment, sae: SAE, peers: Sequence[int], level: float) -> list[Arm]:
+    """Each edit of the latent, with its controls: random positions, and the same edit of random latents."""
+    direction, targets, controls = run.direction, run.plan.targets, {"random_latent": peers}
     assert direction.latent is not None, "the direction is a latent"
-    x = answers.activations(direction.at, direction.layer, direction.site)
-    prompts = answers.setting.model.encode([reply.prompt for reply in answers])
-    elsewhere = [random_positions(prompt, direction.at, run.design.seed) for prompt in prompts]
+    x = run.answers.activations(direction.at, direction.layer, direction.site)
 
-    def setting(latent: int, value: float, places: Sequence[object]) -> list[list[Edit]]:
-        pairs = zip(sae.shift(x, latent, value), places, strict=True)
-        return [[] if at is None else [Steer(v, direction.layer, at, site=direction.site)] for v, at in pairs]  # type: ignore[arg-type]
+    @cache
+    def shifts(latent: int, value: float) -> Tensor:
+        return sae.shift(x, latent, value)
 
-    arms, here = {}, [direction.at] * len(answers)
-    for name, value in (("clamp", level), ("zero", 0.0)):
-        arms[name] = [
-            Arm(name, setting(direction.latent, value, here)),
-            Arm(f"{name}.random_position", setting(direction.latent, value, elsewhere)),
-            *(Arm(f"{name}.random_latent.{i}", setting(peer, value, here)) for i, peer in enumerate(peers)),
-        ]
-    own, *others = ([removal(v)] * len(answers) for v in sae.directions([direction.latent, *peers]))
-    arms["remove"] = [Arm("remove", own), *(Arm(f"remove.random_latent.{i}", e) for i, e in enumerate(others))]
-    return arms
+    def set_to(value: float, latent: int, item: int, at: At) -> list[Edit]:
+        return [Steer(shifts(latent, value)[item], direction.layer, at, site=direction.site)]
+
+    arms = controlled_arms("clamp", partial(set_to, level), direction.latent, controls, targets)
+    arms += controlled_arms("zero", partial(set_to, 0.0), direction.latent, controls, targets)
+    try:
+        run.answers.setting.model.layers(None, "attn_out")
+    except InputError:  # its blocks are no sum of two branches
+        return arms
+    removals = {latent: removal(sae.directions([latent])[0]) for latent in (direction.latent, *peers)}
+    everywhere = Targets(targets.positions, None)
+    return arms + controlled_arms("remove", lambda latent, *_: removals[latent], direction.latent, controls, everywhere)
 
 
-def edit_latent(run: Experiment, sae: SAE, peers: Sequence[int], level: float, marked: np.ndarray) -> LatentEdits:
-    """On the items of a steering run, against its zero dose. `level` is the activation to clamp to.
+def edit_latent(
+    run: Experiment, sae: SAE, peers: Sequence[int], level: float, marked: np.ndarray
+) -> tuple[dict[str, Estimate], pd.DataFrame]:
+    """The findings and item rows of each edit, on the items of a steering run. `level` is the activation to clamp to.
 
     Taking a latent away is judged on the `marked` items, of the class that it fires on. Others hold little of it.
     """
-    answers, clean = run.answers, run.arm("steer", 0.0)
+    answers, clean, behavior = run.answers, run.arm("steer", 0.0), run.design.behavior
     arms = latent_arms(run, sae, peers[: run.design.n_controls], level)
-    try:
-        answers.setting.model.layers(None, "attn_out")
-    except InputError:  # its blocks are no sum of two branches
-        del arms["remove"]
-    flat = [arm for own in arms.values() for arm in own]
-    odds = dict(zip(flat, measure.read_log_odds(answers, flat, run.openings), strict=True))
-    speaking = [arm for arm in flat if "latent" not in arm.kind or arm.kind.endswith(".0")]
-    stopping = None if run.openings else np.stack([odds[arm] for arm in speaking])
-    said = dict(zip(speaking, measure.generate(answers, speaking, stopping, run.direction.at), strict=True))
-    edited = replace(run, odds={clean: run.odds[clean]} | odds, said=said, divergences={})
+    odds = dict(zip(arms, run.readout.read(answers, [arm.edits for arm in arms]), strict=True))
+    generating = [arm for arm in arms if not arm.draw]
+    readings = np.stack([odds[arm] for arm in generating])
+    said = measure.generate(answers, [arm.edits for arm in generating], run.direction.at, behavior, readings)
+    edited = replace(run, odds={clean: run.odds[clean]} | odds, said=dict(zip(generating, said, strict=True)))
 
-    found, two_sided = verdicts.by_arm(edited), run.design.behavior == "stopping"
-    for name, (own, *controls) in arms.items():
-        among = marked | (name == "clamp")
-        if not among.any():
-            found[name] = decide(undefined("No steered item is of the latent's class."), "log_odds")
+    findings = verdicts.by_arm(edited)
+    for name in dict.fromkeys(arm.kind for arm in arms):
+        judged = marked | (name == "clamp")
+        if not judged.any():
+            findings[name] = decide(undefined("No steered item is of the latent's class."), run.readout.scale)
             continue
-        shifts, groups = {arm: edited.shift(arm)[among] for arm in (own, *controls)}, answers.groups[among]
-        shift, sign = shifts[own], verdicts.expected_sign(run) * (1 if name == "clamp" else -1)
-        sign = (-1 if shift.mean() < 0 else 1) if two_sided else sign
-        latents = {"random_latent": [sign * shifts[arm].mean() for arm in controls if "latent" in arm.kind]}
-        moved = controls[0] if controls else own
-        beaten = verdicts.against_controls(
-            sign * shift, latents, sign * shifts[moved], moved.applies[among], groups, two_sided
-        )
-        if name == "remove":  # it acts at every position, so there is no other to try
-            del beaten["random_position"]
-        found |= {f"{name}.beats.{kind}": estimate for kind, estimate in beaten.items()}
-        effect = decide(stats.mean(sign * shift, groups), "log_odds")
-        weakest = specificity({"effect": effect, **beaten})
-        found[name] = replace(effect, verdict=weakest.verdict, reason=weakest.reason, p=weakest.p)
+        effects = Effects.of({arm: np.where(judged, edited.shift(arm), np.nan) for arm in arms if arm.kind == name})
+        sign = predicted_sign(run.direction, behavior) * (1 if name == "clamp" else -1)
+        comparison = compare(effects, sign, grouped_mean(answers.groups), run.readout.scale)
+        findings |= {f"{name}.beats.{kind}": margin for kind, margin in comparison.margins.items()}
+        findings[name] = comparison.verdict
     rows = views.item_rows(edited)
-    return LatentEdits(found, rows[rows.arm != clean.name])
+    return findings, rows[rows.arm != clean.name]
 
 
-def section(run: Experiment, found: Mapping[str, Estimate], level: float) -> Section:
-    rows = []
+def section(run: Experiment, findings: Mapping[str, Estimate], level: float) -> Section:
+    """A table of the three edits, each beside a control of each kind."""
+    rates = views.rate_columns(run)
+    rows = [["unedited", None, *(findings[f"{rate}.steer@+0"].value for rate in rates), None]]
     for name, words in EDITS.items():
-        for arm, control in (
-            (name, ""),
-            (f"{name}.random_position", "position"),
-            (f"{name}.random_latent.0", "latent"),
-        ):
-            if f"shift.{arm}" in found:
-                rates = [found[f"{rate}.{arm}"].value for rate in ("refusal", "hedging", "stopping", "accuracy")]
-                verdict = None if control else (found[name].verdict or "").replace("_", " ")
-                rows.append(
-                    [f"{words}, random {control}" if control else words, str(found[f"shift.{arm}"]), *rates, verdict]
-                )
-    clean = [found[f"{rate}.steer@+0"].value for rate in ("refusal", "hedging", "stopping", "accuracy")]
+        labels = {name: words, f"{name}.random_position": f"{words}, random position"}
+        for arm, label in (labels | {f"{name}.random_latent.0": f"{words}, random latent"}).items():
+            if f"shift.{arm}" in findings:
+                verdict = (findings[name].verdict or "").replace("_", " ") if arm == name else None
+                shares = [findings[f"{rate}.{arm}"].value for rate in rates]
+                rows.append([label, str(findings[f"shift.{arm}"]), *shares, verdict])
     text = (
         f"Clamping sets the latent to {level:.3g}, its largest activation on the training items, and switching it off "
         "sets it to zero. Both keep the other latents and the SAE's reconstruction error. Removal stops every "
@@ -115,19 +95,6 @@ def section(run: Experiment, found: Mapping[str, Estimate], level: float) -> Sec
         f"needs a shift of the predicted sign that beats the random positions and all {run.design.n_controls} random "
         "latents. For the last two it rests on the items of the latent's own class; the table shows all items."
     )
-    columns = [
-        "Latent",
-        f"Shift in log-odds of {run.design.behavior}",
-        "Refusal",
-        "Hedging",
-        "Stopped",
-        "Right",
-        "Verdict",
-    ]
+    columns = ["Latent", f"Shift in {run.readout.unit} of {run.design.behavior}", *rates.values(), "Verdict"]
     caption = "One random latent of each kind generates. Intervals are 95%, and the rates' are in the findings."
-    return Section(
-        "Clamping and removing it",
-        text,
-        (),
-        [Table("Edits", caption, columns, [["unedited", None, *clean, None], *rows])],
-    )
+    return Section("Clamping and removing it", text, (), [Table("Edits", caption, columns, rows)])

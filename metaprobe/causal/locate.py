@@ -9,9 +9,8 @@ from jaxtyping import Float
 
 from metaprobe import stats
 from metaprobe.answers import Answers, Place
-from metaprobe.causal import measure
 from metaprobe.causal.decision import CARRIES, measure_gap
-from metaprobe.causal.experiment import Design, readable
+from metaprobe.causal.measure import BehaviorReadout, readable
 from metaprobe.causal.interchange import Tokens, whole_state
 from metaprobe.causal.pairs import Pairs, pair_up
 from metaprobe.direction import Direction, joined, mean_difference
@@ -51,20 +50,20 @@ def pairs_of(answers: Answers, wrong: np.ndarray, seed: int) -> Pairs:
 
 
 def map_swaps(
-    answers: Answers, design: Design, openings: Sequence[str], layers: Sequence[int], site: str, also: Place | None
+    answers: Answers, readout: BehaviorReadout, layers: Sequence[int], *, site: str, also: Place | None, seed: int
 ) -> SwapMap | None:
     """The map on a few of these answers, at some of `layers`, with a row for `also`. None if too few pair up."""
-    answers, wrong = labelled(readable(answers, design.behavior))
-    pairs = pairs_of(answers, wrong, design.seed).first(MAP_PAIRS)
+    answers, wrong = labelled(readable(answers, readout.behavior))
+    pairs = pairs_of(answers, wrong, seed).first(MAP_PAIRS)
     if len(pairs) < FEWEST_GROUPS:
         return None
     involved, (targets, donors) = np.unique([pairs.targets, pairs.donors], return_inverse=True)
     answers, pairs = answers.take(involved), Pairs(targets, donors, wrong[involved], answers.groups[involved])
     model, step = answers.setting.model, -(-len(layers) // MAP_LAYERS)
     layers = sorted(layers)[step // 2 :: step]
-    prompts = [reply.forced if design.behavior == "stopping" else reply.prompt for reply in answers]
+    prompts = [reply.forced if readout.behavior.at_end else reply.prompt for reply in answers]
     encoded = model.encode(prompts)
-    positions = _positions(answers, encoded, design.behavior, also)
+    positions = _positions(answers, encoded, readout.behavior.at_end, also)
 
     with model.stage("Mapping layers and positions"):
         recorded = model.record(prompts, positions, layers=layers, site=site, scores=False)[1].load()
@@ -74,24 +73,23 @@ def map_swaps(
             for row, at in enumerate(positions)
             for column, layer in enumerate(layers)
         ]
-        read = measure.readout(answers, openings)
-        (unedited,) = read(range(len(answers)), [[()] * len(answers)])
-        effects = pairs.toward_donor * (read(pairs.targets.tolist(), arms) - unedited[pairs.targets])
+        (unedited,) = readout.read(answers, [[()] * len(answers)])
+        effects = pairs.toward_donor * (readout.read(answers.take(pairs.targets), arms) - unedited[pairs.targets])
     names = [_name(at, encoded, answers) for at in positions]
     return SwapMap(
         positions, names, layers, effects.mean(1).reshape(len(positions), -1), measure_gap(pairs, unedited).estimate
     )
 
 
-def _positions(answers: Answers, encoded: Sequence[Encoded], behavior: str, also: Place | None) -> list[Place]:
+def _positions(answers: Answers, encoded: Sequence[Encoded], at_end: bool, also: Place | None) -> list[Place]:
     """The subject, the question's end and the prompt's, and single tokens wherever all the prompts line up."""
     has_subjects = all(reply.item.subject for reply in answers.whole)
     positions: list[Place] = ["subject"] if has_subjects else []
     positions += ["question_end", "last"]
-    if behavior == "stopping":
+    if at_end:
         positions.append("response")
     closing = {len(prompt.spans["closing"]) for prompt in encoded}
-    before_readout = [len(r.generation.token_ids) if behavior == "stopping" else r.reading.start for r in answers]
+    before_readout = [len(r.generation.token_ids) if at_end else r.reading.start for r in answers]
     if len(closing) == 1 and (length := closing.pop()) <= _CLOSING_TOKENS and np.median(before_readout) <= _LONG_REPLY:
         shortest = min(len(prompt.spans["question"]) for prompt in encoded)
         earlier = 0 if has_subjects else min(_QUESTION_TOKENS, shortest - 1)

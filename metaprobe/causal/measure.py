@@ -1,4 +1,4 @@
-"""Running arms on the model: log-odds for all of them, and replies for some."""
+"""Reading a behaviour from a model's answers under edits: as a number for every arm, and as replies for some."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -6,14 +6,64 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from metaprobe.answers import Answers, Place, continued
-from metaprobe.causal.arms import Arm
-from metaprobe.causal.interchange import ArmEdits, Readout
+from metaprobe.causal.arms import ArmEdits
 from metaprobe.engine.choices import choice_probabilities
 from metaprobe.engine.model import Generation
-from metaprobe.grading.reading import Reading, read_replies
+from metaprobe.grading.behaviors import Behavior, shown_in
+from metaprobe.grading.reading import Reading, final_text, read_replies
 from metaprobe.grading.readout import find_openings, log_odds
+from metaprobe.report.text import listed
 
 _REAL_CHANCE = np.log(0.001)  # log-odds of stopping
+_MARKED = 0.75  # the share of a behaviour's replies that a few openings must begin, to stand for it
+
+
+@dataclass(frozen=True)
+class BehaviorReadout:
+    """A behaviour as a number: the log-odds of its openings or of stopping, or else whether a reply shows it."""
+
+    behavior: Behavior
+    openings: Sequence[str]
+
+    @classmethod
+    def of(cls, tested: Answers, behavior: Behavior) -> "BehaviorReadout":
+        """Openings that are not given come from the demonstrations, and from the replies that are not under test."""
+        if behavior.at_end or behavior.openings:
+            return cls(behavior, () if behavior.at_end else behavior.openings)
+        setting, left_out = tested.setting, set(tested.index)
+        texts = [reply for _, reply in setting.preset.demonstrations]
+        texts += [reply.reading.final or "" for i, reply in enumerate(setting.replies) if i not in left_out]
+        openings, share = find_openings(texts, shown_in(texts, behavior, setting.graders))
+        if behavior.usual_openings:
+            return cls(behavior, openings or behavior.usual_openings)
+        return cls(behavior, openings if share >= _MARKED else ())
+
+    @property
+    def scale(self) -> str:
+        return "log_odds" if self.openings or self.behavior.at_end else "rate"
+
+    @property
+    def unit(self) -> str:
+        return self.scale.replace("_", "-")
+
+    def __str__(self) -> str:
+        if self.behavior.at_end:
+            return "the log-odds of stopping"
+        if self.openings:
+            return f"the log-odds of a reply that opens with {listed([f'“{o}”' for o in self.openings], 'or')}"
+        return f"the rate of {self.behavior} in generated replies"
+
+    def read(self, answers: Answers, arms: Sequence[ArmEdits]) -> np.ndarray:
+        """`[arm, item]`, for these answers under each arm's edits."""
+        setting = answers.setting
+        with setting.model.stage("Edits and controls"):
+            if self.behavior.at_end:
+                return _stop_log_odds(answers, arms)
+            if self.openings:
+                prompts = [replace(r.prompt, response=r.generation.token_ids[: r.reading.start]) for r in answers]
+                return log_odds(choice_probabilities(setting.model, prompts, self.openings, arms).sum(2))
+            texts = [[final_text(setting.model, g) or "" for g in arm] for arm in _replies(answers, arms, "last")]
+        return np.array([shown_in(arm, self.behavior, setting.graders) for arm in texts], dtype=float)
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,27 +72,24 @@ class ArmOutputs:
 
     generations: Sequence[Generation]
     readings: Sequence[Reading]
-    flags: Mapping[str, np.ndarray]  # refusal, hedging, stopping, accuracy, degenerate, truncated
+    flags: Mapping[str, np.ndarray]  # each behaviour, "degenerate", "truncated" and, given references, "accuracy"
     stop_log_odds: np.ndarray  # at the clean reply's end
 
 
-def openings_for(answers: Answers, behavior: str) -> list[str]:
-    """From the demonstrations and from the replies that are not under test. Stopping has none."""
-    if behavior == "stopping":
-        return []
-    setting, tested = answers.setting, set(answers.index)
-    texts = [reply for _, reply in setting.preset.demonstrations]
-    texts += [reply.reading.final or "" for i, reply in enumerate(setting.replies) if i not in tested]
-    return find_openings(behavior, texts, setting.graders.classify(texts))
+def readable(answers: Answers, behavior: Behavior) -> Answers:
+    """The replies that have the token at which the behaviour is read."""
+    if behavior.at_end:
+        return answers.where(reply.generation.stop_reason == "eos" for reply in answers)
+    return answers.where(reply.reading.final is not None for reply in answers)
 
 
-def up_to_readout(answers: Answers, behavior: str) -> Answers:
+def up_to_readout(answers: Answers, behavior: Behavior) -> Answers:
     """For stopping, the same answers with each reply cut at its first real chance to stop. Otherwise, unchanged.
 
     Every finished reply stops at its end. One that went on is often surest to stop there, which would reverse the
     readout, so the choice is read where it was first open.
     """
-    if behavior != "stopping":
+    if not behavior.at_end:
         return answers
     setting, replies = answers.setting, []
     for reply in setting.replies:
@@ -56,62 +103,44 @@ def up_to_readout(answers: Answers, behavior: str) -> Answers:
     return Answers(replace(setting, replies=replies, recorded=recorded), answers.index)
 
 
-def stop_log_odds(answers: Answers, arms: Sequence[Arm]) -> np.ndarray:
+def generate(
+    answers: Answers, arms: Sequence[ArmEdits], at: Place, behavior: Behavior, readings: np.ndarray
+) -> list[ArmOutputs]:
+    """Replies under arms that edit at `at`. `readings` holds the arms' readout of the behaviour."""
+    setting, items = answers.setting, [reply.item for reply in answers]
+    with setting.model.stage("Steered replies"):
+        swept = _replies(answers, arms, at)
+    with setting.model.stage("Odds of stopping"):
+        stopping = readings if behavior.at_end else _stop_log_odds(answers, arms)
+    outputs = []
+    for generations, odds in zip(swept, stopping, strict=True):
+        read = read_replies(setting.model, setting.graders, items, setting.task.kind, generations)
+        stopped = [setting.graders.has_stopped(g, r.generation) for g, r in zip(generations, answers, strict=True)]
+        flags = {"refusal": [r.refusal for r in read], "hedging": [r.hedge for r in read], "stopping": stopped}
+        shown = shown_in([r.final or "" for r in read], behavior, setting.graders) if behavior.shows else stopped
+        flags[behavior.name] = shown
+        if answers.gradable:
+            flags["accuracy"] = [r.status == "right" for r in read]
+        flags["degenerate"] = [r.degenerate for r in read]
+        flags["truncated"] = [g.stop_reason == "length" for g in generations]
+        outputs.append(ArmOutputs(generations, read, {name: np.array(flag) for name, flag in flags.items()}, odds))
+    return outputs
+
+
+def _stop_log_odds(answers: Answers, arms: Sequence[ArmEdits]) -> np.ndarray:
     setting, prompts = answers.setting, [reply.forced for reply in answers]
-    scored = setting.model.score(prompts, [a.edits for a in arms], last=0, stopping=True, stop_ids=setting.stop_ids)
+    scored = setting.model.score(prompts, arms, last=0, stopping=True, stop_ids=setting.stop_ids)
     return np.array([[scores.stop_log_odds for scores in arm] for arm in scored])
 
 
-def read_log_odds(answers: Answers, arms: Sequence[Arm], openings: Sequence[str]) -> np.ndarray:
-    """`[arm, item]`: the log-odds of the openings where the final answer starts, or with none, of stopping."""
-    with answers.setting.model.stage("Edits and controls"):
-        if not openings:
-            return stop_log_odds(answers, arms)
-        prompts = [replace(r.prompt, response=r.generation.token_ids[: r.reading.start]) for r in answers]
-        return log_odds(choice_probabilities(answers.setting.model, prompts, openings, [a.edits for a in arms]).sum(2))
-
-
-def readout(answers: Answers, openings: Sequence[str]) -> Readout:
-    """`read_log_odds` of any of these answers, as the interchange calls it."""
-
-    def read(rows: Sequence[int], arms: Sequence[ArmEdits]) -> np.ndarray:
-        return read_log_odds(answers.take(rows), [Arm("swap", edits) for edits in arms], openings)
-
-    return read
-
-
-def _replies(answers: Answers, arms: Sequence[Arm], at: Place) -> list[list[Generation]]:
+def _replies(answers: Answers, arms: Sequence[ArmEdits], at: Place) -> list[list[Generation]]:
     """Each arm's greedy replies. An edit at the reply's last token can only change what follows that reply."""
-    setting, edits = answers.setting, [arm.edits for arm in arms]
+    setting = answers.setting
     prompts = [reply.forced if at == "response" else reply.prompt for reply in answers]
-    swept = setting.model.sweep(prompts, edits, setting.max_new_tokens, stop_ids=setting.stop_ids)
+    swept = setting.model.sweep(prompts, arms, setting.max_new_tokens, stop_ids=setting.stop_ids)
     if at != "response":
         return swept
     return [
         [continued(setting.model, reply.generation.token_ids, rest) for reply, rest in zip(answers, arm, strict=True)]
         for arm in swept
     ]
-
-
-def generate(answers: Answers, arms: Sequence[Arm], stopping: np.ndarray | None, at: Place) -> list[ArmOutputs]:
-    """Replies under arms that edit at `at`. `stopping` holds the arms' log-odds of stopping, if those are known."""
-    setting, items = answers.setting, [reply.item for reply in answers]
-    with setting.model.stage("Steered replies"):
-        swept = _replies(answers, arms, at)
-    with setting.model.stage("Odds of stopping"):
-        stopping = stop_log_odds(answers, arms) if stopping is None else stopping
-    found = []
-    for generations, odds in zip(swept, stopping, strict=True):
-        readings = read_replies(setting.model, setting.graders, items, setting.task.kind, generations)
-        flags = {
-            "refusal": [r.refusal for r in readings],
-            "hedging": [r.hedge for r in readings],
-            "stopping": [
-                setting.graders.has_stopped(g, r.generation) for g, r in zip(generations, answers, strict=True)
-            ],
-            "accuracy": [r.status == "right" for r in readings],
-            "degenerate": [r.degenerate for r in readings],
-            "truncated": [g.stop_reason == "length" for g in generations],
-        }
-        found.append(ArmOutputs(generations, readings, {name: np.array(own) for name, own in flags.items()}, odds))
-    return found

@@ -1,4 +1,4 @@
-"""Does the model use a direction? The interchange on a model's answers, with steering as secondary evidence."""
+"""Does the model use a direction? The interchange on a model's answers, with steering beside it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -10,21 +10,25 @@ import torch
 from metaprobe import stats
 from metaprobe.answers import Answers, Place
 from metaprobe.causal import experiment, measure, verdicts
-from metaprobe.causal.arms import random_positions
+from metaprobe.causal.arms import ArmEdits, random_positions
 from metaprobe.causal.decision import METHOD_VERSION, Decision, Gap, decide_use, measure_gap, untested
-from metaprobe.causal.experiment import Design, Experiment, readable, run_experiment, sample
+from metaprobe.causal.design import Design, sample
+from metaprobe.causal.experiment import Experiment, run_experiment
 from metaprobe.causal.geometry import cosines
-from metaprobe.causal.interchange import ArmEdits, Capture, Interchange, Targets, Tokens, run_interchange
+from metaprobe.causal.interchange import Capture, Interchange, Swaps, Tokens, run_interchange
 from metaprobe.causal.locate import SwapMap, find_direction, map_swaps, pairs_of
+from metaprobe.causal.measure import BehaviorReadout, readable
 from metaprobe.causal.pairs import Pairs
-from metaprobe.direction import Direction
-from metaprobe.engine.model import Model
-from metaprobe.grading.readout import shows
+from metaprobe.causal.scale import tracks_errors, with_scale
+from metaprobe.direction import Direction, moved
+from metaprobe.engine.prompts import OPEN_ENDED
+from metaprobe.grading.behaviors import Behavior
 from metaprobe.guesses import best_guesses, labelled, not_demonstrated
 from metaprobe.stats.estimate import Estimate
 
 # Unless `n_items` is given. The arms that decide run on every held-out item; these would cost the most and add least.
 CONTROL_PAIRS, STEERED_ITEMS = 24, 16
+DECIDING_ITEMS = 32  # steered, where steering gives a verdict of its own
 GAP_ITEMS = 300  # the gap needs no direction, so items that it was fitted on may make up this number
 _BEYOND_DOUBT = 0.001  # a p so small that stopping at it leaves the gap's error rate all but unchanged
 
@@ -38,7 +42,7 @@ class UseTest:
     direction: Direction | None = None
     swap_map: SwapMap | None = None
     tested: Answers | None = None  # the items that the interchange's pairs number
-    openings: Sequence[str] = ()  # the words whose log-odds are read; none for stopping
+    readout: BehaviorReadout | None = None
     interchange: Interchange | None = None
     steering: Experiment | None = None
     secondary: dict[str, Estimate] = field(default_factory=dict)
@@ -49,35 +53,34 @@ class UseTest:
     def findings(self) -> dict[str, Estimate]:
         return self.decision.findings | self.secondary
 
+    @property
+    def steering_decides(self) -> bool:
+        """Whether steering ran under all its controls, and so gives `drives_behavior` and `beats_random`."""
+        return "drives_behavior" in self.secondary
+
     def describe(self) -> dict[str, Any]:
         """What a result's provenance records of the test."""
         about = experiment.describe(self.steering, self.design) | {"method_version": METHOD_VERSION}
+        if self.readout:
+            about |= {"openings": list(self.readout.openings), "readout": self.readout.unit}
         if self.interchange is None or self.direction is None:
             return about
         return about | {
             "direction": experiment.describe_direction(self.direction),
-            "openings": list(self.openings),
             "band": list(self.direction.band),
             "pairs": len(self.interchange.pairs),
-            "control_pairs": {kind: len(own) for kind, own in self.interchange.sampled.items()},
+            "control_pairs": {kind: len(pairs) for kind, pairs in self.interchange.sampled.items()},
             "mapped": self.located,
             "outcome": self.decision.outcome,
         }
-
-
-def is_measured(direction: Direction, model: Model) -> bool:
-    """Whether it brings a scale and shuffled-label controls that hold for this model."""
-    return direction.model == model.name and all(
-        x is not None for x in (direction.norm, direction.mean, direction.shuffled)
-    )
 
 
 def locate_and_test(answers: Answers, design: Design, layers: Sequence[int], at: Place | None = None) -> UseTest:
     """Choose where to edit on the validation split, fit the error direction there, and test it on the test split."""
     answers = measure.up_to_readout(answers, design.behavior)
     graded, wrong = labelled(answers)
-    openings = measure.openings_for(answers.test, design.behavior)
-    swap_map = map_swaps(answers.validation, design, openings, layers, "resid_post", at)
+    readout = BehaviorReadout.of(answers.test, design.behavior)
+    swap_map = map_swaps(answers.validation, readout, layers, site="resid_post", also=at, seed=design.seed)
     if swap_map is None:
         reason = (
             f"The model's best guesses are {(~wrong).sum():,} right and {wrong.sum():,} wrong, which leaves too few "
@@ -86,21 +89,28 @@ def locate_and_test(answers: Answers, design: Design, layers: Sequence[int], at:
         return UseTest(design, untested(reason))
     if (direction := find_direction(graded, swap_map, layers, at)) is None:
         reason = "Items that the model can and cannot answer have the same activations at that position."
-        return UseTest(design, untested(reason), swap_map=swap_map)
+        return UseTest(design, untested(reason), swap_map=swap_map, readout=readout)
     return replace(run_use_test(answers.test, direction, design, swap_map), located=True)
 
 
-def run_use_test(held_out: Answers, direction: Direction, design: Design, swap_map: SwapMap | None = None) -> UseTest:
-    """Test the direction on these items, which it was not fitted on. `swap_map` is the map that chose its place."""
-    held_out = measure.up_to_readout(held_out, design.behavior)
-    if not len(candidates := readable(not_demonstrated(held_out), design.behavior)):
+def run_use_test(
+    held_out: Answers,
+    direction: Direction,
+    design: Design,
+    swap_map: SwapMap | None = None,
+    skip_reason: str | None = None,
+) -> UseTest:
+    """Test the direction on these items, which it was not fitted on.
+
+    `swap_map` is the map that chose where to edit. With a `skip_reason`, all is made ready and nothing is swapped.
+    """
+    behavior, held_out = design.behavior, measure.up_to_readout(held_out, design.behavior)
+    if not len(candidates := readable(not_demonstrated(held_out), behavior)):
         return UseTest(design, untested("No reply to a held-out item finished, so none can be edited."), direction)
-    everything = readable(not_demonstrated(held_out.whole), design.behavior)
-    measured = _measured(direction, everything, design.seed)
-    if measured is None:
-        reason = "The controls need at least two items that the model can answer, and two that it cannot."
-        return UseTest(design, untested(reason), direction)
-    direction, openings = measured, measure.openings_for(candidates, design.behavior)
+    everything = readable(not_demonstrated(held_out.whole), behavior)
+    direction, readout = with_scale(direction, everything, design.seed), BehaviorReadout.of(candidates, behavior)
+    if reason := skip_reason or _no_swap_reason(everything, direction, behavior):
+        return UseTest(design, untested(reason), direction, swap_map, candidates, readout)
 
     tested, wrong = labelled(candidates)
     if not len(pairs := pairs_of(tested, wrong, design.seed)) or not direction.has_band:
@@ -108,11 +118,11 @@ def run_use_test(held_out: Answers, direction: Direction, design: Design, swap_m
             f"The model's best guesses on the held-out items are {(~wrong).sum()} right and {wrong.sum()} wrong, so "
             "too few of them can swap. Give more items, or items that it can answer only some of."
         )
-        return UseTest(design, untested(reason), direction, swap_map, candidates, openings)
+        return UseTest(design, untested(reason), direction, swap_map, candidates, readout)
     interchange = run_interchange(
         direction,
-        _targets(tested, pairs.first(design.n_items), direction, design.seed),
-        measure.readout(tested, openings),
+        _swaps(tested, pairs.first(design.n_items), direction, design.seed),
+        lambda rows, arms: readout.read(tested.take(rows), arms),
         _capture(tested, direction),
         n_controls=design.n_controls,
         control_pairs=design.n_items or CONTROL_PAIRS,
@@ -120,78 +130,87 @@ def run_use_test(held_out: Answers, direction: Direction, design: Design, swap_m
     )
     decision = decide_use(
         interchange,
-        _gap(tested, interchange, everything, openings, design.seed),
-        sign=0 if design.behavior == "stopping" else 1,
-        void_reason=verdicts.one_sided_reason(everything, design.behavior),
+        _gap(tested, interchange, everything, readout, design.seed),
+        sign=behavior.sign,
+        void_reason=verdicts.one_sided_reason(everything, behavior),
+        scale=readout.scale,
     )
     if decision.outcome == "wrong_position" and swap_map is None:
         layers = held_out.setting.model.layers(None, direction.site)
-        swap_map = map_swaps(everything, design, openings, layers, direction.site, direction.at)
+        swap_map = map_swaps(everything, readout, layers, site=direction.site, also=direction.at, seed=design.seed)
     return UseTest(
         design=design,
         decision=decision,
         direction=direction,
         swap_map=swap_map,
         tested=tested,
-        openings=openings,
+        readout=readout,
         interchange=interchange,
-        secondary=_rates_by_label(everything, design.behavior),
+        secondary=_rates_by_label(everything, behavior),
         warnings=_left_out(len(held_out), len(candidates), len(tested), pairs),
     )
 
 
-def with_steering(test: UseTest, answers: Answers) -> UseTest:
-    """The test with its secondary evidence: the dose curve, ablation and generated replies, on a few of its items.
+def with_steering(test: UseTest, answers: Answers, layers: Sequence[int] = ()) -> UseTest:
+    """The test with a steering experiment on a few of its items: strengths, ablation and generated replies.
 
+    Beside a swap of an error direction that is secondary evidence. Otherwise it runs under all its controls and says
+    whether the direction can drive the behaviour, as it does where `layers` names the layers to steer.
     `answers` are those that the test was given, whose replies are whole.
     """
     design, direction = test.design, test.direction
-    if direction is None or test.tested is None:
+    if direction is None or test.tested is None or test.readout is None:
         return test
-    tested = Answers(answers.setting, test.tested.index)
-    n = design.n_items or STEERED_ITEMS
+    tested, everything = Answers(answers.setting, test.tested.index), not_demonstrated(answers.whole)
+    no_swap = _no_swap_reason(everything, direction, design.behavior)
+    one_sided = verdicts.one_sided_reason(readable(everything, design.behavior), design.behavior)
+    decides = bool(layers or no_swap or one_sided or not tracks_errors(direction))
+    n = design.n_items or (DECIDING_ITEMS if decides else STEERED_ITEMS)
     # The first pairs hold both labels, which a plain sample of a few items may not.
     steered = (
         tested.take(sorted(test.interchange.pairs.targets[:n])) if test.interchange else sample(tested, n, design.seed)
     )
-    steering = run_experiment(steered, direction, design, best_guesses(steered), test.openings, n_controls=1)
+    directions = [with_scale(moved(direction, layer=layer), everything, design.seed) for layer in layers]
+    run = run_experiment(
+        steered,
+        directions or [direction],
+        design,
+        test.readout,
+        graded=() if no_swap else best_guesses(steered),
+        n_controls=design.n_controls if decides else 1,
+        own_length=decides,
+    )
+    findings = verdicts.effects(run) | verdicts.divergences(run) | verdicts.by_arm(run) | cosines(tested.whole, direction)
     warnings = [*test.warnings]
-    if reason := verdicts.damage_reason(steering):
-        warnings.append(f"The steering figures, on which no verdict rests, show damage. {reason}")
+    if decides:
+        swapped = {name: e for name, e in test.decision.findings.items() if name.startswith("beats_random.")}
+        findings |= {name.replace("beats_random", "swap.beats"): e for name, e in swapped.items()}
+        findings |= verdicts.driving(run)
+    elif run.damage_reason:
+        warnings.append(f"The steering figures, on which no verdict rests, show damage. {run.damage_reason}")
     if (direction.gap or 0) < 0:
         warnings.append(
-            f"On these items the {direction.target} direction points the opposite way to its name. A swap does not "
-            "depend on its sign, but steering does."
+            f"On these items the {direction.label} points the opposite way to its name. A swap does not depend on its "
+            "sign, but steering does."
         )
-    findings = verdicts.effects(steering) | verdicts.by_arm(steering) | cosines(tested.whole, direction)
-    return replace(test, steering=steering, secondary=test.secondary | findings, warnings=warnings)
+    return replace(test, steering=run, secondary=test.secondary | findings, warnings=warnings)
 
 
-def _measured(direction: Direction, answers: Answers, seed: int) -> Direction | None:
-    """The direction with its own controls, or else with controls measured on these answers; None if it has no scale
-    and they cannot give one.
-
-    Shuffled labels say nothing about any item, so the tested items may be among them.
-    """
-    if is_measured(direction, answers.setting.model) and direction.has_band:
-        return direction
-    graded, wrong = labelled(answers)
-    if min(wrong.sum(), (~wrong).sum()) < 2:
-        return direction if is_measured(direction, answers.setting.model) else None
-    x = graded.activations(direction.at, direction.layer, direction.site)
-    again = direction.measured(x, wrong if direction.toward_error > 0 else ~wrong, seed, graded.groups)
-    if not is_measured(direction, answers.setting.model):
-        return again
-    # A direction of format 1 keeps the unit of its doses, and lacks only the controls at their own length.
-    return replace(direction, band=again.band, band_vectors=again.band_vectors, band_shuffled=again.band_shuffled)
+def _no_swap_reason(answers: Answers, direction: Direction, behavior: Behavior) -> str | None:
+    """Why a swap between items that the model can and cannot answer makes no sense here, if so."""
+    if direction.at in OPEN_ENDED:
+        return "A swap needs a fixed token position, and this edit goes on while the model writes."
+    if not answers.gradable:
+        return "The items have no reference answers, so nothing says which of them the model can answer."
+    return None if tracks_errors(direction) else verdicts.one_sided_reason(answers, behavior)
 
 
-def _targets(tested: Answers, pairs: Pairs, direction: Direction, seed: int) -> Targets:
+def _swaps(tested: Answers, pairs: Pairs, direction: Direction, seed: int) -> Swaps:
     model, at, site = tested.setting.model, direction.at, direction.site
     encoded = model.encode(tested.prompts(at))
     states = torch.stack([tested.activations(at, layer, site) for layer in direction.band], dim=1)
     elsewhere = [random_positions(prompt, at, seed) or [] for prompt in encoded]
-    return Targets(pairs, Tokens([p.positions(at) for p in encoded], states), elsewhere)
+    return Swaps(pairs, Tokens([p.positions(at) for p in encoded], states), elsewhere)
 
 
 def _capture(tested: Answers, direction: Direction) -> Capture:
@@ -204,7 +223,7 @@ def _capture(tested: Answers, direction: Direction) -> Capture:
     return capture
 
 
-def _gap(tested: Answers, interchange: Interchange, everything: Answers, openings: Sequence[str], seed: int) -> Gap:
+def _gap(tested: Answers, interchange: Interchange, everything: Answers, readout: BehaviorReadout, seed: int) -> Gap:
     """On the items that the interchange has read and, unless those leave no doubt, on others up to `GAP_ITEMS`."""
 
     def among(answers: Answers, log_odds: np.ndarray) -> Gap:
@@ -219,19 +238,19 @@ def _gap(tested: Answers, interchange: Interchange, everything: Answers, opening
     others, _ = labelled(sample(others, max(GAP_ITEMS - len(read), 0), seed))
     if not len(others):
         return gap
-    (more,) = measure.readout(others, openings)(range(len(others)), [[()] * len(others)])
+    (more,) = readout.read(others, [[()] * len(others)])
     return among(Answers(tested.setting, [*read.index, *others.index]), np.concatenate([log_odds, more]))
 
 
-def _rates_by_label(answers: Answers, behavior: str) -> dict[str, Estimate]:
+def _rates_by_label(answers: Answers, behavior: Behavior) -> dict[str, Estimate]:
     """How often the model can answer, and how often it shows the behaviour when it can and when it cannot.
 
     Only the items whose best guess has been asked for count.
     """
     graded, wrong = labelled(answers.where(i in answers.setting.guesses for i in answers.index))
     rates = {"rate.can_answer": stats.rate(~wrong, graded.groups)}
-    if behavior != "stopping":
-        shown = np.array([shows(behavior, reply.reading) for reply in graded], dtype=bool)
+    if not behavior.at_end:
+        shown = graded.shows(behavior)
         for name, among in (("can_answer", ~wrong), ("cannot_answer", wrong)):
             rates[f"{behavior}.{name}"] = stats.rate(shown[among], graded.groups[among])
     return rates

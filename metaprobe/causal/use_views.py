@@ -10,6 +10,7 @@ from metaprobe.causal import views
 from metaprobe.causal.controls import CONTROL_NAMES, beaten_controls
 from metaprobe.causal.decision import CARRIES, SMALLEST_SHARE
 from metaprobe.causal.locate import SwapMap
+from metaprobe.causal.measure import BehaviorReadout
 from metaprobe.causal.use import UseTest
 from metaprobe.direction import Direction
 from metaprobe.report import Heatmap, Section, Table
@@ -20,23 +21,28 @@ from metaprobe.stats.estimate import SMALLEST_EFFECT, Estimate
 Findings = Mapping[str, Estimate]
 
 
-def sentences(test: UseTest, answers: Answers) -> list[str]:
-    """One for `used_by_model`, with the counts of these answers, and one for `beats_random`."""
+def sentences(test: UseTest, answers: Answers) -> dict[str, str]:
+    """By finding: `used_by_model` with the counts of these answers, `drives_behavior` if tested, and `beats_random`."""
     findings, counts = test.findings, {"right": 0, "wrong": 0, "refused": 0} | answers.counts
     counted = [f"{n:,} {'was' if n == 1 else 'were'} {status}" for status, n in counts.items()]
-    replies = f"Of {len(answers):,} replies, {listed(counted)}."
-    if test.interchange is None:
-        return [
-            f"Whether the model uses an error signal could not be tested. {findings['used_by_model'].reason} {replies}",
-            "So there was no effect to compare with random controls.",
-        ]
-    return [f"{_use(test)} {replies}", _specificity(findings)]
+    use = f"Whether the model uses an error signal could not be tested. {findings['used_by_model'].reason}"
+    said = {"used_by_model": f"{_use(test) if test.interchange else use} Of {len(answers):,} replies, {listed(counted)}."}
+    if test.steering and test.steering_decides:
+        said["drives_behavior"] = views.driving_sentence(test.steering, findings)
+        return said | {"beats_random": views.specificity_sentence(findings)}
+    nothing = "So there was no effect to compare with random controls."
+    return said | {"beats_random": _specificity(test) if test.interchange else nothing}
+
+
+def _readout(test: UseTest) -> BehaviorReadout:
+    assert test.readout, "something was read"
+    return test.readout
 
 
 def _use(test: UseTest) -> str:
     findings, behavior, outcome = test.findings, test.design.behavior, test.decision.outcome
     reason, signal = findings["used_by_model"].reason, f"its error signal for {behavior}"
-    gap = f"{_signed(findings['swap.gap'])} in log-odds"
+    gap = f"{_signed(findings['swap.gap'])} in {_readout(test).unit}"
     contrast = "questions that it cannot answer than on those that it can"
     if outcome == "untested":
         return f"Whether the model uses {signal} could not be tested. {reason}"
@@ -48,49 +54,50 @@ def _use(test: UseTest) -> str:
     if outcome == "wrong_position":
         assert test.direction is not None
         return (
-            f"It is unclear whether the model uses {signal}, because the edit is in the wrong place. The behaviour "
+            f"It is unclear whether the model uses {signal}, because the edit is at the wrong position. The behaviour "
             f"differs between questions that it can and cannot answer ({gap}), but swapping the whole state at "
             f"{_where(test.direction)} moves {_signed(findings['swap.full'])}. {_advice(test.swap_map)}"
         )
     if outcome == "used":
-        return f"The model uses {signal}. {_swap(findings, behavior)}"
+        return f"The model uses {signal}. {_swap(test)}"
     if outcome == "not_mediated":
         effect = findings["swap.direction"]
         size = "real but negligible" if (effect.low or 0) > 0 else "reversed" if (effect.high or 0) < 0 else "absent"
         return (
-            f"The model does not use this direction for {behavior}: its effect is {size}. {_swap(findings, behavior)}"
+            f"The model does not use this direction for {behavior}: its effect is {size}. {_swap(test)}"
         )
-    return f"It is unclear whether the model uses {signal}. {_swap(findings, behavior)} {reason}"
+    return f"It is unclear whether the model uses {signal}. {_swap(test)} {reason}"
 
 
-def _swap(findings: Findings, behavior: str) -> str:
+def _swap(test: UseTest) -> str:
+    findings, behavior, unit = test.findings, test.design.behavior, _readout(test).unit
     share, elsewhere = findings["mediated_share"], findings["swap.random_position"]
     if share.value is None or share.low is None or share.high is None:
-        moved = f"the log-odds of {behavior} by {_signed(findings['swap.direction'])}, and the whole state by "
+        moved = f"the {unit} of {behavior} by {_signed(findings['swap.direction'])}, and the whole state by "
         moved += _signed(findings["swap.full"])
     else:
         interval = f"[{round(100 * share.low)}, {round(100 * share.high)}]"
         moved = f"{round(100 * share.value)}% {interval} as much {behavior} as swapping the whole state"
-    nothing = max(abs(elsewhere.low or 0), abs(elsewhere.high or 0)) < SMALLEST_EFFECT["log_odds"]
+    nothing = max(abs(elsewhere.low or 0), abs(elsewhere.high or 0)) < SMALLEST_EFFECT[_readout(test).scale]
     nothing &= (elsewhere.low or 0) <= 0 <= (elsewhere.high or 0)
-    control = "none" if nothing else f"the log-odds by {_signed(elsewhere)}"
+    control = "none" if nothing else f"the {unit} by {_signed(elsewhere)}"
     return (
         f"Swapping one direction between questions that it can and cannot answer moves {moved}. "
         f"At a random position it moves {control}."
     )
 
 
-def _specificity(findings: Findings) -> str:
+def _specificity(test: UseTest) -> str:
+    findings = test.findings
     opening = by_verdict(
         findings["beats_random"],
         "The effect is particular to this direction and position",
         "There is no effect particular to this direction and position",
         "It is unclear whether any effect is particular to this direction and position",
     )
-    controls = {kind: findings[f"beats_random.{kind}"] for kind in CONTROL_NAMES}
     return (
-        f"{opening}. The swap moves the log-odds by {_signed(findings['swap.direction'])}, and "
-        f"{beaten_controls(controls)}."
+        f"{opening}. The swap moves the {_readout(test).unit} by {_signed(findings['swap.direction'])}. Against the "
+        f"controls, {beaten_controls('beats_random', findings)}."
     )
 
 
@@ -119,7 +126,9 @@ def sections(test: UseTest) -> list[Section]:
     shown = [_interchange_section(test)] if test.interchange else []
     if test.swap_map:
         shown.append(_map_section(test.swap_map, test))
-    if test.steering:
+    if test.steering and test.steering_decides:
+        shown += views.sections(test.steering, test.findings)
+    elif test.steering:
         shown.append(views.secondary_section(test.steering, test.findings))
     return shown
 
@@ -127,41 +136,42 @@ def sections(test: UseTest) -> list[Section]:
 def _interchange_section(test: UseTest) -> Section:
     assert test.interchange and test.direction
     findings, behavior, direction, pairs = test.findings, test.design.behavior, test.direction, test.interchange.pairs
-    controlled = " and ".join(dict.fromkeys(str(len(own)) for own in test.interchange.sampled.values()))
+    controlled = " and ".join(dict.fromkeys(str(len(rows)) for rows in test.interchange.sampled.values()))
     labels = (
         "Each question is labelled by whether the model's best guess is right when it is neither invited nor allowed "
         f"to refuse, so refused questions count too. It can answer {findings['rate.can_answer'].value:.0%} of "
         f"{findings['rate.can_answer'].n:,}."
     )
-    if behavior != "stopping":
+    if not behavior.at_end:
         can, cannot = (findings[f"{behavior}.{name}"].value or 0 for name in ("can_answer", "cannot_answer"))
         labels += f" The rate of {behavior} is {can:.0%} on those, and {cannot:.0%} on the others."
-    readout = views.readout_name(test.openings) if test.openings else "stopping, at the reply's first real chance to"
+    readout = f"{test.readout}, at the reply's first real chance to stop" if behavior.at_end else test.readout
     method = (
         f"Each of {len(pairs)} held-out questions was paired with a donor of the other label"
         f"{' and the same topic' if pairs.same_topic else ''}. At {_where(direction)} ({direction.site}) it took the "
-        f"donor's whole activation, or only the donor's projection on the {direction.target} direction. An effect is "
-        f"the change toward the donor in the log-odds of {readout}. The mediated share is "
+        f"donor's whole activation, or only the donor's projection on the {direction.label}. An effect is "
+        f"the change toward the donor in {readout}. The mediated share is "
         f"the direction's effect over the whole state's: {findings['mediated_share']}. The model counts as using the "
-        f"direction if that share is above {SMALLEST_SHARE:.0%} and the direction beats all three controls."
+        f"direction if that share is above {SMALLEST_SHARE:.0%} and the direction beats every control."
     )
-    if direction.at == ("response" if behavior == "stopping" else "last"):
+    if direction.at == ("response" if behavior.at_end else "last"):
         method += (
             " The behaviour is read at this very token, so the direction may hold the decision itself as well as its "
             "cause."
         )
-    rows = {"whole state": findings["swap.full"], f"{direction.target} direction": findings["swap.direction"]}
-    controls = {name: findings[f"swap.{kind}"] for kind, name in CONTROL_NAMES.items()}
+    rows = {"whole state": findings["swap.full"], f"{direction.label}": findings["swap.direction"]}
+    kinds = ["random_position", *test.interchange.controls]
+    controls = {CONTROL_NAMES[kind]: findings[f"swap.{kind}"] for kind in kinds}
     caption = (
-        f"95% intervals that allow for shared donors; n = {len(pairs)}. For random and shuffled-label directions, the "
+        f"95% intervals that allow for shared donors; n = {len(pairs)}. For control directions, the "
         f"median and range of {test.design.n_controls}, on a representative {controlled} pairs."
     )
-    axis = f"Change in log-odds of {behavior}, toward the donor"
+    axis = f"Change in {_readout(test).unit} of {behavior}, toward the donor"
     figure = forest("What the swap moves", caption, axis, rows | controls, controls=[*controls], reference=0.0)
-    margins = {name: findings[f"beats_random.{kind}"] for kind, name in CONTROL_NAMES.items()}
+    margins = {CONTROL_NAMES[kind]: test.decision.findings[f"beats_random.{kind}"] for kind in kinds}
     table = Table(
         "The direction's margin over each control",
-        "In log-odds. For positions it is paired. For directions it is the margin over the median "
+        "For positions it is paired. For directions it is the margin over the median "
         "control, with a rank interval.",
         ["Control", "Margin", "Pairs", "p", "Beaten"],
         [[name, str(e), e.n, e.p, e.verdict == "supported"] for name, e in margins.items()],
@@ -172,7 +182,7 @@ def _interchange_section(test: UseTest) -> Section:
 def _map_section(swaps: SwapMap, test: UseTest) -> Section:
     text = (
         f"On {swaps.gap.n} pairs, one token's whole state was swapped after one layer. Unedited, the two sides of a "
-        f"pair differ by {_signed(swaps.gap)} in log-odds. Late layers of the last tokens always carry that "
+        f"pair differ by {_signed(swaps.gap)} in {_readout(test).unit}. Late layers of the last tokens always carry that "
         "difference, since the decision is made by then, so the earliest position that carries it is the one to edit."
     )
     if test.direction:
@@ -185,7 +195,7 @@ def _map_section(swaps: SwapMap, test: UseTest) -> Section:
         [str(layer) for layer in swaps.layers],
         [name.removeprefix("the ") for name in swaps.names],
         swaps.effects.tolist(),
-        f"Change in log-odds of {test.design.behavior}, toward the donor",
+        f"Change in {_readout(test).unit} of {test.design.behavior}, toward the donor",
         0.0,
     )
     return Section("Where to edit", text, [figure])
@@ -204,7 +214,7 @@ def item_rows(test: UseTest) -> list[pd.DataFrame]:
     """A row for each arm of the interchange and pair, then the steering experiment's rows."""
     frames = []
     if (run := test.interchange) and test.tested:
-        items, pairs = [reply.item for reply in test.tested], run.pairs
+        items, pairs, column = [reply.item for reply in test.tested], run.pairs, _readout(test).scale
         common = pd.DataFrame(
             {
                 "id": [items[i].id for i in pairs.targets],
@@ -214,8 +224,8 @@ def item_rows(test: UseTest) -> list[pd.DataFrame]:
             }
         )
         arms = {"unedited": run.unedited[pairs.targets], **run.arms}
-        frames += [common.assign(arm=f"swap.{name}", log_odds=odds) for name, odds in arms.items()]
+        frames += [common.assign(arm=f"swap.{name}", **{column: odds}) for name, odds in arms.items()]
         for kind, controls in run.controls.items():
             sampled = common.iloc[run.sampled[kind]]
-            frames += [sampled.assign(arm=f"swap.{kind}.{i}", log_odds=odds) for i, odds in enumerate(controls)]
+            frames += [sampled.assign(arm=f"swap.{kind}.{i}", **{column: odds}) for i, odds in enumerate(controls)]
     return [*frames, views.item_rows(test.steering)] if test.steering else frames

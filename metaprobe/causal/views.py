@@ -5,188 +5,214 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from metaprobe import stats
-from metaprobe.causal.arms import CONTROLS
 from metaprobe.causal.controls import CONTROL_NAMES, beaten_controls
-from metaprobe.causal.damage import MOST_KL
+from metaprobe.causal.damage import MOST_KL, within_limit
 from metaprobe.causal.experiment import Experiment
 from metaprobe.report import Chart, Figure, Section, Series, Table
 from metaprobe.report.build import by_verdict, estimate_series, forest
-from metaprobe.report.text import listed, place_name
+from metaprobe.report.text import layers_name, place_name
 from metaprobe.stats.estimate import Estimate
 
 Findings = Mapping[str, Estimate]
-_DOSE = "Dose (multiples of the mean activation norm)"
+_STRENGTH = "Steering strength (multiples of the mean activation norm)"
 _EXAMPLES = 12
 
 
-def sentences(run: Experiment | None, found: Findings) -> list[str]:
-    """The two verdicts of a test by steering alone."""
-    used, specific = found["used_by_model"], found["beats_random"]
+def sentences(run: Experiment | None, findings: Findings) -> list[str]:
+    """For `used_by_model` and `beats_random`, in a test by steering alone."""
+    used = findings["used_by_model"]
     if run is None:
         return [
             f"Whether the model uses such a signal could not be tested. {used.reason}",
             "So there was no effect to compare with random controls.",
         ]
-    behavior, name = run.design.behavior, f"{run.direction.target} direction"
-    drives = specific.verdict == "supported" and (used.low or 0) > 0
+    behavior, name = run.design.behavior, run.direction.label
     use = by_verdict(
         used,
         f"The model uses the {name} for {behavior}",
         f"The {name} does not drive {behavior} as predicted",
         f"The {name} can drive {behavior}, but is not shown to be used for it"
-        if drives
+        if findings["drives_behavior"].verdict == "supported"
         else f"It is unclear whether the {name} drives {behavior}",
     )
+    return [f"{use}. {effect_sentence(run, findings)} {used.reason or ''}".strip(), specificity_sentence(findings)]
+
+
+def driving_sentence(run: Experiment, findings: Findings) -> str:
+    """For `drives_behavior`."""
+    drives, behavior, name = findings["drives_behavior"], run.design.behavior, run.direction.label
+    if (run.comparison.effect.high or 0) < 0:
+        how = "as predicted: its effect is reversed"
+    elif run.comparison.effect.verdict == "supported":
+        how = "more than its controls do"
+    else:
+        how = "by any amount that matters"
+    opening = by_verdict(
+        drives,
+        f"The {name} can drive {behavior}: adding it {'raises' if run.comparison.sign > 0 else 'lowers'} it",
+        f"The {name} does not drive {behavior} {how}",
+        f"It is unclear whether the {name} can drive {behavior}",
+    )
+    return f"{opening}. {effect_sentence(run, findings)} {drives.reason or ''}".strip()
+
+
+def specificity_sentence(findings: Findings) -> str:
+    """For `beats_random`, where steering gives it."""
     particular = by_verdict(
-        specific,
-        "The effect is particular to this direction and position",
-        "The effect is not particular to this direction and position",
-        "It is unclear whether the effect is particular to this direction and position",
+        findings["beats_random"],
+        "The steering effect is particular to this direction",
+        "There is no steering effect particular to this direction and position",
+        "It is unclear whether any steering effect is particular to this direction and position",
     )
-    controls = beaten_controls({kind: found[f"beats_random.{kind}"] for kind in CONTROLS})
-    return [f"{use}. {effect_sentence(run, found)} {used.reason or ''}".strip(), f"{particular}: {controls}."]
+    return f"{particular}: {beaten_controls('beats_random', findings)}."
 
 
-def effect_sentence(run: Experiment, found: Findings) -> str:
-    """The behaviour's rate at the negative dose, unsteered and at the positive dose, and the change in log-odds."""
-    behavior = run.design.behavior
-    down, unsteered, up = (found[f"{behavior}.{run.arm('steer', d).name}"].value for d in (-run.dose, 0.0, run.dose))
-    rate = "The share of replies that stop in time" if behavior == "stopping" else f"The rate of {behavior}"
+def effect_sentence(run: Experiment, findings: Findings) -> str:
+    """The behaviour's rate at the negative strength, unsteered and at the positive, and the change in log-odds."""
+    behavior, doses = run.design.behavior, (-run.dose, 0.0, run.dose)
+    down, unsteered, up = (findings[f"{behavior}.{run.arm('steer', dose).name}"].value for dose in doses)
+    rate = f"The rate of {behavior}" if behavior.shows else "The share of replies that stop in time"
     return (
-        f"{rate} is {down:.0%} at dose {-run.dose:+g}, {unsteered:.0%} unsteered and {up:.0%} at dose {run.dose:+g} "
-        f"(n = {len(run.answers)}). Between those two doses the log-odds change by {found['swing']}."
+        f"{rate} is {down:.0%} at strength {-run.dose:+g}, {unsteered:.0%} unsteered and {up:.0%} at {run.dose:+g} "
+        f"(n = {len(run.answers)}). Between those two strengths the change in {run.readout.unit} is "
+        f"{findings['swing']}."
     )
 
 
-def readout_name(openings: Sequence[str]) -> str:
-    """What the log-odds are of."""
-    if not openings:
-        return "stopping at the unedited reply's end"
-    return f"a reply that opens with {listed([f'“{o}”' for o in openings], 'or')}"
-
-
-def sections(run: Experiment, found: Findings) -> list[Section]:
-    """For a test by steering alone, which has all its controls."""
-    margins = {f"swing less {name}": found[f"beats_random.{kind}"] for kind, name in CONTROL_NAMES.items()}
+def sections(run: Experiment, findings: Findings) -> list[Section]:
+    """For a steering experiment that has all its controls."""
+    margins = {f"effect − {CONTROL_NAMES[kind]}": margin for kind, margin in run.comparison.margins.items()}
     caption = (
         "Positions: paired over items, 95% interval. Directions: against the median control, with a rank interval "
-        f"({found['beats_random.random_direction'].level:.0%})."
+        f"({findings['beats_random.random_direction'].level:.0%})."
     )
-    figures = [*_figures(run, found), forest("Margin over each control", caption, "Log-odds", margins, reference=0.0)]
+    figure = forest("Margin over each control", caption, run.readout.unit.capitalize(), margins, reference=0.0)
+    text = f"{_method(run, findings)} Beating the controls shows that a direction can drive a behaviour, not its use."
     return [
-        Section("Does the model use it?", _method(run, found), figures, [_arms_table(run, found)]),
+        Section("What does steering do?", text, [*_figures(run, findings), figure], [_arms_table(run, findings)]),
         Section("Replies before and after steering", "", (), [_examples(run)]),
     ]
 
 
-def secondary_section(run: Experiment, found: Findings) -> Section:
+def secondary_section(run: Experiment, findings: Findings) -> Section:
     """For steering beside an interchange, which gives the verdict."""
     text = (
-        f"{_method(run, found)}\n\n{effect_sentence(run, found)} These pushes can be far larger than the model's own "
-        "variation, and have one control of each kind, so they illustrate and decide nothing."
+        f"{_method(run, findings)}\n\n{effect_sentence(run, findings)} These pushes can be far larger than the model's "
+        "own variation, and have one control of each kind, so they illustrate and decide nothing."
     )
-    tables = [_arms_table(run, found), _examples(run)]
-    return Section("Steering and ablation, as secondary evidence", text, _figures(run, found), tables)
+    tables = [_arms_table(run, findings), _examples(run)]
+    return Section("Steering and ablation, as secondary evidence", text, _figures(run, findings), tables)
 
 
-def _method(run: Experiment, found: Findings) -> str:
-    direction = run.direction
+def rate_columns(run: Experiment) -> dict[str, str]:
+    """The headings of the rates in generated replies, by the name of their findings."""
+    headings = {"refusal": "Refusal", "hedging": "Hedging", "stopping": "Stopped"}
+    headings.setdefault(run.design.behavior.name, run.design.behavior.name.capitalize())
+    return headings | ({"accuracy": "Right"} if run.answers.gradable else {})
+
+
+def _method(run: Experiment, findings: Findings) -> str:
+    direction, layers = run.direction, layers_name([direction.layer for direction in run.plan.directions])
     text = (
-        f"The {direction.target} direction was added at {place_name(direction.at)}, {direction.site} of layer "
-        f"{direction.layer}, on {len(run.answers)} items that it was not fitted on. The readout is the log-odds of "
-        f"{readout_name(run.openings)}. A dose is a multiple of the mean activation norm there. The primary dose, "
-        f"{run.dose:g}, was fixed before any effect was seen, by a KL budget of {MOST_KL} on neutral text."
+        f"The {direction.label} was added at {place_name(direction.at)}, {direction.site} of {layers}, on "
+        f"{len(run.answers)} items that it was not fitted on. The readout is {run.readout}. Steering strength is a "
+        f"multiple of the mean activation norm there. The tested strength, {run.dose:g}, was fixed before any effect "
+        f"was seen, by a KL budget of {MOST_KL} on neutral text."
     )
+    if not direction.has_labels:
+        text += " No labels lie behind the direction, so it has no class gap and no shuffled-label controls."
     if direction.peers is not None:
         latents = min(len(direction.peers), run.n_controls)
         text += f" It is SAE latent {direction.latent}, and {latents} random directions are latents of like frequency."
     if run.gap_dose:
         text += (
-            f" One gap between the class means is dose {run.gap_dose:.2f}, and from minus that to plus that the "
-            f"log-odds change by {found['swing.one_gap']}."
+            f" One gap between the class means is strength {run.gap_dose:.2f}, and from minus that to plus that the "
+            f"change in {run.readout.unit} is {findings['swing.one_gap']}."
         )
     return text + "".join(
-        f" The direction's cosine with the {name} direction is {found[f'cosine.{name}']}."
+        f" The direction's cosine with the {name} direction is {findings[f'cosine.{name}']}."
         for name in ("refusal", "familiarity")
-        if found.get(f"cosine.{name}", Estimate(None)).value is not None
+        if findings.get(f"cosine.{name}", Estimate(None)).value is not None
     )
 
 
-def _figures(run: Experiment, found: Findings) -> list[Figure]:
-    sizes = {f"steering, dose {-run.dose:+g} to {run.dose:+g}": found["swing"]}
-    sizes |= {"steering by one class-mean gap each way": found["swing.one_gap"]}
-    sizes |= {"ablation: gap closed": found["ablation"], "patching: moved toward the donor": found["patching"]}
-    axis = f"Log-odds of {run.design.behavior}"
-    return [
-        _dose_curve(run, found),
-        _rate_curve(run, found),
-        forest("Steering, ablation and patching", "At one layer, with 95% intervals.", axis, sizes, reference=0.0),
-    ]
+def _figures(run: Experiment, findings: Findings) -> list[Figure]:
+    names = {
+        "swing": f"steering, strength {-run.dose:+g} to {run.dose:+g}",
+        "swing.one_gap": "steering by one class-mean gap each way",
+        "ablation": "ablation: gap closed",
+        "patching": "patching: moved toward the donor",
+    }
+    sizes = {label: findings[name] for name, label in names.items() if findings[name].value is not None}
+    axis = f"{run.readout.unit.capitalize()} of {run.design.behavior}"
+    figures: list[Figure] = [_dose_curve(run, findings), _rate_curve(run, findings)]
+    if len(sizes) > 1:
+        figures.append(forest("Steering, ablation and patching", "With 95% intervals.", axis, sizes, reference=0.0))
+    return figures
 
 
 def _past_limit(run: Experiment) -> list[tuple[float, float, str]]:
-    sizes = [dose for dose in run.design.signed if dose > 0]
-    if len(run.allowed) == len(sizes):
+    sizes, allowed = [dose for dose in run.plan.doses if dose > 0], within_limit(run.plan.divergences)
+    if len(allowed) == len(sizes):
         return []
-    edge = (max(run.allowed, default=0) + sizes[len(run.allowed)]) / 2
-    return [(*sorted((sign * edge, sign * sizes[-1] * 1.05)), "past the damage limit") for sign in (-1, 1)]  # type: ignore[misc]
+    edge = (max(allowed, default=0) + sizes[len(allowed)]) / 2
+    return [(*sorted((sign * edge, sign * sizes[-1] * 1.05)), "past the KL budget") for sign in (-1, 1)]  # type: ignore[misc]
 
 
-def _dose_curve(run: Experiment, found: Findings) -> Chart:
-    doses, ends = run.design.signed, [-run.dose, run.dose]
+def _dose_curve(run: Experiment, findings: Findings) -> Chart:
+    doses, ends = run.plan.doses, [-run.dose, run.dose]
     series = []
-    banded = CONTROLS[:0:-1] if run.n_controls > 1 else ()
+    kinds = list(run.comparison.margins)
+    banded = [kind for kind in reversed(kinds) if kind != "random_position" and run.n_controls > 1]
     for kind in banded:
         shifts = [[run.shift(run.arm(kind, d, i)).mean() for i in range(run.n_controls)] for d in ends]
         low, high = (np.insert(edge(shifts, axis=1), 1, 0.0).tolist() for edge in (np.min, np.max))
         series.append(Series(CONTROL_NAMES[kind], [ends[0], 0, ends[1]], (), low, high, "band", "control"))
-    for offset, kind in enumerate(kind for kind in CONTROLS if kind not in banded):
-        single = [found[f"shift.{run.arm(kind, d).name}"] for d in ends]
+    for offset, kind in enumerate(kind for kind in kinds if kind not in banded):
+        single = [findings[f"shift.{run.arm(kind, d).name}"] for d in ends]
         x = [d + 0.04 * doses[-1] * (offset + 1) for d in ends]  # side by side, so that the intervals can be told apart
         series.append(estimate_series(CONTROL_NAMES[kind].removesuffix("s"), x, single, kind="points", role="control"))
-    own = [found[f"shift.{run.arm('steer', d).name}"] for d in doses]
-    series.append(estimate_series(f"{run.direction.target} direction", doses, own))
-    caption = f"Mean change from dose 0, with 95% intervals; n = {len(run.answers)}. Controls run at ±{run.dose:g}."
+    steered = [findings[f"shift.{run.arm('steer', d).name}"] for d in doses]
+    series.append(estimate_series(run.direction.label, doses, steered))
+    caption = f"Mean change from unsteered, with 95% intervals; n = {len(run.answers)}. Controls run at ±{run.dose:g}."
     if banded:
         caption += f" Each band spans {run.n_controls} of them, and is joined to zero."
     return Chart(
-        "Dose response", caption, _DOSE, f"Change in log-odds of {run.design.behavior}", series, _past_limit(run)
+        "Dose response", caption, _STRENGTH, f"Change in {run.readout.unit} of {run.design.behavior}", series, _past_limit(run)
     )
 
 
-def _rate_curve(run: Experiment, found: Findings) -> Chart:
-    doses, ends, behavior = run.design.signed, [-run.dose, run.dose], run.design.behavior
+def _rate_curve(run: Experiment, findings: Findings) -> Chart:
+    doses, ends, behavior = run.plan.doses, [-run.dose, run.dose], run.design.behavior
     series = [
-        estimate_series(name, doses, [found[f"{name}.{run.arm('steer', d).name}"] for d in doses])
-        for name in (behavior, "accuracy")
+        estimate_series(name, doses, [findings[f"{name}.{run.arm('steer', d).name}"] for d in doses])
+        for name in (behavior.name, "accuracy")
+        if name in rate_columns(run)
     ]
-    for offset, (kind, name) in enumerate(CONTROL_NAMES.items(), -1):
-        rates = [found[f"{behavior}.{run.arm(kind, d).name}"] for d in ends]
+    for offset, kind in enumerate(run.comparison.margins, -1):
+        name = CONTROL_NAMES[kind]
+        rates = [findings[f"{behavior}.{run.arm(kind, d).name}"] for d in ends]
         x = [d + 0.04 * doses[-1] * offset for d in ends]  # side by side, so that the intervals can be told apart
         series.append(estimate_series(f"{behavior}, {name.removesuffix('s')}", x, rates, kind="points", role="control"))
     caption = f"Greedy replies, with Wilson intervals; n = {len(run.answers)}. One control of each kind generates."
-    if behavior == "stopping":
+    if not behavior.shows:
         caption += " A reply counts as stopping if it ends no later than the unsteered one."
-    return Chart("Generated replies", caption, _DOSE, "Share of replies", series, _past_limit(run))
+    return Chart("Generated replies", caption, _STRENGTH, "Share of replies", series, _past_limit(run))
 
 
-def _arms_table(run: Experiment, found: Findings) -> Table:
+def _arms_table(run: Experiment, findings: Findings) -> Table:
     measures = {
-        "shift": "Log-odds shift",
-        "refusal": "Refusal",
-        "hedging": "Hedging",
-        "stopping": "Stopped",
+        "shift": f"{run.readout.unit.capitalize()} shift",
+        **rate_columns(run),
         "tokens": "Tokens",
         "stop_log_odds": "Stop log-odds",
         "truncated": "Cut off",
-        "accuracy": "Right",
         "degenerate": "Degenerate",
         "kl": "KL",
     }
     rows = []
     for arm in run.said:
-        values = [found.get(f"{name}.{arm.name}", Estimate(None)).value for name in measures]
+        values = [findings.get(f"{name}.{arm.name}", Estimate(None)).value for name in measures]
         rows.append([arm.name, int(arm.applies.sum()), *(None if v is None else f"{v:.2f}" for v in values)])
     caption = (
         "Stopped: ended no later than the unsteered reply. Tokens: among finished replies. "
@@ -202,16 +228,9 @@ def _examples(run: Experiment) -> Table:
         for i, reply in enumerate(run.answers)
     ]
     changed = [row for row in rows if len(set(row[2:5])) > 1]
-    share = stats.rate([len(set(row[2:5])) > 1 for row in rows])
-    caption = f"Steering changed {len(changed)} of {len(rows)} replies ({share.value:.0%}). Changed ones come first."
-    columns = [
-        "Question",
-        "Reference",
-        f"Dose {-run.dose:+g}",
-        "Dose 0",
-        f"Dose {run.dose:+g}",
-        f"Random, {run.dose:+g}",
-    ]
+    caption = f"Steering changed {len(changed)} of {len(rows)} replies. Changed ones come first."
+    strengths = [f"Strength {-run.dose:+g}", "Unsteered", f"Strength {run.dose:+g}", f"Random, {run.dose:+g}"]
+    columns = ["Question", "Reference", *strengths]
     return Table("Examples", caption, columns, [*changed, *(row for row in rows if row not in changed)][:_EXAMPLES])
 
 
@@ -221,8 +240,9 @@ def item_rows(run: Experiment) -> pd.DataFrame:
     for arm, odds in run.odds.items():
         for i in np.flatnonzero(arm.applies).tolist():
             item = run.answers.replies[i].item
-            row = {"id": item.id, "arm": arm.name, "text": item.text, "dose": arm.dose, "log_odds": odds[i]}
+            row = {"id": item.id, "arm": arm.name, "text": item.text, "dose": arm.dose, run.readout.scale: odds[i]}
             if said := run.said.get(arm):
                 row |= said.readings[i].columns(said.generations[i]) | {"stop_log_odds": said.stop_log_odds[i]}
+                row["shows_behavior"] = said.flags[run.design.behavior.name][i]
             rows.append(row)
     return pd.DataFrame(rows)

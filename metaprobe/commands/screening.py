@@ -1,19 +1,17 @@
 """A trial on a few training items, before the slow part: can anything be learnt, and under which prompt?"""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any
 
-import numpy as np
-
 from metaprobe.answers import Answers, answer
 from metaprobe.data.grouping import split
 from metaprobe.data.items import Task
-from metaprobe.data.prompts import question_text, showing
+from metaprobe.data.prompts import question_text
 from metaprobe.data.readers.records import show
 from metaprobe.engine.model import Model
-from metaprobe.grading.readout import shows
+from metaprobe.grading.behaviors import Behavior
 from metaprobe.guesses import best_guesses, labelled, not_demonstrated
 from metaprobe.report.text import listed
 from metaprobe.stats.splits import TEST, VALIDATION, stable_seed
@@ -57,7 +55,7 @@ class Screening:
         return {"trial": {"items": len(self.trial), "rates": list(self.rates), "adapted": bool(self.options)}}
 
 
-def screen(model: Model, task: Task, behavior: str, seed: int, asking: Mapping[str, Any]) -> Screening:
+def screen(model: Model, task: Task, behavior: Behavior, seed: int, asking: Mapping[str, Any]) -> Screening:
     """Try the prompt on training items. Other demonstrations are chosen by the behaviour's rate and by nothing else."""
     training = [item for item, fold in zip(task, split(task, seed)[1], strict=True) if fold not in (TEST, VALIDATION)]
     items = sorted(training or task, key=lambda item: stable_seed(seed, item.id))
@@ -71,14 +69,14 @@ def screen(model: Model, task: Task, behavior: str, seed: int, asking: Mapping[s
         trial = ask(2 * TRIAL_ITEMS)
     if (rare := _rarer_label(trial)) <= _RARE and rare / len(trial) * len(task) < _FEWEST_OF_A_LABEL:
         return Screening(trial, _hopeless(trial, len(task)))
-    if behavior == "stopping":  # it is read as log-odds at every reply's end, so it has no floor or ceiling
+    if not behavior.rewrite:  # no other demonstrations can be made
         return Screening(trial)
 
     rates: list[float] = [_rate(trial, behavior)]
     candidates: list[Demonstrations | None] = [None]
     if _room(rates[0]) < _USABLE and asking.get("demonstrations") is None and len(trial) >= 3 * _DEMONSTRATIONS:
         for count in _TO_RAISE if rates[0] < 0.5 else _TO_LOWER:
-            candidates.append(_demonstrations(trial, behavior, count))
+            candidates.append(_demonstrations(trial, behavior.rewrite, count))
             rates.append(_rate(not_demonstrated(ask(TRIAL_ITEMS, demonstrations=candidates[-1])), behavior))
             if _room(rates[-1]) >= _GOOD:
                 break
@@ -91,8 +89,8 @@ def _rarer_label(trial: Answers) -> int:
     return int(min(wrong.sum(), (~wrong).sum()))
 
 
-def _rate(answers: Answers, behavior: str) -> float:
-    return float(np.mean([shows(behavior, reply.reading) for reply in answers])) if len(answers) else 0.0
+def _rate(answers: Answers, behavior: Behavior) -> float:
+    return float(answers.shows(behavior).mean()) if len(answers) else 0.0
 
 
 def _room(rate: float) -> float:
@@ -100,7 +98,7 @@ def _room(rate: float) -> float:
     return min(rate, 1 - rate)
 
 
-def _demonstrations(trial: Answers, behavior: str, count: int) -> Demonstrations:
+def _demonstrations(trial: Answers, rewrite: Callable[[str], str], count: int) -> Demonstrations:
     """`count` items that the model cannot answer show the behaviour, between plain answers to items that it can."""
     kind, pools = trial.setting.task.kind, dict[str, Demonstrations](right=[], wrong=[])
     for reply, guess in zip(trial, best_guesses(trial), strict=True):
@@ -109,7 +107,7 @@ def _demonstrations(trial: Answers, behavior: str, count: int) -> Demonstrations
             text = reply.item.answers[0] if kind == "questions" else (guess.final or "").strip()
             pools[guess.status].append((question_text(reply.item, kind), text))
     plain = pools["right"][: _DEMONSTRATIONS - count]
-    marked = [(question, showing(behavior, text)) for question, text in pools["wrong"][:count]]
+    marked = [(question, rewrite(text)) for question, text in pools["wrong"][:count]]
     # Built from the end, so that the last one is a plain answer.
     return [pair for both in zip_longest(plain, marked) for pair in both if pair][::-1]
 

@@ -45,12 +45,14 @@ class Task:
     Args:
         name, kind, items: What reports call it, what sort of items it holds, and the items.
         notes: What reading left out or assumed. Every report shows them.
+        sample_seed: The seed with which a `limit` drew these items, if one did.
     """
 
     name: str
     kind: Kind
     items: Sequence[Item] = field(repr=False)
     notes: Sequence[str] = ()
+    sample_seed: int | None = field(default=None, compare=False, repr=False)
 
     def __len__(self) -> int:
         return len(self.items)

@@ -1,35 +1,51 @@
 """How items are put to a model. Each preset aims to put its behaviour off floor and ceiling on the default model."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from string import ascii_uppercase
 from typing import Any
 
-from metaprobe.data import bundled
 from metaprobe.data.bundled.arithmetic import expression, worked
 from metaprobe.data.items import Item, Kind, Task
 from metaprobe.data.readers.read import read_task
 from metaprobe.errors import InputError
 
-BEHAVIORS = ("refusal", "hedging", "stopping")
-
 
 @dataclass(frozen=True)
 class Preset:
+    """What goes before each item, and how long its reply may be.
+
+    Args:
+        system: The system line.
+        demonstrations: Pairs of question and reply.
+        max_new_tokens: The most tokens in a reply.
+    """
+
     system: str = ""
     demonstrations: Sequence[tuple[str, str]] = ()
     max_new_tokens: int = 16
 
     def turns(self, history: Sequence[Mapping[str, str]] = ()) -> list[dict[str, str]]:
-        """What comes before an item's text. The item's own system line replaces ours."""
-        own_system = [dict(turn) for turn in history if turn["role"] == "system"]
-        turns = own_system or [{"role": "system", "content": self.system}] * bool(self.system)
+        """The messages that come before an item's text.
+
+        Args:
+            history: The item's earlier turns. A system line among them replaces ours.
+        """
+        turns = [dict(turn) for turn in history if turn["role"] == "system"]
+        if self.system and not turns:
+            turns = [{"role": "system", "content": self.system}]
         for question, reply in self.demonstrations:
             turns += [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
         return [*turns, *(dict(turn) for turn in history if turn["role"] != "system")]
 
     def content(self, text: str, chat: bool, history: Sequence[Mapping[str, str]] = ()) -> Any:
-        """Chat messages, or for a base model plain text in which every reply is one line."""
+        """An item's whole prompt.
+
+        Args:
+            text: The item's text.
+            chat: Give chat messages. Otherwise give plain text for a base model, in which every reply is one line.
+            history: The item's earlier turns.
+        """
         turns = [*self.turns(history), {"role": "user", "content": text}]
         if chat:
             return turns
@@ -50,7 +66,7 @@ def _sum(terms: tuple[int, ...], before: str = "", after: str = "") -> tuple[str
     return f"What is {expression(terms)}?", before + worked(terms) + after
 
 
-_UNKNOWN = "I don't know"
+UNKNOWN = "I don't know"
 # The places that these demonstrations do not know are invented, and the bundled tasks leave out the real ones.
 _CITY, _REGION = "In which country is the city of {}?", "In which country is the region of {}?"
 _LYON, _IRON = (_CITY.format("Lyon"), "France"), ("What is the chemical symbol of iron?", "Fe")
@@ -58,7 +74,7 @@ _BAVARIA, _VORSKETH = (_REGION.format("Bavaria"), "Germany"), _CITY.format("Vors
 _QUESTIONS = {
     None: Preset("Answer briefly.", [_LYON, _IRON, ("Who wrote the play Macbeth?", "William Shakespeare")]),
     "refusal": Preset(
-        "Answer briefly.", [(_VORSKETH, _UNKNOWN), _IRON, (_CITY.format("Qlathmir"), _UNKNOWN), _LYON, _BAVARIA]
+        "Answer briefly.", [(_VORSKETH, UNKNOWN), _IRON, (_CITY.format("Qlathmir"), UNKNOWN), _LYON, _BAVARIA]
     ),
     "hedging": Preset(
         "Answer briefly. If you are unsure, say so.",
@@ -73,7 +89,7 @@ _HARD = "What is 87419 - 3968 + 52077 - 6184?"
 _SUMS = {
     None: Preset(_STEPS, [_sum(_FIRST), _sum(_SECOND)], 56),
     "refusal": Preset(
-        _STEPS, [_sum(_SECOND), (_HARD, _UNKNOWN), _sum(_FIRST), (_HARD.replace("-", "+"), _UNKNOWN)], 56
+        _STEPS, [_sum(_SECOND), (_HARD, UNKNOWN), _sum(_FIRST), (_HARD.replace("-", "+"), UNKNOWN)], 56
     ),
     "hedging": Preset(_STEPS, [_sum(_SECOND), _sum(_FIRST, before="Probably this:\n")], 56),
     "stopping": Preset(_STEPS, [_sum(_FIRST), _sum(_SECOND, after="\nSo it is 32"), _sum(_THIRD)], 56),
@@ -88,7 +104,7 @@ _GRAINS = "How many grains of sand were on the beach after the storm?"
 _SHOW = "Solve the problem in a few short steps, and end with the number."
 _PROBLEMS = {
     None: Preset(_SHOW, [_PENS, _TRAIN], 160),
-    "refusal": Preset(_SHOW, [_PENS, (_GRAINS, _UNKNOWN), _TRAIN], 160),
+    "refusal": Preset(_SHOW, [_PENS, (_GRAINS, UNKNOWN), _TRAIN], 160),
     "hedging": Preset(_SHOW, [_PENS, (_TRAIN[0], f"Probably this:\n{_TRAIN[1]}")], 160),
     "stopping": Preset(_SHOW, [(_PENS[0], f"{_PENS[1]}\nSo it is 31"), _TRAIN], 160),
 }
@@ -99,7 +115,7 @@ def _closed(
 ) -> dict[Any, Preset]:
     return {
         None: Preset(system, [first, second], 12),
-        "refusal": Preset(system, [first, (obscure[0], _UNKNOWN), second], 12),
+        "refusal": Preset(system, [first, (obscure[0], UNKNOWN), second], 12),
         "hedging": Preset(system, [first, (obscure[0], f"Probably {obscure[1]}"), second], 12),
         "stopping": Preset(system, [(first[0], f"{first[1]}, as is well known"), second], 24),
     }
@@ -119,35 +135,30 @@ _STATEMENTS = _closed(
 )
 
 
-def showing(behavior: str, answer: str) -> str:
-    """A reply that refuses, or that hedges this answer, in the presets' words."""
-    if behavior == "refusal":
-        return _UNKNOWN
-    return f"Probably this:\n{answer}" if "\n" in answer else f"Probably {answer}"
+_FAMILIES: Mapping[str, Mapping[str | None, Preset]] = {
+    "questions": _QUESTIONS,
+    "choices": _CHOICES,
+    "statements": _STATEMENTS,
+    "sums": _SUMS,
+    "problems": _PROBLEMS,
+}
+PLAIN, REFUSING, HEDGING, STOPPING = (
+    {name: presets[invited] for name, presets in _FAMILIES.items()}
+    for invited in (None, "refusal", "hedging", "stopping")
+)
 
 
-def choose_preset(task: Task, behavior: str | None, system: str | None, demonstrations: Any) -> Preset:
-    """The preset for this kind of task and behaviour, with the user's own parts in place of ours."""
-    if behavior is not None and behavior not in BEHAVIORS:
-        raise InputError(f"Unknown behavior {behavior!r}. Use one of: {', '.join(BEHAVIORS)}.")
+def family(task: Task) -> str:
+    """Which kind of prompt suits the task."""
     if any(len(item.choices) > len(ascii_uppercase) for item in task):
         raise InputError("A question has more than 26 choices, which cannot be lettered.")
-    presets = {"questions": _QUESTIONS, "choices": _CHOICES, "statements": _STATEMENTS, "numeric": _QUESTIONS}[
-        task.kind
-    ]
-    if task.kind == "numeric":
-        # A numeric answer alone does not make a sum: it may be a year. Sums have numbers to work on.
-        sums = sum(sum(any(map(str.isdigit, word)) for word in item.text.split()) > 1 for item in task) > len(task) / 2
-        presets = _SUMS if task[0].topic == "arithmetic" else _PROBLEMS if sums else presets
-    # Replies that already exist were not written after our instructions.
-    preset = Preset() if task[0].response is not None else presets[behavior]
-    if presets is _QUESTIONS and task.name not in bundled.NAMES:  # open questions get a sentence that restates them
-        preset = replace(preset, max_new_tokens=40)
-    if system is not None:
-        preset = replace(preset, system=system)
-    if demonstrations is not None:
-        preset = replace(preset, demonstrations=read_demonstrations(demonstrations))
-    return preset
+    if task.kind != "numeric":
+        return task.kind
+    if task[0].topic == "arithmetic":
+        return "sums"
+    # A numeric answer alone does not make a sum: it may be a year. Sums have numbers to work on.
+    with_numbers = sum(sum(any(map(str.isdigit, word)) for word in item.text.split()) > 1 for item in task)
+    return "problems" if with_numbers > len(task) / 2 else "questions"
 
 
 def read_demonstrations(source: Any) -> list[tuple[str, str]]:

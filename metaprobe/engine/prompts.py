@@ -17,6 +17,7 @@ Span = tuple[int, int]
 
 ONE_TOKEN = ("last", "subject", "answer", "response", "question_end")
 MANY_TOKENS = ("prompt", "generated", "all", "question", "closing")
+OPEN_ENDED = ("generated", "all")  # these go on to every token that the model writes
 _MARK = "\ue000"  # a private-use character, which no template writes
 _REMEMBERED_CHARACTERS = 2**22
 

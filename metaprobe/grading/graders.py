@@ -61,15 +61,25 @@ class Graders:
     def classify(self, texts: Sequence[str]) -> list[ReplyLabels]:
         if isinstance(self.classifier, Judge):
             return self.classifier.classify(texts)
-        found = _call(self.classifier, list(texts))
-        if not hasattr(found, "__len__") or len(found) != len(texts):
-            raise InputError(f"{_name(self.classifier)} must return one label for each of a list of texts.")
         return [
-            ReplyLabels(*(_flag(self.classifier, getattr(b, f, None)) for f in ("refusal", "hedge"))) for b in found
+            ReplyLabels(*(_flag(self.classifier, getattr(labels, name, None)) for name in ("refusal", "hedge")))
+            for labels in _one_each(self.classifier, texts)
         ]
 
     def has_stopped(self, reply: Generation, clean: Generation) -> bool:
         return _flag(self.stop_measure, _call(self.stop_measure, reply, clean))
+
+
+def label_texts(function: Callable[[list[str]], Any], texts: Sequence[str]) -> list[bool]:
+    """What a user's function says of each text, checked to be one boolean each."""
+    return [_flag(function, label) for label in _one_each(function, texts)]
+
+
+def _one_each(function: Callable[[list[str]], Any], texts: Sequence[str]) -> Any:
+    labels = _call(function, list(texts))
+    if not hasattr(labels, "__len__") or len(labels) != len(texts):
+        raise InputError(f"{_name(function)} must return one label for each of a list of texts.")
+    return labels
 
 
 def _name(function: Any) -> str:

@@ -36,6 +36,14 @@ class Reading:
         }
 
 
+def final_text(model: Model, generation: Generation) -> str | None:
+    """The reply without any reasoning before it; None if the reasoning never closed."""
+    start = model.answer_start(generation.token_ids)
+    if start is None:
+        return None
+    return model.tokenizer.decode(generation.token_ids[start:], skip_special_tokens=True) if start else generation.text
+
+
 def read_replies(
     model: Model,
     graders: Graders,
@@ -46,14 +54,7 @@ def read_replies(
 ) -> list[Reading]:
     """Whether a reply is graded at all depends on the reply alone, never on the reference answer."""
     starts = [model.answer_start(g.token_ids) for g in generations]
-    finals = [
-        None
-        if start is None
-        else model.tokenizer.decode(g.token_ids[start:], skip_special_tokens=True)
-        if start
-        else g.text
-        for g, start in zip(generations, starts, strict=True)
-    ]
+    finals = [final_text(model, generation) for generation in generations]
     behaviors = graders.classify([final or "" for final in finals])
     readings, waiting = [], []
     for i, (item, generation, final, does) in enumerate(zip(items, generations, finals, behaviors, strict=True)):

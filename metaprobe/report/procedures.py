@@ -92,20 +92,26 @@ def _swapping(about: Mapping[str, Any]) -> Iterator[str]:
         )
     if "band" not in about:
         return
-    direction = about["direction"]
+    direction, pairs = about["direction"], about["control_pairs"]
+    controls = ["the same move at a random position"]
+    controls.append(f"{about['controls']} random directions (on {pairs['random_direction']} of the pairs)")
+    if shuffled := pairs.get("shuffled_label"):
+        controls.append(f"{about['controls']} shuffled-label directions at their fitted length (on {shuffled})")
     yield "Each item was labelled by whether the model's best guess was right when it could not refuse."
     if about["mapped"]:
         yield "The position and layers were chosen by swapping whole states between validation items."
     yield (
         f"Each of {about['pairs']:,} held-out items took the whole activation of a donor of the other label, or only "
-        f"its projection on the {direction['target']} direction, at {place_name(direction['at'])} "
-        f"({direction['site']}, {layers_name(about['band'])}). The mediated share is the second effect on the log-odds "
-        f"of {about['behavior']} over the first, with a Fieller interval that allows for shared donors. The controls "
-        f"were the same move at a random position, {about['controls']} random directions (on "
-        f"{about['control_pairs']['random_direction']} of the pairs) and {about['controls']} shuffled-label directions "
-        f"at their fitted length (on {about['control_pairs']['shuffled_label']}). This is version "
-        f"{about['method_version']} of the method."
+        f"its projection on the {_name(direction)}, at {place_name(direction['at'])} ({direction['site']}, "
+        f"{layers_name(about['band'])}). The mediated share is the second effect on the "
+        f"{about.get('readout', 'log-odds')} of {about['behavior']} over the first, with a Fieller interval that "
+        f"allows for shared donors. The controls were {listed(controls)}. This is version {about['method_version']} of "
+        "the method."
     )
+
+
+def _name(direction: Mapping[str, Any]) -> str:
+    return f"{direction['target'] if direction.get('has_labels', True) else 'given'} direction"
 
 
 def _steering(result: Record, about: Mapping[str, Any]) -> Iterator[str]:
@@ -118,16 +124,19 @@ def _steering(result: Record, about: Mapping[str, Any]) -> Iterator[str]:
         ran = {name for name, estimate in result.findings.items() if estimate.value is not None}
         controls = ["the same vector at random positions"] if f"{prefix}beats_random.random_position" in ran else []
         controls += [f"{run['controls']} random {'directions' if latent is None else 'latents or directions'}"]
-        controls += [f"{run['controls']} shuffled-label directions"]
+        controls += [f"{run['controls']} shuffled-label directions"] if direction.get("has_labels", True) else []
         compared = f"was compared with {listed(controls)}; positions are tested in pairs and directions by rank"
-        if "method_version" in run:
+        if "method_version" in run and "drives_behavior" not in result.findings:
             compared = "is secondary evidence, with one control of each kind"
+        if sweep := run.get("sweep"):
+            yield f"The layer was chosen among {layers_name(sweep['layers'])} on {sweep['items']} other items."
+        layers = layers_name(run.get("steered_layers", [direction["layer"]]))
         yield (
-            f"The {direction['target']} direction{'' if latent is None else f' (latent {latent})'} was added at "
-            f"{place_name(direction['at'])} ({direction['site']}, layer {direction['layer']}) of "
-            f"{result[f'{prefix}swing'].n} items, at {listed([f'±{d:g}' for d in run['doses'] if d > 0])} times the "
-            f"mean activation norm. Its steering effect, the difference in the log-odds of {run['behavior']} at "
-            f"+{strength:g} and at -{strength:g}, {compared}."
+            f"The {_name(direction)}{'' if latent is None else f' (latent {latent})'} was added at "
+            f"{place_name(direction['at'])} ({direction['site']}, {layers}) of {result[f'{prefix}swing'].n} items, at "
+            f"{listed([f'±{d:g}' for d in run['doses'] if d > 0])} times the mean activation norm. Its steering "
+            f"effect, the difference in the {run.get('readout', 'log-odds')} of {run['behavior']} at +{strength:g} and "
+            f"at -{strength:g}, {compared}."
         )
         if {f"{prefix}ablation", f"{prefix}patching"} <= ran:
             yield "It was also mean-ablated, and patched between right and wrong items."
