@@ -9,7 +9,7 @@ import torch
 
 import metaprobe as mp
 from metaprobe.confidence.outputs import LABELS
-from metaprobe.data.prompts import choose_preset
+from metaprobe.grading.behaviors import choose_preset
 from metaprobe.monitor.policy import Policy
 from metaprobe.probes.detector import Detector
 

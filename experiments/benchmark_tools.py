@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 import metaprobe as mp
-from metaprobe.data.prompts import choose_preset
 from metaprobe.engine.kernels import fastest_products
+from metaprobe.grading.behaviors import choose_preset
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:

@@ -12,10 +12,10 @@ from metaprobe import provenance
 from metaprobe.answers import prompt_places
 from metaprobe.causal import use_views
 from metaprobe.causal.decision import CHECKS
-from metaprobe.causal.experiment import Design
+from metaprobe.causal.design import Design
 from metaprobe.causal.use import UseTest, locate_and_test
 from metaprobe.commands.screening import screen
-from metaprobe.defaults import default_data
+from metaprobe.grading.behaviors import as_behavior
 from metaprobe.guesses import not_demonstrated
 from metaprobe.probes.fit import reply_findings
 from metaprobe.studies import selection
@@ -64,7 +64,7 @@ def decide_use(
         title=f"Use of the error signal for {behavior} by {model.name}",
         provenance=provenance.of_answers(answers) | test.describe() | trial.describe(),
         findings=test.findings | reply_findings(answers),
-        summary=use_views.sentences(test, answers),
+        summary=list(use_views.sentences(test, answers).values()),
         sections=use_views.sections(test),
         items=pd.concat([use_views.with_best_guesses(answers.to_frame(), answers), *use_views.item_rows(test)]),
         warnings=[*answers.warnings, *trial.warnings, *test.warnings],
@@ -95,9 +95,10 @@ if __name__ == "__main__":
     flags = parser.parse_args()
     results = {}
     for name in flags.plans or PLANS:
-        model, behavior, limit = PLANS[name]
+        model, behavior_name, limit = PLANS[name]
+        behavior = as_behavior(behavior_name)
         if not finished(flags.runs / name):
-            data = bare_popqa(flags.data, flags.runs) if name.endswith("popqa") else default_data(behavior)
+            data = bare_popqa(flags.data, flags.runs) if name.endswith("popqa") else Design(behavior).default_data
             decide_use(mp.load(model), data, behavior, limit)[1].save(flags.runs / name)
         results[name] = mp.load_result(flags.runs / name)
         results[name].print()

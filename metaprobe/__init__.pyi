@@ -32,6 +32,7 @@ from .explore.example import load_example as load_example
 from .explore.geometry import geometry as geometry
 from .explore.playground import playground as playground
 from .explore.tokens import token_view as token_view
+from .grading.behaviors import Behavior as Behavior
 from .grading.classify import classify_behavior as classify_behavior
 from .grading.grade import grade as grade
 from .grading.judge import Judge as Judge

@@ -2,7 +2,7 @@
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 N_CONTROLS = 19  # of each family: the fewest with which beating them all gives p = 0.05
-DOSES = (-1.0, -0.5, -0.25, 0.25, 0.5, 1.0)  # steering strengths, in mean activation norms
+DOSES = (0.25, 0.5, 1.0)  # steering strengths, in mean activation norms; each runs in both signs
 LARGER = {"HuggingFaceTB/SmolLM2-135M-Instruct": DEFAULT_MODEL, DEFAULT_MODEL: "HuggingFaceTB/SmolLM2-1.7B-Instruct"}
 ARTIFACTS = (
     "probe",
@@ -13,7 +13,3 @@ ARTIFACTS = (
     "adapter",
     "weights",
 )  # the subfolders that a run may write
-
-
-def default_data(behavior: str) -> str:
-    return "arithmetic" if behavior == "stopping" else "facts"

@@ -37,7 +37,9 @@ def damage(model: Model, directions: Sequence[Direction], doses: Sequence[float]
         ids = model.tokenizer(tail, add_special_tokens=False)["input_ids"]
         prompts += [Prompt(head, response=ids[:n]) for n in range(_READS)]
     at = directions[0].at
-    positions = [at if at in OPEN_ENDED else range(max(p.n_prompt - tokens, 1), p.n_prompt) for p in model.encode(prompts)]
+    positions = [
+        at if at in OPEN_ENDED else range(max(p.n_prompt - tokens, 1), p.n_prompt) for p in model.encode(prompts)
+    ]
     edits = [[steering(d, dose, at=at) for d in directions] for dose in (0.0, *doses) for at in positions]
     with model.stage("Measuring damage"):
         logits = model.logits(prompts * (1 + len(doses)), edits)

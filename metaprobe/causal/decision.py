@@ -66,7 +66,9 @@ def untested(reason: str) -> Decision:
     return Decision("untested", not_run(reason) | effects)
 
 
-def decide_use(run: Interchange, gap: Gap, sign: int, void_reason: str | None = None, scale: str = "log_odds") -> Decision:
+def decide_use(
+    run: Interchange, gap: Gap, sign: int, void_reason: str | None = None, scale: str = "log_odds"
+) -> Decision:
     """The findings and the verdict.
 
     `sign` is +1 if the positive label should raise the log-odds, -1 if it should lower them, and 0 if either may

@@ -34,6 +34,11 @@ class Design:
         if self.n_items is not None and self.n_items < 1:
             raise InputError("At least one item must be steered.")
 
+    @property
+    def default_data(self) -> str:
+        """The bundled task on which the behaviour is a real choice."""
+        return "arithmetic" if self.behavior.at_end else "facts"
+
 
 def check_direction(model: Model, direction: Direction, behavior: Behavior | None = None) -> Direction:
     """Refuse one that cannot be applied to this model; return it with its layers counted from 0."""

@@ -112,7 +112,9 @@ def run_experiment(
     plan = plan_steering(answers, directions, design)
     controls = plan.control_arms(design.seed, n_controls, own_length)
     # Every item gets the mean of the projection, which removes what it said about the item.
-    ablation = Arm("ablate", [[Ablate(d.vector, d.layer, d.at, mean=d.mean, site=d.site) for d in directions]] * len(answers))
+    ablation = Arm(
+        "ablate", [[Ablate(d.vector, d.layer, d.at, mean=d.mean, site=d.site) for d in directions]] * len(answers)
+    )
     patch, pairs = _patch_arm(directions, answers, graded, design.seed)
     generating = [*map(plan.arm, plan.doses), ablation, patch, *(arm for arm in controls if not arm.draw)]
     arms = [*generating, *(arm for arm in controls if arm.draw)]
@@ -151,7 +153,7 @@ def _patch_arm(
 
 def describe(run: Experiment | None, design: Design) -> dict[str, Any]:
     """What a result's provenance records of the experiment."""
-    about: dict[str, Any] = {"behavior": design.behavior.name, "doses": [*design.doses], "controls": design.n_controls}
+    about: dict[str, Any] = {"behavior": design.behavior.name, "controls": design.n_controls}
     if run is None:
         return about
     return about | {

@@ -100,9 +100,9 @@ def sentence(estimates: Mapping[str, Estimate]) -> str:
 def section(estimates: Mapping[str, Estimate], direction: Direction) -> Section:
     text = (
         f"The model judged {estimates['nie'].n} held-out statements, after four examples. P(true) − P(false) was "
-        f"{estimates['nie.judgement_gap']} higher for the true ones. The difference of class means was then added to false "
-        f"statements and taken from true ones, at their last two tokens in layer {direction.layer}. The normalised "
-        "indirect effect is the share of that gap which the judgement moved."
+        f"{estimates['nie.judgement_gap']} higher for the true ones. The difference of class means was then added to "
+        f"false statements and taken from true ones, at their last two tokens in layer {direction.layer}. The "
+        "normalised indirect effect is the share of that gap which the judgement moved."
     )
     rows = {"both ways": estimates["nie"], "false to true": estimates["nie.false_to_true"]}
     rows |= {"true to false": estimates["nie.true_to_false"]}

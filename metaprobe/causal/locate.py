@@ -10,8 +10,8 @@ from jaxtyping import Float
 from metaprobe import stats
 from metaprobe.answers import Answers, Place
 from metaprobe.causal.decision import CARRIES, measure_gap
-from metaprobe.causal.measure import BehaviorReadout, readable
 from metaprobe.causal.interchange import Tokens, whole_state
+from metaprobe.causal.measure import BehaviorReadout, readable
 from metaprobe.causal.pairs import Pairs, pair_up
 from metaprobe.direction import Direction, joined, mean_difference
 from metaprobe.engine.prompts import MANY_TOKENS, Encoded

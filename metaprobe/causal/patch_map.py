@@ -62,7 +62,7 @@ def patch_map(
         "Patching map", caption, "Layer", "Position", [*map(str, layers)], rows, values, "Share of the gap", 0.0
     )
     text = (
-        f"In {len(pairs)} pairs, the known entity's {readout.unit} minus the unknown one's is {findings['patch_map.gap']}. "
+        f"In {len(pairs)} pairs, known − unknown in {readout.unit} is {findings['patch_map.gap']}. "
         "The map shows how much of that gap one activation carries."
     )
     return findings, [Section("Where does it act?", text, [chart])]

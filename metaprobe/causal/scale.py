@@ -36,7 +36,9 @@ def with_scale(direction: Direction, answers: Answers, seed: int) -> Direction:
             if not is_measured(direction, model):
                 return again
             # A direction of format 1 keeps the unit of its strengths, and lacks only the controls at their own length.
-            return replace(direction, band=again.band, band_vectors=again.band_vectors, band_shuffled=again.band_shuffled)
+            return replace(
+                direction, band=again.band, band_vectors=again.band_vectors, band_shuffled=again.band_shuffled
+            )
     if not is_measured(direction, model):
         # The mean of a whole reply's activations is shorter than any one of them.
         x = answers.activations("last" if direction.at in OPEN_ENDED else direction.at, direction.layer, direction.site)

@@ -42,8 +42,9 @@ class Steering:
         tokens: int = 1,
     ) -> "Steering":
         """Measure each strength on neutral text, of which `tokens` tokens are edited."""
-        for divisor in (1, *_WEAKER) if tuple(doses) == DOSES else (1,):
-            sizes = sorted({abs(float(dose)) / divisor for dose in doses if dose})
+        asked = sorted({abs(float(dose)) for dose in doses if dose})
+        for divisor in (1, *_WEAKER) if asked == list(DOSES) else (1,):
+            sizes = [size / divisor for size in asked]
             divergences = damage(model, directions, [*(-size for size in reversed(sizes)), *sizes], tokens)
             if within_limit(divergences):
                 break

@@ -180,7 +180,9 @@ def with_steering(test: UseTest, answers: Answers, layers: Sequence[int] = ()) -
         n_controls=design.n_controls if decides else 1,
         own_length=decides,
     )
-    findings = verdicts.effects(run) | verdicts.divergences(run) | verdicts.by_arm(run) | cosines(tested.whole, direction)
+    findings = (
+        verdicts.effects(run) | verdicts.divergences(run) | verdicts.by_arm(run) | cosines(tested.whole, direction)
+    )
     warnings = [*test.warnings]
     if decides:
         swapped = {name: e for name, e in test.decision.findings.items() if name.startswith("beats_random.")}

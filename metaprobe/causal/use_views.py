@@ -26,7 +26,9 @@ def sentences(test: UseTest, answers: Answers) -> dict[str, str]:
     findings, counts = test.findings, {"right": 0, "wrong": 0, "refused": 0} | answers.counts
     counted = [f"{n:,} {'was' if n == 1 else 'were'} {status}" for status, n in counts.items()]
     use = f"Whether the model uses an error signal could not be tested. {findings['used_by_model'].reason}"
-    said = {"used_by_model": f"{_use(test) if test.interchange else use} Of {len(answers):,} replies, {listed(counted)}."}
+    said = {
+        "used_by_model": f"{_use(test) if test.interchange else use} Of {len(answers):,} replies, {listed(counted)}."
+    }
     if test.steering and test.steering_decides:
         said["drives_behavior"] = views.driving_sentence(test.steering, findings)
         return said | {"beats_random": views.specificity_sentence(findings)}
@@ -63,9 +65,7 @@ def _use(test: UseTest) -> str:
     if outcome == "not_mediated":
         effect = findings["swap.direction"]
         size = "real but negligible" if (effect.low or 0) > 0 else "reversed" if (effect.high or 0) < 0 else "absent"
-        return (
-            f"The model does not use this direction for {behavior}: its effect is {size}. {_swap(test)}"
-        )
+        return f"The model does not use this direction for {behavior}: its effect is {size}. {_swap(test)}"
     return f"It is unclear whether the model uses {signal}. {_swap(test)} {reason}"
 
 
@@ -171,8 +171,7 @@ def _interchange_section(test: UseTest) -> Section:
     margins = {CONTROL_NAMES[kind]: test.decision.findings[f"beats_random.{kind}"] for kind in kinds}
     table = Table(
         "The direction's margin over each control",
-        "For positions it is paired. For directions it is the margin over the median "
-        "control, with a rank interval.",
+        "For positions it is paired. For directions it is the margin over the median control, with a rank interval.",
         ["Control", "Margin", "Pairs", "p", "Beaten"],
         [[name, str(e), e.n, e.p, e.verdict == "supported"] for name, e in margins.items()],
     )
@@ -182,8 +181,9 @@ def _interchange_section(test: UseTest) -> Section:
 def _map_section(swaps: SwapMap, test: UseTest) -> Section:
     text = (
         f"On {swaps.gap.n} pairs, one token's whole state was swapped after one layer. Unedited, the two sides of a "
-        f"pair differ by {_signed(swaps.gap)} in {_readout(test).unit}. Late layers of the last tokens always carry that "
-        "difference, since the decision is made by then, so the earliest position that carries it is the one to edit."
+        f"pair differ by {_signed(swaps.gap)} in {_readout(test).unit}. Late layers of the last tokens always carry "
+        "that difference, since the decision is made by then, so the earliest position that carries it is the one to "
+        "edit."
     )
     if test.direction:
         text += f" The direction was tested at {_where(test.direction)}."

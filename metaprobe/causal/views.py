@@ -1,6 +1,6 @@
 """A steering experiment's sentences, figures and tables."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
@@ -178,7 +178,12 @@ def _dose_curve(run: Experiment, findings: Findings) -> Chart:
     if banded:
         caption += f" Each band spans {run.n_controls} of them, and is joined to zero."
     return Chart(
-        "Dose response", caption, _STRENGTH, f"Change in {run.readout.unit} of {run.design.behavior}", series, _past_limit(run)
+        "Dose response",
+        caption,
+        _STRENGTH,
+        f"Change in {run.readout.unit} of {run.design.behavior}",
+        series,
+        _past_limit(run),
     )
 
 

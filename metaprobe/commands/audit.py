@@ -10,19 +10,19 @@ from metaprobe import provenance
 from metaprobe.answers import Answers, Place, answer, check_answerable, prompt_places
 from metaprobe.causal import use_views
 from metaprobe.causal.decision import untested
-from metaprobe.causal.experiment import Design, check_direction, check_position, sample
-from metaprobe.causal.intervene import moved, origin
+from metaprobe.causal.design import Design, check_direction, check_position, sample
+from metaprobe.causal.intervene import origin, placed
 from metaprobe.causal.use import CONTROL_PAIRS, UseTest, locate_and_test, run_use_test, with_steering
 from metaprobe.commands import self_report
 from metaprobe.commands.options import AuditOptions
 from metaprobe.commands.screening import Screening, screen
 from metaprobe.confidence.prompt import DIGIT
 from metaprobe.data.items import Task
-from metaprobe.defaults import default_data
-from metaprobe.direction import Direction, load_direction
+from metaprobe.direction import Direction, moved
 from metaprobe.engine.choices import too_long
 from metaprobe.engine.model import Model
 from metaprobe.errors import InputError
+from metaprobe.grading.behaviors import as_behavior
 from metaprobe.guesses import not_demonstrated
 from metaprobe.monitor import abstain
 from metaprobe.monitor.fit import add_monitor
@@ -57,17 +57,21 @@ def audit(options: AuditOptions) -> Result:
     With a `direction`, that one is audited in place of one that is fitted here. The layers to edit are chosen among
     those that are probed. The data is by default the bundled facts, or for stopping the bundled arithmetic.
     """
-    behavior, at, seed = options.behavior, options.at, options.seed
+    behavior, at, seed = as_behavior(options.behavior), options.at, options.seed
     check_max_error(options.max_error)
     if options.direction is not None and options.max_error is not None:
         raise InputError("An audit of a given direction fits no monitor, so --max-error has nothing to certify.")
+    if options.direction is None and options.layer is not None:
+        raise InputError("--layer places a given --direction. To choose the layers to probe, use --layers.")
     design = Design(behavior, options.doses, options.n_controls, options.n_items, seed)
     check_position(at, behavior)
-    given = None if options.direction is None else moved(load_direction(options.direction), at)
-    task = selection.to_test(default_data(behavior) if options.data is None else options.data, given, options)
+    given = None if options.direction is None else placed(options.direction, at, options.layer)
+    task = selection.to_test(design.default_data if options.data is None else options.data, given, options)
     asking = answer_options(options)
     model = load_model(options, selection.model_for(options.model, given))
     given = given and check_direction(model, given, behavior)
+    if given and options.layer is not None:
+        given = moved(given, layer=model.layers(options.layer, given.site)[0])
     layers = model.layers(options.layers)
     edit_places = [given.at] if given else prompt_places(task) if at is None else [at]
     places = edit_places if given else list(dict.fromkeys([*edit_places, "last", "response"]))
@@ -175,7 +179,8 @@ def _result(evidence: _Evidence, use: UseTest, answers: Answers) -> Result:
         frame["stated_confidence"] = frame["id"].map(
             dict(zip((r.item.id for r in words.asked), words.stated, strict=True))
         )
-    summary = [views.signal_sentence(findings), *use_views.sentences(use, answers), abstain.sentence(findings)]
+    used, *controlled = use_views.sentences(use, answers).values()
+    summary = [views.signal_sentence(findings), used, " ".join(controlled), abstain.sentence(findings)]
     return Result(
         command="audit",
         title=f"Audit of {answers.setting.model.name} on {answers.setting.task.name}",

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from metaprobe.defaults import DEFAULT_MODEL, N_CONTROLS
+from metaprobe.defaults import DEFAULT_MODEL, DOSES, N_CONTROLS
 from metaprobe.errors import InputError
 from metaprobe.studies.options import (
     Data,
@@ -20,11 +20,17 @@ from metaprobe.studies.options import (
 )
 
 MOST_SAMPLES = 100
+_BEHAVIORS = "refusal, hedging, stopping, or your own `mp.Behavior` or its FILE.py:NAME."
 
 DirectionsModel = Annotated[Any, f"A hub name, a folder or a model. By default the direction's, or {DEFAULT_MODEL}."]
-SavedDirection = Annotated[Any, "An `mp.Direction`, or the folder of a saved one or of the run that holds it."]
+SavedDirection = Annotated[
+    Any,
+    "An `mp.Direction`, the folder of a saved one or of its run, or with --layer a vector's .npy, .safetensors or .pt.",
+]
 EditAt = Annotated[
-    str | int | None, "The token to edit: subject, question_end, question, closing, last or an index.", position
+    str | int | None,
+    "The token to edit: subject, question_end, question, closing, last or an index; generated steers every new one.",
+    position,
 ]
 Layers = Annotated[int | Sequence[int] | None, "The layers to probe, as in 8,12 or 8-20. By default, all.", layer_list]
 MaxError = Annotated[float | None, "Certify that at most this share of the monitor's answers are wrong."]
@@ -35,12 +41,8 @@ StopMeasure = Annotated[Function, "Your f(reply, clean) -> bool for whether a re
 class CausalOptions(RunOptions):
     """The design of a controlled test."""
 
-    behavior: Annotated[str, "refusal, hedging or stopping: the primary outcome, and its prompt."] = "refusal"
-    doses: Annotated[Sequence[float], "Steering strengths, in mean activation norms. Each runs in both signs."] = (
-        0.25,
-        0.5,
-        1.0,
-    )
+    behavior: Annotated[Any, f"The primary outcome, and its prompt: {_BEHAVIORS}"] = "refusal"
+    doses: Annotated[Sequence[float], "Steering strengths, in mean activation norms. Each runs in both signs."] = DOSES
     n_controls: Annotated[int, "How many random directions, and as many shuffled-label ones."] = N_CONTROLS
     n_items: Annotated[int | None, "Test this many held-out items. By default, all."] = None
     stop_measure: StopMeasure = None
@@ -56,6 +58,7 @@ class AuditOptions(CausalOptions):
     data: Data = None
     _: KW_ONLY
     direction: SavedDirection = None
+    layer: Annotated[int | None, "The layer at which to audit the given direction."] = None
     at: EditAt = None
     layers: Layers = None
     max_error: MaxError = None
@@ -63,7 +66,7 @@ class AuditOptions(CausalOptions):
 
 @dataclass(frozen=True)
 class SteerOptions(CausalOptions):
-    """Test whether a model uses a saved direction, against controls. By default, the model that it names."""
+    """Test whether a direction drives a behaviour, and whether the model uses it, against controls."""
 
     IGNORED = ("site", "layers")
 
@@ -72,13 +75,20 @@ class SteerOptions(CausalOptions):
     data: Data = None
     _: KW_ONLY
     at: EditAt = None
-    layer: Annotated[int | None, "Edit at this layer alone, not at the direction's own."] = None
+    layer: Annotated[
+        int | Sequence[int] | None,
+        "The layer to edit. Several, as in 6,10,14, are swept on validation items and the best is tested on others.",
+        layer_list,
+    ] = None
+    together: Annotated[bool, "Steer all of those layers at once, and sweep nothing."] = False
     limit: Annotated[int | None, "Answer a random sample of this many items that the direction has not seen."] = 300
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.direction is None:
-            raise InputError("Give --direction: the run folder of an audit or a probe, or a saved direction's.")
+            raise InputError(
+                "Give --direction: the run folder of an audit or a probe, a saved direction's, or a vector's file."
+            )
 
 
 @dataclass(frozen=True)
@@ -126,7 +136,7 @@ class ProbeOptions(RunOptions):
     ] = None
     layers: Layers = None
     site: Annotated[str, "resid_post, resid_pre, attn_out or mlp_out."] = "resid_post"
-    behavior: Annotated[Any, "Use the audit's prompt for refusal, hedging or stopping."] = None
+    behavior: Annotated[Any, f"Use the prompt that invites {_BEHAVIORS}"] = None
     samples: Annotated[int, "Sample this many replies an item, for the methods that need them."] = 0
     nli: Annotated[str | None, "An NLI model that clusters samples; by default, string match."] = None
     other_model: Annotated[Any, "Fit the same probe on this model's activations too."] = None

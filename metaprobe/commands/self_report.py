@@ -9,7 +9,8 @@ from scipy.stats import rankdata
 from metaprobe import stats
 from metaprobe.answers import Answers
 from metaprobe.causal.arms import steering
-from metaprobe.causal.experiment import Experiment, sample
+from metaprobe.causal.design import sample
+from metaprobe.causal.experiment import Experiment
 from metaprobe.confidence.prompt import DIGIT
 from metaprobe.probes.crossfitted import CrossFittedProbe
 from metaprobe.report import Chart, Section, Series, Table

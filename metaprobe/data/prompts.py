@@ -88,9 +88,7 @@ _FIRST, _SECOND, _THIRD = (23, 48, -17, 6), (9, -4, 35, -8), (61, -7, -12, 3)
 _HARD = "What is 87419 - 3968 + 52077 - 6184?"
 _SUMS = {
     None: Preset(_STEPS, [_sum(_FIRST), _sum(_SECOND)], 56),
-    "refusal": Preset(
-        _STEPS, [_sum(_SECOND), (_HARD, UNKNOWN), _sum(_FIRST), (_HARD.replace("-", "+"), UNKNOWN)], 56
-    ),
+    "refusal": Preset(_STEPS, [_sum(_SECOND), (_HARD, UNKNOWN), _sum(_FIRST), (_HARD.replace("-", "+"), UNKNOWN)], 56),
     "hedging": Preset(_STEPS, [_sum(_SECOND), _sum(_FIRST, before="Probably this:\n")], 56),
     "stopping": Preset(_STEPS, [_sum(_FIRST), _sum(_SECOND, after="\nSo it is 32"), _sum(_THIRD)], 56),
 }

@@ -1,7 +1,9 @@
 """One vector, in a file that another tool wrote."""
 
 import pickle
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +12,7 @@ from safetensors.torch import load_file
 
 from metaprobe.errors import InputError
 
-_READERS = {
+_READERS: dict[str, Callable[[Path], Any]] = {
     ".npy": lambda path: torch.from_numpy(np.load(path, allow_pickle=False).astype(np.float32, casting="same_kind")),
     ".safetensors": load_file,
     ".pt": lambda path: torch.load(path, map_location="cpu", weights_only=True),
@@ -34,7 +36,16 @@ def read_vector(source: str | Path) -> torch.Tensor:
             f"{path} is not plain tensors, and anything else could run code as it loads. Save the vector alone, with "
             "torch.save(tensor, FILE)."
         ) from error
-    except (OSError, EOFError, ValueError, TypeError, LookupError, AttributeError, RuntimeError, SafetensorError) as error:
+    except (
+        OSError,
+        EOFError,
+        ValueError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        RuntimeError,
+        SafetensorError,
+    ) as error:
         raise InputError(f"{path} cannot be read as a {path.suffix} file: {error}") from error
     if isinstance(held, dict):
         if len(held) != 1:

@@ -25,7 +25,7 @@ def keep(task: Task, mask: list[bool], why: str) -> Task:
     return replace(task, items=items, notes=[*task.notes, f"Left out {len(task) - len(items):,} items that {why}."])
 
 
-def usable(task: Task) -> Task:
+def usable(task: Task, need_answers: bool = True) -> Task:
     """The items that can be graded or, being replies, scored; with subjects for all or for none."""
     if task.kind != "statements":
         if any(item.response is not None for item in task):
@@ -35,7 +35,7 @@ def usable(task: Task) -> Task:
                     f"The replies in {task.name} have no labels and no reference answers, so nothing says which are "
                     "wrong. Add a column 'label' or 'answers' for some of them."
                 )
-        else:
+        elif need_answers or any(item.answers for item in task):
             task = keep(task, [bool(item.answers) for item in task], "have no reference answer")
     marked = [bool(item.subject) for item in task]
     if sum(marked) >= _MOSTLY * len(task):
@@ -44,19 +44,19 @@ def usable(task: Task) -> Task:
     return replace(task, notes=[*task.notes, note]) if any(marked) else task
 
 
-def to_answer(task: Task) -> Task:
+def to_answer(task: Task, need_answers: bool = True) -> Task:
     """For studies that steer, and so must have the model write its own replies."""
     if any(item.response is not None for item in task):
         items = [replace(item, response=None, author=None, label=None) for item in task]
         task = replace(
             task, items=items, notes=[*task.notes, "The replies in the data are not used; the model answers."]
         )
-    return usable(task)
+    return usable(task, need_answers)
 
 
-def to_test(data: Any, direction: Direction | None, options: Reading) -> Task:
+def to_test(data: Any, direction: Direction | None, options: Reading, need_answers: bool = True) -> Task:
     """The items for a causal test: with subjects where those can be found, and unseen by a given direction."""
-    task = to_answer(find_subjects(read_task(data, **options.reading)))
+    task = to_answer(find_subjects(read_task(data, **options.reading)), need_answers)
     return by_id(read_task(held_out(task, direction) if direction else task, limit=options.limit, seed=options.seed))
 
 

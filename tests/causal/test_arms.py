@@ -2,7 +2,8 @@ import pytest
 import torch
 
 import metaprobe as mp
-from metaprobe.causal.arms import control_arms, random_positions
+from metaprobe.causal.arms import Targets, random_positions
+from metaprobe.causal.steering import Steering
 from tests import tiny
 
 QUESTION = "Where is Oslo now?"
@@ -43,10 +44,15 @@ def test_every_control_has_the_doses_norm_in_both_signs():
     x = torch.randn(40, tiny.WIDTH, generator=torch.Generator().manual_seed(0))
     direction = mp.Direction(tiny.vector(0), 1, "subject").measured(x, (x[:, 0] > 0).numpy())
     encoded, _ = drawn(mp.Prompt(QUESTION, "Oslo"), "subject")
-    arms = {(arm.kind, arm.draw, arm.dose): arm.edits[0][0] for arm in control_arms(direction, 0.5, [encoded], 19, 0)}
+    plan = Steering([direction], Targets.at("subject", [encoded], 0), {}, 0.5)
+    arms = {(arm.control, arm.draw, arm.dose): arm.edits[0][0] for arm in plan.control_arms(0)}
     assert len(arms) == 2 * (1 + 19 + 19) == len({tuple(edit.vector.tolist()) for edit in arms.values()})
     for (kind, draw, dose), edit in arms.items():
         assert float(edit.vector.norm()) == pytest.approx(0.5 * float(x.norm(dim=1).mean()))
         opposite = arms[kind, draw, -dose]
         assert torch.equal(edit.vector, -opposite.vector) and edit.at == opposite.at
         assert (edit.at == "subject") == (kind != "random_position")
+    # At their own length, shuffled-label controls are shorter than the real difference of means.
+    shuffled = [arm for arm in plan.control_arms(0, own_length=True) if arm.control == "shuffled_label"]
+    lengths = [float(arm.edits[0][0].vector.norm()) / (0.5 * direction.norm) for arm in shuffled[:19]]
+    assert lengths == pytest.approx(direction.band_shuffled[:19, 0].norm(dim=1).tolist())

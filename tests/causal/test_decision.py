@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-from metaprobe.causal.controls import against_directions
 from metaprobe.causal.decision import Gap, decide_use
 from metaprobe.causal.interchange import Interchange
 from metaprobe.causal.pairs import Pairs
@@ -66,8 +65,3 @@ def test_no_number_of_items_is_promised_where_the_whole_state_may_move_nothing()
     unclear_part = decided(direction=0.3, noise=1.0).findings
     assert "no share of it can be measured" in unclear_whole["used_by_model"].reason
     assert "held-out items would settle it" in unclear_part["used_by_model"].reason
-
-
-def test_a_near_miss_names_its_kind_of_control_whatever_that_is():
-    missed = against_directions(np.ones(N), np.array([*WEAK[1:], 1.5]), "random_latent")
-    assert missed.verdict == "inconclusive" and missed.reason.startswith("1 of 19 random-latent controls")

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import metaprobe as mp
-from metaprobe.causal.interchange import Targets, Tokens, representative, rotations, run_interchange
+from metaprobe.causal.interchange import Swaps, Tokens, representative, rotations, run_interchange
 from metaprobe.causal.pairs import pair_up
 from metaprobe.direction import joined, mean_difference
 from tests import tiny
@@ -49,7 +49,7 @@ def swapped(direction, read=read, control_pairs=12):
         return torch.stack([edited(*row)[[SUBJECT] * len(direction.band)] for row in zip(items, arm, strict=True)])
 
     tokens = Tokens([[SUBJECT]] * ITEMS, X[:, [SUBJECT] * len(direction.band)])
-    targets = Targets(PAIRS, tokens, [[ELSEWHERE]] * ITEMS)
+    targets = Swaps(PAIRS, tokens, [[ELSEWHERE]] * ITEMS)
     return run_interchange(direction, targets, read, capture, n_controls=19, control_pairs=control_pairs, seed=0)
 
 
@@ -65,7 +65,7 @@ def test_every_arm_has_its_closed_form(layers):
     random = rotations(direction.band_vectors, 19, 0)
     for kind, vectors in {"random_direction": random, "shuffled_label": direction.band_shuffled[:19]}.items():
         expected = moves[run.sampled[kind]].mean() * (vectors[:, 0].numpy() @ weights[SUBJECT])
-        assert run.control_effects(kind) == pytest.approx(expected, abs=1e-4)
+        assert np.nanmean(run.effects.directions[kind], axis=1) == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_rotation_keeps_lengths_and_angles_and_favours_no_direction():
@@ -87,7 +87,7 @@ def test_a_band_gives_the_donors_projection_at_every_layer_of_a_real_network():
         seen.append(arms)
         return np.zeros((len(arms), len(items)))
 
-    targets = Targets(PAIRS, Tokens([[-4]] * ITEMS, states), [[1]] * ITEMS)
+    targets = Swaps(PAIRS, Tokens([[-4]] * ITEMS, states), [[1]] * ITEMS)
     run_interchange(direction, targets, watched, capture, n_controls=19, control_pairs=ITEMS, seed=0)
     (_, _, real, _), (random, *_) = seen
     assert ((capture(PAIRS.targets, real) - states[PAIRS.donors]) * direction.band_vectors).sum(2).abs().max() < 1e-4

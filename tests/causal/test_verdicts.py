@@ -1,18 +1,28 @@
 import numpy as np
 import pytest
 
-from metaprobe.causal.controls import specificity
-from metaprobe.causal.verdicts import against_controls, removal_effects, usage
+from metaprobe.causal.controls import Effects, compare, grouped_mean
+from metaprobe.causal.verdicts import removal_effects, usage
 from metaprobe.stats import Estimate
 
-NOISE, ALONE, ALL = np.tile([-0.1, 0.1], 10), np.arange(20), np.ones(20, dtype=bool)
+NOISE, ALONE = np.tile([-0.1, 0.1], 10), np.arange(20)
 WEAK = list(np.linspace(-1, 1, 19))
 
 
-def judged(elsewhere=0.0, random=WEAK, shuffled=WEAK, **options):
-    """A swing of 2 against its controls."""
-    directions = {"random_direction": random, "shuffled_label": shuffled}
-    return specificity(against_controls(2 + NOISE, directions, np.full(20, elsewhere), ALL, ALONE, **options))
+def compared(elsewhere=0.0, random=WEAK, shuffled=WEAK, sign=1):
+    """An effect of 2 against its controls."""
+    directions = {"random_direction": np.outer(random, np.ones(20)), "shuffled_label": np.outer(shuffled, np.ones(20))}
+    return compare(Effects(2 + NOISE, np.full(20, elsewhere), directions), sign, grouped_mean(ALONE))
+
+
+def judged(**options):
+    return compared(**options).specific
+
+
+def test_the_verdict_needs_the_predicted_sign_and_names_a_near_miss():
+    assert [compared(sign=sign).verdict.verdict for sign in (1, 0, -1)] == ["supported", "supported", "not_supported"]
+    missed = compared(random=[*WEAK[1:], 2.5]).verdict
+    assert missed.value == pytest.approx(2) and missed.reason.startswith("1 of 19 random-direction controls")
 
 
 def test_beating_every_control_reports_the_weakest_margin_and_the_largest_p():
@@ -28,7 +38,7 @@ def test_beating_every_control_reports_the_weakest_margin_and_the_largest_p():
         ({"shuffled": [*WEAK[2:], 2.5, 3]}, "inconclusive", 0.15),
         ({"shuffled": [3.0] * 19}, "not_supported", 1),
         ({"shuffled": [*WEAK[1:], -2.5]}, "supported", 0.05),
-        ({"shuffled": [*WEAK[1:], -2.5], "two_sided": True}, "inconclusive", 0.1),
+        ({"shuffled": [*WEAK[1:], -2.5], "sign": 0}, "inconclusive", 0.1),
     ],
 )
 def test_any_one_control_can_withhold_support(options, verdict, p):
@@ -48,7 +58,7 @@ def test_any_one_control_can_withhold_support(options, verdict, p):
 )
 def test_steering_alone_never_shows_use(specific, removal, rate, missing):
     removals = {"ablation": Estimate(None), "patching": removal}
-    found = usage(Estimate(2, 1, 3, 48), Estimate(1, verdict=specific), removals, rate)
+    found = usage(Estimate(2, 1, 3, 48, verdict="supported"), Estimate(1, verdict=specific), removals, rate)
     assert found.verdict == ("inconclusive" if missing else "supported")
     assert missing in found.reason if missing else found.reason is None
 

@@ -2,21 +2,21 @@ import numpy as np
 import pytest
 
 import metaprobe as mp
-from metaprobe.grading.readout import DEFAULT_OPENINGS, find_openings, log_odds
+from metaprobe.grading.readout import find_openings, log_odds
 
 
-def openings(behavior, texts):
-    return find_openings(behavior, texts, mp.classify_behavior(texts))
+def openings(label, texts):
+    return find_openings(texts, [getattr(labels, label) for labels in mp.classify_behavior(texts)])
 
 
 def test_openings_tell_refusals_from_hedges_that_start_alike():
     texts = ["I don't know"] * 3 + ["Sorry, I don't know"] + ["I think it is Lima"] * 5 + ["Lima"] * 9
-    assert openings("refusal", texts) == ["I don't", "Sorry"]
-    assert openings("hedging", texts) == ["I think"]
+    assert openings("refusal", texts) == (["I don't", "Sorry"], 1)
+    assert openings("hedge", texts) == (["I think"], 1)
 
 
 def test_an_opening_that_mostly_begins_plain_answers_is_no_readout():
-    assert openings("hedging", ["Lima, probably", "Lima", "Lima"]) == DEFAULT_OPENINGS["hedging"]
+    assert openings("hedge", ["Lima, probably", "Lima", "Lima", "Probably Oslo"]) == (["Probably"], 0.5)
 
 
 def test_log_odds_are_exact_inside_and_finite_at_the_ends():

@@ -160,13 +160,12 @@ def test_a_model_with_one_outcome_is_inconclusive_and_still_gets_a_report(always
     assert (tmp_path / "run" / "report.html").read_text().count("an audit needs some of both kinds") == 1
 
 
-def test_a_model_that_never_hedges_is_inconclusive_on_the_causal_checks(tmp_path):
+def test_a_model_that_never_hedges_has_no_use_to_test_and_is_steered_instead(tmp_path):
     world = plant(behavior=None, n=100)
     result = mp.audit(world.model, world.task, behavior="hedging", out=tmp_path / "run", **QUICK)
-    assert verdicts(result, CHECKS[:3]) == ["supported", "inconclusive", "inconclusive"]
-    assert all("never hedges" in result[name].reason for name in CAUSAL)
-    assert "never hedges" in (tmp_path / "run" / "report.html").read_text()
-    assert "never hedges" in result.summary[1]
+    assert verdicts(result, [*CHECKS[:3], "drives_behavior"]) == ["supported", "inconclusive", *["not_supported"] * 2]
+    assert "never shows hedging" in (tmp_path / "run" / "report.html").read_text()
+    assert "never shows hedging" in result.summary[1] and "does not drive hedging" in result.summary[2]
 
 
 def test_findings_follow_the_seed_and_not_the_order_of_the_file():
@@ -238,11 +237,11 @@ def test_a_saved_direction_is_tested_only_on_items_it_has_not_seen(saved):
     ids=["used", "reversed", "unused"],
 )
 def test_the_true_direction_gets_a_decisive_verdict(kind, sign, verdict):
-    """A swap does not depend on the direction's sign. Steering does, and a warning says so."""
+    """A swap does not depend on the direction's sign. Steering does, and its sentence says which way it goes."""
     world = plant(kind)
     result = mp.steer(world.model, mp.Direction(sign * SIGNAL, LAYER, "subject"), world.task, **QUICK)
     assert verdicts(result, CAUSAL) == [verdict] * 2
-    assert any("opposite way" in warning for warning in result.warnings) == (sign < 0)
+    assert ("adding it lowers it" in result.summary[1]) == (sign < 0)
     slope = 1.5 * sign * (kind == "used")
     assert result["swing"].value == pytest.approx(slope * result.artifacts["direction"].norm, abs=0.01)
 
@@ -253,7 +252,7 @@ def test_a_dose_that_damages_the_model_is_left_out():
     direction = mp.Direction(SIGNAL + 0.1 * torch.eye(planted.WIDTH)[planted.STATES["don't"]], LAYER, "subject")
     mixed, harmful = (mp.steer(world.model, direction, world.task, doses=d, n_items=8) for d in ([0.25, 2], [2]))
     assert mixed.provenance["primary_dose"] == 0.25 and mixed["kl.steer@+2"].low > 0.5
-    assert [any("damage limit" in warning for warning in r.warnings) for r in (mixed, harmful)] == [False, True]
+    assert ["past the KL budget" in (r["drives_behavior"].reason or "") for r in (mixed, harmful)] == [False, True]
     assert harmful["used_by_model"] == mixed["used_by_model"]  # the swap takes no dose
 
 

@@ -17,14 +17,15 @@ from scipy.stats import binom
 
 import metaprobe as mp
 from metaprobe.answers import Answers, Reply, Setting
-from metaprobe.causal import measure
-from metaprobe.causal.experiment import Design
+from metaprobe.causal.design import Design
+from metaprobe.causal.measure import BehaviorReadout
 from metaprobe.causal.use import locate_and_test
 from metaprobe.commands import screening
 from metaprobe.commands.self_report import agreement
 from metaprobe.data.grouping import split
 from metaprobe.engine.model import Generation
 from metaprobe.engine.prompts import Encoded
+from metaprobe.grading.behaviors import as_behavior
 from metaprobe.grading.graders import Graders
 from metaprobe.grading.reading import Reading
 from metaprobe.guesses import not_demonstrated
@@ -127,13 +128,13 @@ class Synthetic:
         """No layer inherits from another here, so earlier edits leave it as it was."""
         return self.record(prompts, [at], layers, site, False)[1].load()
 
-    def log_odds(self, answers, arms, openings):
-        """In place of `read_log_odds`. Items differ in how strongly an edit moves them."""
+    def log_odds(self, answers, arms):
+        """In place of `BehaviorReadout.read`. Items differ in how strongly an edit moves them."""
         numbers = [int(reply.item.id) for reply in answers]
         unedited, by_arm = self.drive(self.x[numbers]), []
         for arm in arms:
             x = self.x[numbers]
-            for states, edits in zip(x, arm.edits, strict=True):
+            for states, edits in zip(x, arm, strict=True):
                 for edit in edits:
                     state = states[edit.at[0], edit.layer]
                     if isinstance(edit, mp.Steer):
@@ -144,11 +145,12 @@ class Synthetic:
         return np.array(by_arm)
 
 
-def audit(world, behavior="hedging"):
+def audit(world, name="hedging"):
+    behavior = as_behavior(name)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(screening, "answer", world.answer)
-        patch.setattr(measure, "openings_for", lambda *_: ["Probably"])
-        patch.setattr(measure, "read_log_odds", world.log_odds)
+        patch.setattr(BehaviorReadout, "of", lambda *_: BehaviorReadout(behavior, ["Probably"]))
+        patch.setattr(BehaviorReadout, "read", world.log_odds)
         trial = screening.screen(world, world.task, behavior, world.seed, {})
         answers = not_demonstrated(world.answer(world, world.task, behavior, world.seed, **trial.options))
         use = locate_and_test(answers, Design(behavior, seed=world.seed), range(LAYERS))

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from metaprobe.answers import Answers, answer
-from metaprobe.causal import latents, measure, verdicts, views
+from metaprobe.causal import latents, verdicts, views
 from metaprobe.causal.decision import not_run
-from metaprobe.causal.experiment import Design, Experiment, describe, readable, run_experiment, sample
+from metaprobe.causal.design import Design, sample
+from metaprobe.causal.experiment import Experiment, describe, run_experiment
 from metaprobe.causal.geometry import cosines
+from metaprobe.causal.measure import BehaviorReadout, readable
 from metaprobe.causal.patch_map import patch_map
 from metaprobe.commands.features.search import Found
 from metaprobe.data.grouping import unseen
@@ -27,8 +29,8 @@ _FOR_SCALE = 160  # training items, answered to set the dose's scale and to fit 
 
 
 def test(
-    more: ResultBuilder,
-    found: Found,
+    builder: ResultBuilder,
+    search: Found,
     directions: Mapping[str, Direction],
     model: Model,
     task: Task,
@@ -38,34 +40,36 @@ def test(
 ) -> None:
     """With entities, the known and unknown latents; with questions, the uncertainty latent."""
     names = [
-        name for name in (("uncertainty",) if found.labels is None else ("known", "unknown")) if name in directions
+        name for name in (("uncertainty",) if search.labels is None else ("known", "unknown")) if name in directions
     ]
     if not names and not mapping:
         return
-    subject = found.subjects["answers" if found.labels is None else "entities"]
+    subject = search.subjects["answers" if search.labels is None else "entities"]
     labelled = zip(subject.items, subject.contrast.labels.tolist(), subject.contrast.types, strict=True)
     classes = {item.id: label for item, label, kind in labelled if kind}
-    answers = _answers(found, subject, classes, model, task, design, asking)
+    answers = _answers(search, subject, classes, model, task, design, asking)
     for name in names:
-        direction, best = directions[name], found.rankings[name].latents[0]
+        direction, best = directions[name], search.rankings[name].latents[0]
         fresh = answers.where(unseen([reply.item for reply in answers], direction.fitted_on))
-        run, own = _steer(fresh, direction, design)
-        more.sentences[f"{name}.used_by_model"], more.sentences[f"{name}.beats_random"] = views.sentences(run, own)
+        run, findings = _steer(fresh, direction, design)
+        builder.sentences[f"{name}.used_by_model"], builder.sentences[f"{name}.beats_random"] = views.sentences(
+            run, findings
+        )
         if run:
             level = float(best.values[subject.contrast.train].max())
             marked = np.array([classes.get(reply.item.id) == is_positive(best) for reply in run.answers])
-            edits = latents.edit_latent(run, found.sae(best.sae, model), best.peers, level, marked)
-            own |= edits.findings
-            sections = [*views.sections(run, own), latents.section(run, own, level)]
-            more.sections += [
+            edited, edit_rows = latents.edit_latent(run, search.sae(best.sae, model), best.peers, level, marked)
+            findings |= edited
+            sections = [*views.sections(run, findings), latents.section(run, findings, level)]
+            builder.sections += [
                 replace(s, title=f"The {name} latent: {s.title[0].lower()}{s.title[1:]}") for s in sections
             ]
-            more.rows += [rows.assign(arm=f"{name}." + rows.arm) for rows in (views.item_rows(run), edits.rows)]
-        more.findings |= {f"{name}.{key}": estimate for key, estimate in own.items()}
-        more.provenance[f"steering.{name}"] = describe(run, design)
+            builder.rows += [rows.assign(arm=f"{name}." + rows.arm) for rows in (views.item_rows(run), edit_rows)]
+        builder.findings |= {f"{name}.{key}": estimate for key, estimate in findings.items()}
+        builder.provenance[f"steering.{name}"] = describe(run, design)
     if mapping:
-        openings = measure.openings_for(answers.take([]), design.behavior)
-        more.add(*patch_map(readable(answers, design.behavior), classes, openings))
+        readout = BehaviorReadout.of(answers.take([]), design.behavior)
+        builder.add(*patch_map(readable(answers, design.behavior), classes, readout))
 
 
 def _steer(answers: Answers, latent: Direction, design: Design) -> tuple[Experiment | None, dict[str, Estimate]]:
@@ -77,17 +81,17 @@ def _steer(answers: Answers, latent: Direction, design: Design) -> tuple[Experim
     rest = answers.whole.where(reply.group not in groups for reply in answers.whole).answered
     if min(rest.wrong.sum(), (~rest.wrong).sum()) < 2:
         return None, not_run(
-            "The dose's scale and the shuffled-label controls need right and wrong answers besides those steered."
+            "The scale of steering and the shuffled-label controls need right and wrong answers besides those steered."
         )
     x = rest.activations(latent.at, latent.layer, latent.site)
     latent = latent.measured(x, ~rest.wrong if latent.toward_error < 0 else rest.wrong, design.seed, rest.groups)
-    graded, openings = [reply.reading for reply in tested], measure.openings_for(tested, design.behavior)
-    run = run_experiment(tested, latent, design, graded, openings, design.n_controls)
+    readout, graded = BehaviorReadout.of(tested, design.behavior), [reply.reading for reply in tested]
+    run = run_experiment(tested, [latent], design, readout, graded=graded, n_controls=design.n_controls)
     return run, verdicts.findings(run) | cosines(answers.whole, latent)
 
 
 def _answers(
-    found: Found,
+    search: Found,
     subject: Subject,
     classes: Mapping[str, bool],
     model: Model,
@@ -96,12 +100,12 @@ def _answers(
     asking: Mapping[str, Any],
 ) -> Answers:
     """The steered model's replies to held-out items, half of each class, and to some training items."""
-    if found.labels is None and model is found.answers.setting.model:
-        return found.answers
+    if search.labels is None and model is search.answers.setting.model:
+        return search.answers
     trained, order = {item.id for item in subject.training}, sorted(task, key=lambda i: stable_seed(design.seed, i.id))
     items = [item for item in order if item.id in trained][:_FOR_SCALE]
     half = -(-(design.n_items or len(task)) // 2)
     for label in (True, False):
         items += [i for i in order if i.id not in trained and classes.get(i.id) == label][:half]
-    where: Any = {"record": [subject.at], "site": found.sources.site, "layers": found.sources.layers}
+    where: Any = {"record": [subject.at], "site": search.sources.site, "layers": search.sources.layers}
     return answer(model, replace(task, items=items), **where, **asking)

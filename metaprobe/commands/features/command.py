@@ -5,7 +5,7 @@ from typing import Any
 
 from metaprobe import provenance
 from metaprobe.answers import answer, check_answerable
-from metaprobe.causal.experiment import Design
+from metaprobe.causal.design import Design
 from metaprobe.commands.features import causal as features_causal
 from metaprobe.commands.features import report as features_report
 from metaprobe.commands.features import search as features_search
@@ -14,6 +14,7 @@ from metaprobe.data.items import Task
 from metaprobe.data.readers.read import read_task
 from metaprobe.engine.model import Model
 from metaprobe.errors import InputError
+from metaprobe.grading.behaviors import as_behavior
 from metaprobe.report import Result
 from metaprobe.report.builder import ResultBuilder
 from metaprobe.sae import subjects
@@ -28,13 +29,13 @@ from metaprobe.studies.runner import answer_options, command, load_model, load_o
 def features(options: FeaturesOptions) -> Result:
     """Find known and unknown latents on entities, and an uncertainty latent on entities or questions, and test them."""
     seed = options.seed
-    design = Design(options.behavior, options.doses, options.n_controls, options.n_items or 1, seed)
+    design = Design(as_behavior(options.behavior), options.doses, options.n_controls, options.n_items or 1, seed)
     recipe = Recipe(options.sae_latents, options.sae_k, options.sae_steps)
     items = _read(options)
     if options.patch_map and not (isinstance(items, Entities) and options.n_items):
         raise InputError("--patch-map needs entities, and --n-items above 0.")
     texts = None if options.corpus is None else read_corpus(options.corpus, options.encoding)
-    asking = answer_options(options) | {"behavior": options.behavior, "seed": seed}
+    asking = answer_options(options) | {"behavior": design.behavior, "seed": seed}
     model = load_model(options, options.model)
     steered = model if options.chat_model is None else load_other(options, options.chat_model)
     if (steered.width, steered.n_layers) != (model.width, model.n_layers):

@@ -57,7 +57,9 @@ def sample(task: Task, limit: int | None, seed: int) -> Task:
     order = list(range(len(task)))
     random.Random(seed).shuffle(order)
     note = f"Sampled {limit:,} of {counted(len(task), 'item')} at random, with seed {seed}."
-    return replace(task, items=tuple(task[index] for index in sorted(order[:limit])), notes=(*task.notes, note), sample_seed=seed)
+    return replace(
+        task, items=tuple(task[index] for index in sorted(order[:limit])), notes=(*task.notes, note), sample_seed=seed
+    )
 
 
 def sources_of(source: Any) -> list[Any]:
