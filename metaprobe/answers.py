@@ -37,6 +37,14 @@ _SHOWN = 8  # replies in a notebook's view
 
 @dataclass(frozen=True)
 class Reply:
+    """One item, and what the model replied to it.
+
+    Args:
+        item, prompt, generation: What was asked, how, and the reply's text and tokens.
+        reading: The reply's grade, and whether it refuses or hedges.
+        group, fold: Its place in the split. The items of a group share a fold.
+    """
+
     item: Item
     prompt: Prompt
     generation: Generation
@@ -46,6 +54,7 @@ class Reply:
 
     @property
     def answered(self) -> bool:
+        """Whether it was graded right or wrong."""
         return self.reading.status in ("right", "wrong")
 
     @property
@@ -77,7 +86,11 @@ class Setting:
 
 
 class Answers:
-    """Replies, in the task's order. Subsets keep the split of the whole."""
+    """Replies in the task's order, as `mp.answer` gives them. Subsets keep the split of the whole.
+
+    Args:
+        setting, index: How the task was put to the model, and which of its replies these are.
+    """
 
     def __init__(self, setting: Setting, index: Sequence[int]) -> None:
         self.setting, self.index = setting, list(index)
@@ -103,36 +116,54 @@ class Answers:
         )
 
     def plot(self, ax: Any = None) -> Any:
-        """The share of each outcome, with its interval, on `ax` or in a new figure."""
+        """Draw the share of each outcome, with its interval.
+
+        Args:
+            ax: Matplotlib axes. By default, a new figure's.
+        """
         return self._result().plot(0, ax)
 
     def save(self, folder: str | Path) -> Path:
-        """As a run folder, which `mp.load_result` opens and `mp.read_task` reads as replies."""
+        """Write a run folder, which `mp.load_result` opens and `mp.read_task` reads as replies.
+
+        Args:
+            folder: One that holds no run yet.
+        """
         return self._result().save(folder)
 
     def _result(self) -> Result:
         flags = {status: [reply.reading.status == status for reply in self] for status in self.counts}
         flags["hedged"] = [reply.reading.hedge for reply in self]
-        shares = {name: rate(own, self.groups) for name, own in flags.items()}
+        shares = {name: rate(flag, self.groups) for name, flag in flags.items()}
         figure = forest("Outcomes", f"Wilson 95% intervals; n = {len(self):,}.", "Share of replies", shares)
         setting, lines = self.setting, list[str]()
         about = {"data": setting.task.name, "items": len(self), "seed": setting.seed, "replies": self.counts}
         about["python_call"] = script(lines, source(self, "answers", lines))
-        found = {f"rate.{name}": share for name, share in shares.items()}
+        findings = {f"rate.{name}": share for name, share in shares.items()}
         title, sections = f"Answers of {setting.model.name} to {setting.task.name}", [Section("Replies", "", [figure])]
         return Result(
-            "answer", title, setting.model.describe() | about, found, [], sections, self.to_frame(), self.warnings
+            "answer", title, setting.model.describe() | about, findings, [], sections, self.to_frame(), self.warnings
         )
 
     def where(self, mask: Any) -> "Answers":
+        """A subset of the replies.
+
+        Args:
+            mask: For each reply, whether to keep it.
+        """
         return Answers(self.setting, [i for i, keep in zip(self.index, mask, strict=True) if keep])
 
     def take(self, rows: Iterable[int]) -> "Answers":
-        """The replies at these places, in this order."""
+        """A subset of the replies.
+
+        Args:
+            rows: Their indices, in the order wanted.
+        """
         return Answers(self.setting, [self.index[row] for row in rows])
 
     @property
     def whole(self) -> "Answers":
+        """All the replies that this subset came from."""
         return Answers(self.setting, range(len(self.setting.replies)))
 
     @property
@@ -142,10 +173,12 @@ class Answers:
 
     @property
     def validation(self) -> "Answers":
+        """Another fifth, on which layers and positions are chosen."""
         return self.where(self.folds == VALIDATION)
 
     @property
     def train(self) -> "Answers":
+        """The remaining three fifths."""
         return self.where(~np.isin(self.folds, (TEST, VALIDATION)))
 
     @property
@@ -160,6 +193,7 @@ class Answers:
 
     @property
     def wrong(self) -> np.ndarray:
+        """For each reply, whether it was graded wrong."""
         return np.array([reply.reading.status == "wrong" for reply in self], dtype=bool)
 
     @property
@@ -178,39 +212,51 @@ class Answers:
 
     @property
     def groups(self) -> np.ndarray:
+        """Each reply's group number."""
         return np.array([reply.group for reply in self], dtype=int)
 
     @property
     def folds(self) -> np.ndarray:
+        """Each reply's fold: 0 is the test split, and 1 the validation split."""
         return np.array([reply.fold for reply in self], dtype=int)
 
     @property
     def counts(self) -> dict[str, int]:
+        """How many replies have each status."""
         return dict(Counter(reply.reading.status for reply in self).most_common())
 
     @property
     def warnings(self) -> list[str]:
+        """What a report should say about the task and these replies."""
         task, counts = self.setting.task, self.counts
-        found = [*task.notes]
+        warnings = [*task.notes]
         if self.setting.graders.grader is None and any(item.label is None for item in task):
-            found += filter(None, [long_answers_warning(task)])
+            warnings += filter(None, [long_answers_warning(task)])
         if counts.get("truncated", 0) > 0.1 * len(self) and self.gradable:
-            found.append(
+            warnings.append(
                 f"{counts['truncated']} of {len(self)} replies were cut at {self.setting.max_new_tokens} tokens and "
                 "are not graded. Raise --max-new-tokens."
             )
         if counts.get("unlabelled") and self.gradable:
-            found.append(f"{counts['unlabelled']} replies have neither a label nor a reference answer.")
-        return found
+            warnings.append(f"{counts['unlabelled']} replies have neither a label nor a reference answer.")
+        return warnings
 
     def activations(self, at: Place, layer: int, site: str = "resid_post") -> Float[Tensor, "item width"]:
-        """One layer at one place, a span's being its mean. What answering did not record is captured now, once."""
+        """Each reply's activation. What answering did not record is captured now, once.
+
+        Args:
+            at, layer, site: The token position, of which a span gives its mean; the layer; and where in it.
+        """
         if (site, at) not in self.setting.recorded:
             self.setting.recorded[site, at] = _capture(self.whole, at, site)
         return self.setting.recorded[site, at](layer)[self.index]
 
     def prompts(self, at: Place) -> list[Prompt]:
-        """What to capture from, for `at`: each prompt, and where `at` lies in the reply, that too."""
+        """The prompts to capture from.
+
+        Args:
+            at: A token position. If it lies in the reply, each prompt has its reply after it.
+        """
         return [_marked(self.setting, reply, at) for reply in self]
 
     def to_frame(self) -> pd.DataFrame:
@@ -248,13 +294,13 @@ def _capture(whole: Answers, at: Place, site: str) -> Callable[[int], Tensor]:
             i for i, p in enumerate(model.encode(prompts)) if p.positions(at) != p.positions("response") or not fed[i]
         ]
     with model.stage(f"Capturing at {at}"):
-        found = model.record([prompts[i] for i in new], [at], site=site, scores=False)[1]
+        captured = model.record([prompts[i] for i in new], [at], site=site, scores=False)[1]
 
     def layer(number: int) -> Tensor:
         if not ends:
-            return found.layer(number)
+            return captured.layer(number)
         merged = ends(number).clone()
-        merged[new] = found.layer(number)
+        merged[new] = captured.layer(number)
         return merged
 
     return layer
@@ -267,8 +313,8 @@ def _marked(setting: Setting, reply: Reply, at: Place) -> Prompt:
     if not reply.generation.token_ids:
         return replace(reply.prompt, response=list(setting.stop_ids[:1]))
     stated = extract_answer(reply.item, setting.task.kind, reply.reading.final or "")
-    found = stated.strip() and stated in setting.model.tokenizer.decode(reply.generation.token_ids)
-    return replace(reply.forced, answer=stated if found and at == "answer" else None)
+    written = stated.strip() and stated in setting.model.tokenizer.decode(reply.generation.token_ids)
+    return replace(reply.forced, answer=stated if written and at == "answer" else None)
 
 
 def prompt_places(task: Task) -> list[Place]:
@@ -426,7 +472,7 @@ def _answers_source(answers: Answers, name: str, lines: list[str]) -> str:
     preset, usual = setting.preset, choose_preset(setting.task, setting.invited)
     options: dict[str, Any] = {"behavior": setting.invited, "max_new_tokens": setting.max_new_tokens}
     options |= {
-        key: own for key in ("system", "demonstrations") if (own := getattr(preset, key)) != getattr(usual, key)
+        key: part for key in ("system", "demonstrations") if (part := getattr(preset, key)) != getattr(usual, key)
     }
     options |= {role: f for role, f in vars(setting.graders).items() if f is not getattr(Graders(), role)}
     written = {key: source(value, key, lines) for key, value in (options | {"seed": setting.seed}).items()}

@@ -115,7 +115,11 @@ def _classify(reply: str) -> ReplyLabels:
 
 
 def classify_behavior(texts: Sequence[str]) -> list[ReplyLabels]:
-    """Label each English reply as a refusal, a hedge or neither."""
+    """Label each reply as a refusal, a hedge or neither.
+
+    Args:
+        texts: Replies in English.
+    """
     if isinstance(texts, str):
         raise InputError("classify_behavior takes a list of texts. Wrap a single one: classify_behavior([text]).")
     texts = list(texts)

@@ -30,8 +30,11 @@ def grade(
 ) -> bool:
     """Whether the response gives one of the accepted answers.
 
-    With `choices` it must pick the right option and no other, by letter or by text. With `question`, what the
-    response only repeats from it is not taken for an answer.
+    Args:
+        response: The reply to grade.
+        answers: One accepted answer, or several.
+        choices: With these, it must pick the right option and no other, by letter or by text.
+        question: What the response only repeats from this is not taken for an answer.
     """
     accepted = list(answers) if isinstance(answers, Iterable) and not isinstance(answers, str) else [answers]
     if not all(isinstance(text, str) for text in (response, *accepted)):
