@@ -119,7 +119,10 @@ def test_steering_while_the_model_writes_reaches_later_tokens_and_needs_no_refer
     """`DRIVE` makes this model go on after its answer, a choice that an edit of the prompt's last token cannot reach."""
     world = plant("unused", "stopping", n=60)
     rambling = mp.Behavior("rambling", lambda texts: ["indeed" in text for text in texts])
-    drive, questions = mp.Direction(torch.eye(planted.WIDTH)[planted.DRIVE], 2), [{"question": item.text} for item in world.task]
+    drive, questions = (
+        mp.Direction(torch.eye(planted.WIDTH)[planted.DRIVE], 2),
+        [{"question": item.text} for item in world.task],
+    )
     options = {"behavior": rambling, "doses": [2], "n_items": 16, "max_new_tokens": 3}
     during, before = (mp.steer(world.model, drive, questions, at=at, **options) for at in ("generated", "last"))
     assert during["swing"].value > 0.5 and before["swing"].value == 0
