@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -175,14 +175,16 @@ class Scheduler:
 
     def seconds(self, tokens: float) -> float:
         """About how long this many tokens take through the whole model."""
-        return 2 * tokens * sum(p.numel() for p in self.layout.blocks.parameters()) / self._flops / self.world
+        rate = _flops(self.layout.device, self.layout.module.dtype)
+        return 2 * tokens * sum(p.numel() for p in self.layout.blocks.parameters()) / rate / self.world
 
-    @cached_property
-    def _flops(self) -> float:
-        x = torch.ones(768, 768, device=self.layout.device, dtype=self.layout.module.dtype)
-        times = []
-        for _ in range(4):
-            start = time.perf_counter()
-            float((x @ x)[0, 0])
-            times.append(time.perf_counter() - start)
-        return 0.7 * 2 * 768**3 / min(times)  # a model reaches about this share of the bare product's rate
+
+@cache
+def _flops(device: torch.device, dtype: torch.dtype) -> float:
+    x = torch.ones(768, 768, device=device, dtype=dtype)
+    times = []
+    for _ in range(4):
+        start = time.perf_counter()
+        float((x @ x)[0, 0])
+        times.append(time.perf_counter() - start)
+    return 0.7 * 2 * 768**3 / min(times)  # a model reaches about this share of the bare product's rate
