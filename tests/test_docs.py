@@ -16,9 +16,11 @@ is run. `python experiments/…` takes minutes on real models, so it is checked 
 `console` block, what follows the command must be what it prints. Any other command fails the test.
 """
 
+import io
 import re
 import shlex
 import zlib
+from contextlib import redirect_stderr
 from dataclasses import replace
 from pathlib import Path
 
@@ -92,7 +94,9 @@ def _place_models(code):
         deep = NAMES_A_LAYER.search(code) and (name == DEFAULT_MODEL or name in code)
         folder = Path("stand-ins", f"{depth}-{zlib.crc32(code.encode())}" if deep else "shallow").absolute()
         if not folder.exists():
-            (planted.enlarged(SUBJECT, depth, re.findall(r"\w[\w']*", code)) if deep else SUBJECT).save(folder)
+            subject = planted.enlarged(SUBJECT, depth, re.findall(r"\w[\w']*", code)) if deep else SUBJECT
+            with redirect_stderr(io.StringIO()):  # its progress bar is no part of what a command prints
+                subject.save(folder)
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).unlink(missing_ok=True)
         Path(name).symlink_to(folder / "planted")
@@ -147,8 +151,9 @@ def _run_command(words, last_python):
         return
     assert Path(words[0]).name == "metaprobe", f"The test cannot run {shlex.join(words)}."
     for word in words:
-        if word.endswith(".py"):
-            Path(word).write_text(last_python)
+        if named := re.fullmatch(r"(.+\.py)(:\w+)?", word):
+            assert last_python, f"No Python block shows what {word} holds."
+            Path(named[1]).write_text(last_python)
     _place_models(shlex.join(words))
     with pytest.raises(SystemExit) as stop:
         main([*words[1:], *SMALL.get(words[1], [])])
