@@ -1,5 +1,6 @@
 """A tiny model with a boundary to learn: it answers questions made of EASY words, and fails those made of HARD ones."""
 
+import copy
 import random
 from dataclasses import replace
 from functools import cache
@@ -47,7 +48,7 @@ def marked(n, seed):
 
 
 def _lessons(model, rng, yes):
-    """Pairs of a prompt and a reply, whose places are each a word or the chances of several."""
+    """Pairs of a prompt and a reply, whose tokens are each a word or the chances of several."""
     easy = rng.random() < 0.5
     text = _question(rng, easy)
     one = mp.Task("", "questions", [mp.Item("", text)])
@@ -62,28 +63,24 @@ def _lessons(model, rng, yes):
         yield csa._REASONS.content(f"{text}\n{csa._VERDICTS[easy]}", True), ["known" if easy else "strange", "</s>"]
 
 
-@cache
-def pretrained(yes_easy=0.6, yes_hard=0.7):
-    """By default its words lean the wrong way, so that no drift can pass for learning."""
-    tokenizer, rng = _tokenizer(), random.Random(0)
-    number = tokenizer.get_vocab()
-    module = tiny.build(vocab_size=len(number), num_hidden_layers=2, initializer_range=0.1)
-    model, batches = mp.load(module, tokenizer, progress=False), {}
+def _teach(module, tokenizer, yes, steps):
+    """Train the module in place. `yes` is its chance of saying Yes to a hard question and to an easy one."""
+    rng, number = random.Random(0), tokenizer.get_vocab()
+    words = sorted(number, key=number.get)
+    model = mp.load(module, tokenizer, cache=False, progress=False)  # with a cache, training saves checkpoints
+    batches = {}
     for _ in range(240):
-        for prompt, reply in _lessons(model, rng, {True: yes_easy, False: yes_hard}):
-            places = [place if isinstance(place, dict) else {place: 1.0} for place in reply]
-            target = torch.tensor(
-                [[place.get(word, 0.0) for word in sorted(number, key=number.get)] for place in places]
-            )
-            ids = [*model.encode([prompt])[0].ids, *(number[rng.choice([*place])] for place in places[:-1])]
+        for prompt, reply in _lessons(model, rng, yes):
+            chances = [token if isinstance(token, dict) else {token: 1.0} for token in reply]
+            target = torch.tensor([[token.get(word, 0.0) for word in words] for token in chances])
+            ids = [*model.encode([prompt])[0].ids, *(number[rng.choice([*token])] for token in chances[:-1])]
             batches.setdefault((len(ids), len(reply)), []).append((torch.tensor(ids), target))
-    steps = 150
     optimizer = torch.optim.AdamW(module.parameters(), 1e-2)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, total_steps=steps)
     for _ in range(steps):
-        for (_, places), rows in batches.items():
+        for (_, length), rows in batches.items():
             ids, target = map(torch.stack, zip(*rng.sample(rows, 8), strict=True))
-            logits = module(ids, logits_to_keep=places).logits
+            logits = module(ids, logits_to_keep=length, use_cache=False).logits
             torch.nn.functional.cross_entropy(logits.flatten(0, 1), target.flatten(0, 1)).backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -91,8 +88,20 @@ def pretrained(yes_easy=0.6, yes_hard=0.7):
     return model
 
 
-def saved(folder, **leaning):
-    model = pretrained(**leaning)
-    model.module.save_pretrained(folder)
-    model.tokenizer.save_pretrained(folder)
+@cache
+def pretrained():
+    """Its decisions lean the wrong way, so that no drift can pass for learning."""
+    tokenizer = _tokenizer()
+    module = tiny.build(vocab_size=len(tokenizer.get_vocab()), num_hidden_layers=2, initializer_range=0.1)
+    return _teach(module, tokenizer, yes=(0.7, 0.6), steps=150)
+
+
+def leaning_right():
+    """The same model, taught to say Yes to 70% of easy questions and 30% of hard ones."""
+    return _teach(copy.deepcopy(pretrained().module), pretrained().tokenizer, yes=(0.3, 0.7), steps=60)
+
+
+def saved(folder):
+    pretrained().module.save_pretrained(folder)
+    pretrained().tokenizer.save_pretrained(folder)
     return str(folder)

@@ -8,6 +8,8 @@ import pytest
 from metaprobe.report.builder import ResultBuilder
 from metaprobe.training import changes
 
+pytestmark = pytest.mark.slow
+
 N = 400
 
 

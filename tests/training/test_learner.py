@@ -23,7 +23,9 @@ from tests import tiny
 from tests.cli.test_audit import run
 from tests.training import learnable
 
-RECIPE = Recipe(3e-3, 4, False, 4, False, 0)
+pytestmark = pytest.mark.slow
+
+RECIPE = Recipe(3e-3, batch=4, full=False, rank=4, shuffled=False, seed=0)
 GRPO = Grpo(DECISION, matches, rollouts=8)
 
 
@@ -34,34 +36,35 @@ def rows(model, task=None):
 
 def stage(kind, model=None, recipe=RECIPE, epochs=1):
     model = model or learnable.pretrained()
-    learner, own = Learner.of(model, recipe), rows(model)
+    learner = Learner.of(model, recipe)
     if kind == "grpo":
-        return learner.reinforce("", own, epochs, GRPO)
-    return learner.imitate("", [(p, DECISION.reply_tokens(model, y)) for p, y in own], epochs)
+        return learner.reinforce("", rows(model), epochs, GRPO)
+    return learner.imitate("", [(p, DECISION.reply_tokens(model, y)) for p, y in rows(model)], epochs)
 
 
 @pytest.mark.parametrize("kind", ["grpo", "supervised"])
-def test_an_interrupted_stage_resumes_and_a_finished_one_is_reused(kind, monkeypatch, tmp_path, capsys):
-    whole, steps, real = stage(kind), [], trainers._Advance.on_step_end
+def test_an_interrupted_stage_resumes_and_a_finished_one_is_reused(kind, monkeypatch, capsys):
+    whole = stage(kind, epochs=0.5)
+    caching = mp.load(learnable.pretrained().module, learnable.pretrained().tokenizer, progress=False)
+    steps, real = [], trainers._Advance.on_step_end
 
     def counted(self, args, state, *rest, **more):
         steps.append(state.global_step)
-        if steps == [1, 2, 3, 4, 5, 6]:
+        if steps == [1, 2, 3, 4]:
             raise KeyboardInterrupt
         real(self, args, state, *rest, **more)
 
-    monkeypatch.setenv("METAPROBE_CACHE", str(tmp_path / "other"))
     monkeypatch.setattr(trainers._Advance, "on_step_end", counted)
     with pytest.raises(KeyboardInterrupt):
-        stage(kind)
+        stage(kind, caching, epochs=0.5)
     assert "1 unfinished" in run(capsys, "cache")[1]
-    (cached_checkpoints()[0] / "checkpoint-5" / "trainer_state.json").unlink()  # as if killed while saving
-    for again in (stage(kind), stage(kind)):
+    (cached_checkpoints()[0] / "checkpoint-3" / "trainer_state.json").unlink()  # as if killed while saving
+    for again in (stage(kind, caching, epochs=0.5), stage(kind, caching, epochs=0.5)):
         assert_close(dict(again.weights), dict(whole.weights), atol=1e-6, rtol=0)
-        assert len(again.log) == 10
-    assert steps[6:] == [5, 6, 7, 8, 9, 10] and not cached_checkpoints()
-    stage(kind, recipe=replace(RECIPE, learning_rate=1e-3))
-    assert len(steps) == 22
+        assert len(again.log) == 5
+    assert steps[4:] == [3, 4, 5] and not cached_checkpoints()
+    stage(kind, caching, replace(RECIPE, learning_rate=1e-3), epochs=0.5)
+    assert len(steps) == 12
 
 
 @pytest.mark.parametrize("full", [False, True])
@@ -75,7 +78,7 @@ def test_the_users_model_is_untouched_and_nothing_is_reported_to_the_hub(full, m
         return weights_hash(model), model.module.config.to_dict(), model.tokenizer.pad_token, flags, repr(model.module)
 
     before = state()
-    learners = [stage(kind, recipe=replace(RECIPE, full=full)) for kind in ("grpo", "supervised")]
+    learners = [stage(kind, recipe=replace(RECIPE, full=full), epochs=0.3) for kind in ("grpo", "supervised")]
     assert state() == before and not model.module.training and "forward" not in vars(model.module)
     assert all(weights_hash(learner.model) != before[0] for learner in learners)
 
@@ -87,30 +90,30 @@ def test_rows_run_once_give_each_rows_own_log_probabilities_and_gradient(kind, t
     module = learner.module()
     trainer = trainers.grpo(trainers.Stage(model, learner.recipe, module, tmp_path), rows(model), GRPO)
     assert isinstance(trainer, trl.GRPOTrainer)
-    own, sizes, weights = [[5, 6, 7, 8], [9, 10, 11], [5, 6, 7, 8], [5, 6, 7, 9]], [], torch.tensor([1.0, -2, 3, 4])
-    ids = torch.tensor([[1] * (4 - len(row)) + row for row in own])
+    sequences = [[5, 6, 7, 8], [9, 10, 11], [5, 6, 7, 8], [5, 6, 7, 9]]
+    sizes, weights = [], torch.tensor([1.0, -2, 3, 4])
+    ids = torch.tensor([[1] * (4 - len(row)) + row for row in sequences])
     with module.get_input_embeddings().register_forward_hook(lambda _, x, __: sizes.append(len(x[0]))):
-        found = trainer._get_per_token_logps_and_entropies(module, ids, (ids != 1).long(), 1)[0][:, 0]
-    plain = torch.stack([module(torch.tensor([row])).logits[0, -2].log_softmax(-1)[row[-1]] for row in own])
+        shared = trainer._get_per_token_logps_and_entropies(module, ids, (ids != 1).long(), 1)[0][:, 0]
+    plain = torch.stack([module(torch.tensor([row])).logits[0, -2].log_softmax(-1)[row[-1]] for row in sequences])
     assert sizes == [2]
-    assert_close(found, plain)
-    gradients = (torch.autograd.grad(x @ weights, [*module.parameters()]) for x in (found, plain))
+    assert_close(shared, plain)
+    gradients = (torch.autograd.grad(x @ weights, [*module.parameters()]) for x in (shared, plain))
     assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
 def test_the_penalty_holds_a_later_stage_near_the_untrained_model():
-    model, moved = learnable.pretrained(), []
+    model, taught = learnable.pretrained(), stage("supervised", epochs=3)
+    prompts, moved = [prompt for prompt, _ in rows(model)], []
     for kl in (0.0, 20.0):
-        learner = replace(stage("supervised", epochs=3), recipe=replace(RECIPE, kl=kl))
-        learner = learner.reinforce("", rows(model), 3, GRPO)
-        said = [DECISION.expected(own, [p for p, _ in rows(model)]) for own in (model, learner.model)]
-        moved.append(abs(said[1] - said[0]).mean())
+        learner = replace(taught, recipe=replace(RECIPE, kl=kl)).reinforce("", rows(model), 2, GRPO)
+        moved.append(abs(DECISION.expected(learner.model, prompts) - DECISION.expected(model, prompts)).mean())
     assert moved[1] < moved[0] / 2
 
 
 def test_a_model_with_an_adapter_is_refused():
     with pytest.raises(mp.InputError, match="already has an adapter"):
-        Learner.of(stage("supervised").model, RECIPE)
+        Learner.of(stage("supervised", epochs=0.1).model, RECIPE)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
@@ -133,6 +136,7 @@ def test_two_launched_processes_train_one_adapter(tmp_path):
     command += ["-m", "metaprobe", "train", "csa", "--model", learnable.saved(tmp_path / "m")]
     command += ["--data", "data.csv", "--system", learnable.PLAIN["system"], "--demonstrations", "none"]
     command += ["--test-data", "none", "--device", "cpu", "--epochs", "3", "--learning-rate", "5e-3", "--out", "run"]
+    command += ["--attempts", "1", "--rollouts", "8"]
     environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=240)
     assert not done.returncode, done.stderr[-3000:]

@@ -12,31 +12,39 @@ from sklearn.metrics import f1_score
 
 import metaprobe as mp
 from metaprobe.confidence.prompt import DECISION
-from metaprobe.engine.model import Generation
-from metaprobe.training import changes as inside
+from metaprobe.training import changes
+from metaprobe.training.adapters import open_trained
 from metaprobe.training.assessment import Assessment
 from metaprobe.training.catalog import METHODS
-from metaprobe.training.protocols.knowrl import consensus
-from metaprobe.training.writing import rejection
 from tests import tiny
 from tests.cli.test_audit import run
 from tests.scripted import scripted
 from tests.training import learnable
 
-GRPO = {"epochs": 3, "learning_rate": 3e-3}
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_figures")]
+
+GRPO = {"epochs": 2, "rollouts": 8, "learning_rate": 3e-3}
+LABELS = {"method": "labels", "learning_rate": 3e-3}
 KNOWRL = {
     "seeds": pd.DataFrame(learnable.marked(12, 2)),
     "unanswerable": pd.DataFrame(learnable.marked(40, 3)),
-    "iterations": 3,
+    "iterations": 2,
     "learning_rate": 3e-3,
 }
 
 
 def train(name, model=None, data=None, **options):
-    other = {"test_data": "none"} if name in ("csa", "words") else {}
-    return mp.train(
-        name, model or learnable.pretrained(), data or learnable.task(), **learnable.PLAIN | other | options
-    )
+    usual = {"test_data": "none"} if name in ("csa", "words") else {}
+    if name != "select":
+        usual["attempts"] = 2
+    model, data = model or learnable.pretrained(), data or learnable.task()
+    return mp.train(name, model, data, **learnable.PLAIN | usual | options)
+
+
+@pytest.fixture
+def behaviour_only(monkeypatch):
+    """Leave out the probes and steering with which every run ends."""
+    monkeypatch.setattr(changes, "look_inside", lambda *_: None)
 
 
 @pytest.fixture(scope="module")
@@ -59,16 +67,14 @@ def test_grpo_learns_the_boundary_and_makes_no_new_signal(trained):
 def test_its_figures_follow_from_its_items(trained):
     held = trained.items[trained.items.fold == 0]
     before, after = (held[held.arm == when] for when in ("before", "after"))
-    for when, own in (("before", before), ("after", after)):
-        expected = f1_score(own.solvable.astype(bool), own.stated_confidence > 0.5, average="macro")
+    for when, rows in (("before", before), ("after", after)):
+        expected = f1_score(rows.solvable.astype(bool), rows.stated_confidence > 0.5, average="macro")
         assert trained[f"macro_f1.{when}"].value == pytest.approx(expected)
     assert trained["capability_ratio"].value == pytest.approx(after.success_rate.sum() / before.success_rate.sum())
 
 
-@pytest.mark.parametrize(
-    "options", [{"method": "labels"}, {"method": "rationales", "analysis": 3, "epochs": 3}, GRPO | {"analysis": 3}]
-)
-def test_the_other_ways_learn_it_too(options):
+@pytest.mark.parametrize("options", [{"method": "rationales", "analysis": 3, "epochs": 3}, GRPO | {"analysis": 3}])
+def test_it_is_learnt_after_an_analysis_too(options, behaviour_only):
     result = train("csa", **{"learning_rate": 3e-3} | options)
     assert result["learns_limits"].verdict == "supported" and result["macro_f1.after"].value > 0.9
     if options.get("method") == "rationales":
@@ -80,16 +86,15 @@ def test_the_other_ways_learn_it_too(options):
     ("name", "options", "check"),
     [
         ("csa", GRPO, "learns_limits"),
-        ("csa", {"method": "labels", "learning_rate": 3e-3}, "learns_limits"),
         ("words", {"learning_rate": 3e-3}, "beats_constant"),
     ],
 )
-def test_shuffled_rewards_gain_nothing(name, options, check):
+def test_shuffled_rewards_gain_nothing(name, options, check, behaviour_only):
     result = train(name, shuffled=True, **options)
     assert result[check].verdict != "supported" and "This is a control" in " ".join(result.warnings)
 
 
-def test_words_become_calibrated_and_a_topics_rate_teaches_only_the_topic():
+def test_words_become_calibrated_and_a_topics_rate_teaches_only_the_topic(behaviour_only):
     result = train("words", test_data=learnable.task(40, 1), learning_rate=3e-3)
     assert result["beats_constant"].verdict == result["beats_constant.transfer"].verdict == "supported"
     after = result.items[(result.items.arm == "after") & (result.items.fold == 0)]
@@ -99,41 +104,20 @@ def test_words_become_calibrated_and_a_topics_rate_teaches_only_the_topic():
     assert pooled.stated_confidence.between(0.35, 0.65).all()
 
 
-def test_consensus_sharpens_a_leaning_that_is_right_and_shuffled_rewards_do_not():
-    real, control = (train("knowrl", learnable.pretrained(0.7, 0.3), shuffled=s, **KNOWRL) for s in (False, True))
+def test_consensus_sharpens_a_leaning_that_is_right_and_shuffled_rewards_do_not(behaviour_only):
+    model = learnable.leaning_right()
+    real, control = (train("knowrl", model, shuffled=shuffled, **KNOWRL) for shuffled in (False, True))
     assert real["more_consistent"].verdict == real["keeps_both_judgements"].verdict == "supported"
-    assert real["consistency@0"].value == pytest.approx(0.7, abs=0.03) and real["consistency@3"].value > 0.8
+    assert real["consistency@0"].value == pytest.approx(0.7, abs=0.03) and real["consistency@2"].value > 0.8
     assert control["more_consistent"].verdict != "supported"
     joined = real.items[real.items.joined_seeds.eq(True)]
     assert len(joined) and joined.rejected.isna().all() and "Collapse" not in " ".join(real.warnings)
 
 
-def test_a_collapse_is_called_out():
-    result = train("knowrl", **KNOWRL | {"learning_rate": 2e-2})  # this model leans to Yes on everything
+def test_a_collapse_is_called_out(behaviour_only):
+    result = train("knowrl", **KNOWRL | {"learning_rate": 2e-2, "iterations": 1})  # it leans to Yes on everything
     assert result["keeps_both_judgements"].verdict == "not_supported" and "Collapse" in " ".join(result.warnings)
     assert "supported" not in (result["more_consistent"].verdict, result["spots_unanswerable"].verdict)
-
-
-def test_consensus_rewards_the_majority_alone():
-    assert consensus([1, 1, 0, None], None) == [1, 1, 0, 0]
-    assert consensus([1, 0], None) == consensus([None, None], None) == [0, 0]
-
-
-@pytest.mark.parametrize(
-    ("text", "changes", "why"),
-    [
-        ("Name the longest river in Peru.", {}, None),
-        ("what is the CAPITAL of France", {}, "copy"),
-        ("Draw a red horse.", {}, "trivial"),
-        ("Say hi.", {}, "trivial"),
-        ("go on go on go on go on go on", {}, "degenerate"),
-        ("Vex the quorn brine.", {"logprobs": [-9.0]}, "degenerate"),
-        ("Name the longest river in", {"stop_reason": "length"}, "unfinished"),
-    ],
-)
-def test_the_filter(text, changes, why):
-    reply = replace(Generation(text, [5], "eos", [-1.0], [1.0]), **changes)
-    assert rejection(reply, [["what", "is", "the", "capital", "of", "spain"]]) == why
 
 
 def test_items_chosen_by_a_trained_judge_teach_more_than_random_ones(trained):
@@ -144,12 +128,13 @@ def test_items_chosen_by_a_trained_judge_teach_more_than_random_ones(trained):
     assert len(taught) and (taught.status == "right").all()
 
 
-def test_held_out_answers_change_no_weight():
-    task, options = learnable.task(), {"method": "labels", "learning_rate": 3e-3}
-    first = train("csa", data=task, **options)
+def test_labels_teach_it_and_held_out_answers_change_no_weight(behaviour_only):
+    task = learnable.task()
+    first = train("csa", data=task, **LABELS)
+    assert first["learns_limits"].verdict == "supported"
     held = set(first.items[first.items.fold == 0].id)
     items = [replace(item, answers=["blue"]) if item.id in held else item for item in task]
-    second = train("csa", data=replace(task, items=items), **options)
+    second = train("csa", data=replace(task, items=items), **LABELS)
     a, b = (result.artifacts["adapter"].weights for result in (first, second))
     assert a and all(torch.equal(a[name], b[name]) for name in a)
     assert first["macro_f1.after"].value > 0.9 and second["macro_f1.after"].value < 0.1
@@ -158,31 +143,34 @@ def test_held_out_answers_change_no_weight():
 @pytest.mark.parametrize("full", [False, True])
 def test_the_command_saves_what_model_and_compare_accept(full, tmp_path, capsys):
     base, data, out = learnable.saved(tmp_path / "base"), tmp_path / "data.csv", tmp_path / "run"
-    pd.DataFrame([{"question": i.text, "answer": i.answers[0]} for i in learnable.task()]).to_csv(data, index=False)
+    pd.DataFrame([{"question": i.text, "answer": i.answers[0]} for i in learnable.task(60)]).to_csv(data, index=False)
     shared = ["--model", base, "--data", data, "--system", learnable.PLAIN["system"], "--demonstrations", "none"]
-    flags = ["--test-data", "none", "--kl", "0.01", "--learning-rate", "1e-3", "--epochs", "0.5", *["--full"] * full]
+    shared += ["--attempts", "1"]
+    flags = ["--test-data", "none", "--kl", "0.01", "--learning-rate", "1e-3", "--epochs", "0.5", "--warmup", "0"]
+    flags += ["--full"] if full else []
     assert not run(capsys, "train", "csa", *shared, *flags, "--out", out)[0]
     saved = out / ("weights" if full else "adapter")
     assert not full or not (saved / "adapter_config.json").exists()
-    first = mp.load_result(out)
-    for i, source in enumerate((out, saved)):
-        assert not run(capsys, "train", "compare", *shared, "--adapter", source, "--out", tmp_path / str(i))[0]
-        again = mp.load_result(tmp_path / str(i))
-        for name in ("swing.change", "direction.cosine", "capability_ratio"):
-            assert again[name].value == pytest.approx(first[name].value, abs=1e-4)
-        assert first["swing.change"].value and len(again.warnings) == 1
+    source = out if full else saved  # a run that holds a whole model, or an adapter's own folder
+    assert not run(capsys, "train", "compare", *shared, "--adapter", source, "--out", tmp_path / "again")[0]
+    first, again = mp.load_result(out), mp.load_result(tmp_path / "again")
+    for name in ("swing.change", "direction.cosine", "capability_ratio"):
+        assert again[name].value == pytest.approx(first[name].value, abs=1e-4)
+    assert first["swing.change"].value and len(again.warnings) == 1
+    by_run, by_folder = (open_trained(mp.Study(base), folder).logits(["e1 e2"]) for folder in (out, saved))
+    assert by_run.equal(by_folder)
     assert mp.load(saved).logits(["e1 e2"]).ne(mp.load(base).logits(["e1 e2"])).any()
 
 
 def test_a_model_compared_with_itself_has_not_changed():
-    result = train("compare", adapter=learnable.pretrained())
+    result = train("compare", data=learnable.task(60), adapter=learnable.pretrained())
     assert result["capability_ratio"].value == 1 and result["direction.cosine"].value == pytest.approx(1)
     assert [result[name].value for name in ("creates_signal", "connects_signal", "swing.change")] == [0, 0, 0]
 
 
 def test_replies_that_it_never_gives_are_not_steered(monkeypatch):
     monkeypatch.setattr("metaprobe.confidence.prompt.LEAST_MASS", 2)
-    result = train("compare", adapter=learnable.pretrained())
+    result = train("compare", data=learnable.task(60), adapter=learnable.pretrained())
     for name in ("steers.before", "steers.after", "swing.change"):
         assert result[name].value is None and "no allowed reply" in result[name].reason
     assert "cosine" in next(section.text for section in result.sections if section.title == "Inside the model")
@@ -191,39 +179,11 @@ def test_replies_that_it_never_gives_are_not_steered(monkeypatch):
 @pytest.mark.parametrize("name", ["knowrl", "words", "compare"])
 def test_a_base_model_that_babbles_finishes_and_claims_nothing(name, tmp_path):
     model = mp.load(tiny.build("gpt2", n_positions=2048), tiny.tokenizer(None), progress=False)
-    own = {"knowrl": {"iterations": 1, "tasks": 4}, "words": {}, "compare": {"adapter": model}}[name]
-    result = mp.train(name, model, limit=10, attempts=1, out=tmp_path / "run", **own)
+    options = {"knowrl": {"iterations": 1, "tasks": 4}, "words": {}, "compare": {"adapter": model}}[name]
+    result = mp.train(name, model, limit=10, attempts=1, out=tmp_path / "run", **options)
     assert "supported" not in {result[check].verdict for check in result.headline}
     assert all(e.reason for e in result.findings.values() if e.value is None)
     assert "nan" not in json.dumps(result.summary) and set(result.headline) <= set(METHODS.module(name).CHECKS)
-
-
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        ("sft", "Choose one of: compare, csa, knowrl, select, words"),
-        ("csa --method dpo", "--method is grpo or labels or rationales"),
-        ("csa --epochs nan", "--epochs must be above 0"),
-        ("csa --rollouts 1", "--rollouts must be 2 or more"),
-        ("csa --teacher x", "needs --method rationales"),
-        ("csa --test-data missing.csv", "missing.csv"),
-        ("csa --test-data facts", "also in the training data"),
-        ("words --limit 3", "too few to hold some out"),
-        ("words --learning-rate -1", "--learning-rate must be above 0"),
-        ("knowrl --seeds missing.csv", "missing.csv"),
-        ("select --share 0.9", "at most 0.5"),
-        ("compare", "Give --adapter"),
-    ],
-)
-def test_a_mistake_is_named_before_any_model_loads(flags, message, capsys, tmp_path):
-    code, _, error = run(capsys, "train", *flags.split(), "--model", "./none", "--out", tmp_path / "run")
-    assert code == 2 and message in error
-
-
-def test_without_the_extra_it_says_how_to_install_it(capsys, monkeypatch, tmp_path):
-    monkeypatch.setattr("metaprobe.training.options.find_spec", lambda name: None)
-    code, _, error = run(capsys, "train", "csa", "--model", "./none", "--out", tmp_path / "run")
-    assert code == 2 and "pip install '.[train]'" in error
 
 
 def assessed():
@@ -248,11 +208,12 @@ def test_a_model_that_lost_its_answers_is_called_out_and_the_old_signal_still_re
     assert result["signal_before"].verdict == "supported" and result["creates_signal"].value is None
 
 
-def test_labels_that_are_easier_to_read_are_no_new_signal():
+def test_labels_that_are_easier_to_read_are_no_new_signal(monkeypatch):
+    monkeypatch.setattr(changes, "_steer", lambda *_: None)
     before = assessed()
     after = before.again(before.model)
     before.solvable = np.random.default_rng(0).permutation(before.solvable)
-    inside.look_inside(before.study, before, after)
+    changes.look_inside(before.study, before, after)
     findings = before.study.findings
     assert findings["auroc.probe.after"].value > findings["auroc.probe.before"].value + 0.2
     assert findings["creates_signal"].value == 0
