@@ -64,18 +64,14 @@ def plan(layout: ModelLayout, job: Job, rows: Sequence[Row], shared: bool, most_
             tokens = size = work = 0.0
         # A long shared prefix must not crowd out the rows that share it.
         tokens += fresh if members or not shared else 0
-        size, work = size + need, work + fresh * through + _expected(job.max_new_tokens)
+        size += need
+        work += fresh * through + job.max_new_tokens / 3  # a guess at the reply's length, for progress bars
         members.append(r)
     return [*batches, Batch(members, work)] if members else batches
 
 
 def _in_common(a: Sequence[int], b: Sequence[int]) -> int:
     return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
-
-
-def _expected(cap: int) -> float:
-    """A guess at a reply's length, for progress and estimates only."""
-    return cap / 3
 
 
 def _sort_key(row: Row) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ from metaprobe.answers import Answers, answer
 from metaprobe.data.items import Item
 from metaprobe.engine.model import Model
 from metaprobe.engine.prompts import Prompt
-from metaprobe.sae.entities import DEMONSTRATIONS, Entities, Entity, grade_attribute
+from metaprobe.sae.entities import DEMONSTRATIONS, Entities, grade_attribute
 from metaprobe.sae.search import Contrast
 from metaprobe.stats.splits import TEST, VALIDATION
 
@@ -54,16 +54,12 @@ def label_entities(entities: Entities, quizzed: Answers) -> pd.DataFrame:
     return frame.assign(type=[e.type for e in entities.entities], held_out=frame.fold.isin(HELD_OUT))
 
 
-def name_prompts(entities: Sequence[Entity], lead: str) -> list[Prompt]:
-    """Type and name alone. The name is given as the response, so that its tokens are scored."""
-    return [Prompt(f"{lead}The {entity.kind}", response=f" {entity.name}") for entity in entities]
-
-
 def of_entities(
     model: Model, entities: Entities, labels: pd.DataFrame, site: str, layers: Sequence[int], lead: str, seed: int
 ) -> Subject:
     """Positive means known. Entities that are neither get no type, and so enter no contrast."""
-    prompts = name_prompts(entities.entities, lead)
+    # The name is given as the response, so that its tokens are scored.
+    prompts = [Prompt(f"{lead}The {entity.kind}", response=f" {entity.name}") for entity in entities.entities]
     with model.stage("Reading names"):
         scores, recorded = model.record(prompts, ["response"], layers=layers, site=site)
     types = np.where(labels.status == "neither", "", labels.type.to_numpy(dtype=str))

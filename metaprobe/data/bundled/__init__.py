@@ -49,10 +49,6 @@ def _regions() -> list[Item]:
     return _which_country("region", "the region of ", read_table("regions"))
 
 
-def _airports() -> list[Item]:
-    return _which_country("airport", "", read_table("airports"))
-
-
 def _elements() -> list[Item]:
     return _mixed(
         Item(
@@ -177,7 +173,7 @@ _TASKS: dict[str, tuple[Kind, Callable[[], list[Item]]]] = {
     "facts": ("questions", _facts),
     "cities": ("questions", _cities),
     "regions": ("questions", _regions),
-    "airports": ("questions", _airports),
+    "airports": ("questions", lambda: _which_country("airport", "", read_table("airports"))),
     "elements": ("questions", _elements),
     "arithmetic": ("numeric", arithmetic.problems),
     "sums": ("numeric", lambda: arithmetic.problems(450, seed=1, lengths=(2, 3, 4))),
