@@ -14,7 +14,7 @@ from metaprobe.causal.experiment import Experiment, describe, run_experiment
 from metaprobe.causal.geometry import cosines
 from metaprobe.causal.measure import BehaviorReadout, readable
 from metaprobe.causal.patch_map import patch_map
-from metaprobe.commands.features.search import Found
+from metaprobe.commands.features.search import Search
 from metaprobe.data.grouping import unseen
 from metaprobe.data.items import Task
 from metaprobe.direction import Direction
@@ -30,7 +30,7 @@ _FOR_SCALE = 160  # training items, answered to set the dose's scale and to fit 
 
 def test(
     builder: ResultBuilder,
-    search: Found,
+    search: Search,
     directions: Mapping[str, Direction],
     model: Model,
     task: Task,
@@ -91,7 +91,7 @@ def _steer(answers: Answers, latent: Direction, design: Design) -> tuple[Experim
 
 
 def _answers(
-    search: Found,
+    search: Search,
     subject: Subject,
     classes: Mapping[str, bool],
     model: Model,

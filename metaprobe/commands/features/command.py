@@ -85,16 +85,16 @@ def _search(
     tokens: int,
     recipe: Recipe,
     asking: dict[str, Any],
-) -> features_search.Found:
+) -> features_search.Search:
     site, layers, seed = sources.site, sources.layers, asking["seed"]
     if isinstance(items, Entities):
         answers = subjects.quiz(model, items, site, layers, seed, asking.get("grader"))
         labels = subjects.label_entities(items, answers)
         named = subjects.of_entities(model, items, labels, site, layers, sources.lead, seed)
-        found = features_search.Found(sources, answers, {"entities": named}, labels)
+        found = features_search.Search(sources, answers, {"entities": named}, labels)
     else:
         answers = answer(model, items, record=["last"], site=site, layers=layers, **asking)
-        found = features_search.Found(sources, answers, {})
+        found = features_search.Search(sources, answers, {})
     found = replace(found, subjects=found.subjects | {"answers": subjects.of_answers(answers, site)})
     texts = [sources.lead + text for text in ordinary or passages(model, None, tokens, seed)]
     return features_search.search(model, found, texts, recipe, seed)

@@ -63,9 +63,6 @@ class Search:
         return load_sae(self.trained.get(number) or self.sources.each[number].given, model)
 
 
-Found = Search  # the former name
-
-
 def sources(model: Model, given: Any, layers: int | Sequence[int] | None) -> Sources:
     """Each SAE is loaded, checked and let go, so that a wrong one fails before the slow part."""
     if given is None:
