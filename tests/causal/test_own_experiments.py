@@ -49,7 +49,7 @@ def test_a_contrast_is_the_difference_of_means_with_shuffles_of_its_own(tmp_path
     difference = up.mean(0) - down.mean(0)
     assert direction.cosine(difference) == pytest.approx(1) and direction.gap == pytest.approx(float(difference.norm()))
     lengths = direction.shuffled_controls(own_length=True).norm(dim=1)
-    assert len(lengths) == 99 and 0 < lengths.min() and lengths.max() < 1
+    assert len(lengths) == 99 and lengths.min() > 0 and lengths.max() < 1
     assert torch.equal(mp.load_direction(direction.save(tmp_path)).band_shuffled, direction.band_shuffled)
 
 
@@ -116,7 +116,7 @@ def test_layers_that_are_steered_together_add_up():
 
 @pytest.mark.slow
 def test_steering_while_the_model_writes_reaches_later_tokens_and_needs_no_references():
-    """`DRIVE` makes this model go on after its answer, a choice that an edit of the prompt's last token cannot reach."""
+    """`DRIVE` makes this model go on after its answer, which an edit of the prompt cannot reach."""
     world = plant("unused", "stopping", n=60)
     rambling = mp.Behavior("rambling", lambda texts: ["indeed" in text for text in texts])
     drive, questions = (
