@@ -59,7 +59,7 @@ def public_names():
 
 
 def undocumented(value):
-    """What its docstring lacks. An entry under `Args:` may name several arguments, with commas between them."""
+    """What its docstring lacks. An argument has an entry under `Args:`, alone or shared, or is named in backticks."""
     text = inspect.getdoc(value)
     if inspect.isclass(value):  # what it inherits does not count, and its arguments may be on its constructor
         texts = [value.__doc__, value.__init__.__doc__ if "__init__" in vars(value) else None]
@@ -69,13 +69,13 @@ def undocumented(value):
     if not callable(value) or (inspect.isclass(value) and issubclass(value, Exception)):
         return []
     entries = re.findall(r"^ {4}([\w*, ]+):", text.partition("Args:\n")[2], re.MULTILINE)
-    described = set(re.findall(r"\w+", " ".join(entries)))
+    described = {*re.findall(r"\w+", " ".join(entries)), *re.findall(r"`(\w+)`", text)}
     return [name for name in inspect.signature(value).parameters if name not in (*described, "self")]
 
 
-def test_an_argument_counts_as_documented_only_under_args():
-    def scale(x, low, high, factor):
-        """Scale by `factor`.
+def test_an_argument_counts_as_documented_only_where_it_is_named_as_one():
+    def scale(x, low, high, factor, offset):
+        """Scale by a factor, and add `offset`.
 
         Args:
             x: A number, which factor: multiplies.
