@@ -81,10 +81,6 @@ def failures(answers: Answers, failed: np.ndarray | None = None) -> Examples:
     )
 
 
-def answers_right(answers: Answers) -> np.ndarray:
-    return answers.right
-
-
 def of_errors(answers: Answers, site: str = "resid_post", estimator: Classifier = None) -> Examples:
     """Wrong against right answers. Refusals and ungraded replies are set aside."""
     answered = answers.answered
