@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 from sklearn.base import clone
+from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
 
@@ -27,8 +28,9 @@ def check_estimator(estimator: Classifier) -> None:
     if estimator is None:
         return
     try:
-        # A frozen estimator is its own clone. It would score the items that it was fitted on.
-        usable = clone(estimator) is not estimator and get_tags(estimator).estimator_type in ("classifier", None)
+        # A frozen estimator ignores `fit`, even inside another. It would score the items that it was fitted on.
+        frozen = any(isinstance(part, FrozenEstimator) for part in (estimator, *clone(estimator).get_params().values()))
+        usable = not frozen and get_tags(estimator).estimator_type in ("classifier", None)
     except (TypeError, AttributeError, RuntimeError):
         usable = False
     if not usable or not hasattr(estimator, "fit"):

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from scipy.special import expit
 from sklearn.base import clone
+from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import IsolationForest, RandomForestClassifier, VotingClassifier
 from sklearn.frozen import FrozenEstimator
@@ -44,6 +45,7 @@ NON_LINEAR = {
     "a kernel": on_the_planted_features(SVC()),
 }
 ESTIMATORS = LINEAR | NON_LINEAR
+FROZEN = FrozenEstimator(LogisticRegression().fit([[0], [1]], [0, 1]))
 
 
 @cache
@@ -188,7 +190,9 @@ def test_on_statements_only_a_linear_one_is_steered_along():
         (RandomForestClassifier, "an instance of"),
         (LinearRegression(), "an instance of"),
         (IsolationForest(), "an instance of"),
-        (FrozenEstimator(LogisticRegression().fit([[0], [1]], [0, 1])), "fitted again"),
+        (FROZEN, "fitted again"),
+        (CalibratedClassifierCV(FROZEN), "fitted again"),
+        (make_pipeline(StandardScaler(), FROZEN), "fitted again"),
         (StandardScaler(), "neither predict_proba nor decision_function"),
         (VotingClassifier([("only", RidgeClassifier())]), "neither predict_proba nor decision_function"),
         (LogisticRegression(C=-1), "'C' parameter"),
