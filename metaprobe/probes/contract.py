@@ -16,6 +16,7 @@ from metaprobe.errors import InputError
 
 Classifier = Any  # scikit-learn has a contract for these, and no type
 _SMOOTHING = 1e-3  # a forest's probabilities reach 0 and 1, whose log-odds are infinite
+_TIE_BREAK = 1e-6
 
 
 def estimator_name(estimator: Classifier) -> str:
@@ -67,7 +68,9 @@ def estimator_scores(fitted: Classifier, x: Any) -> Float[np.ndarray, " item"]:
         if hasattr(fitted, "decision_function"):
             scores = fitted.decision_function(x)
         elif hasattr(fitted, "predict_proba"):
-            scores = np.diff(np.log(fitted.predict_proba(x) + _SMOOTHING))
+            # Smoothing alone would tie all very sure predictions, which for naive Bayes are most of them.
+            chances = np.asarray(fitted.predict_proba(x), dtype=float)
+            scores = np.diff(np.log(chances + _SMOOTHING) + _TIE_BREAK * np.log(chances + np.finfo(float).tiny))
         else:
             raise TypeError("It has neither predict_proba nor decision_function, and an AUROC needs scores.")
         return np.asarray_chkfinite(scores, dtype=float).reshape(len(x))

@@ -17,6 +17,7 @@ from sklearn.ensemble import IsolationForest, RandomForestClassifier, VotingClas
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LinearRegression, LogisticRegression, RidgeClassifier, SGDClassifier
 from sklearn.metrics import roc_auc_score
+from sklearn.naive_bayes import GaussianNB
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -25,6 +26,7 @@ from sklearn.svm import SVC
 import metaprobe as mp
 from metaprobe.engine.model import Model
 from metaprobe.probes import TTPDProbe
+from metaprobe.probes.contract import estimator_scores
 from metaprobe.probes.select import layers_to_probe
 from tests import planted, planted_truth, tiny
 
@@ -218,3 +220,8 @@ def test_by_default_an_estimator_reads_six_layers_of_a_deep_model():
     model = mp.load(tiny.build(num_hidden_layers=16), tiny.tokenizer(), cache=False)
     assert layers_to_probe(model, None, "resid_post", SVC()) == (4, 6, 8, 10, 12, 14)
     assert layers_to_probe(model, range(16), "resid_post", SVC()) == layers_to_probe(model, None, "resid_post", None)
+
+
+def test_very_sure_probabilities_keep_their_order():
+    bayes, x = GaussianNB().fit([[-2], [0], [0], [2]], [0, 0, 1, 1]), np.linspace(-300, 300, 41)[:, None]
+    assert_same_order(estimator_scores(bayes, x), 2 * x[:, 0])  # the exact log-odds
