@@ -56,6 +56,12 @@ class Monitor:
     """Scores replies as the model writes them, and acts on the score. It comes from `mp.fit_monitor` or `load_monitor`.
 
     Questions are strings, `Item`s or chat messages, and go into its template. An `mp.Prompt` goes as it is.
+
+    Args:
+        model, detector, policy: The model, the calibrated probe that reads it, and the threshold and action.
+        template, kind, unit: How questions are put, their kind, and whether a reply or each of its steps is scored.
+        certificate, direction, result: The bound on its error, what it steers along, and its figures, if it has them.
+        task, fitted_on: The name of its training data, and hashes of the items that it saw.
     """
 
     model: Model
@@ -87,7 +93,7 @@ class Monitor:
         message: str | EllipsisType | None = ...,
         **unknown: Never,
     ) -> "Monitor":
-        """The same detector under another policy. What is not given stays as it is.
+        """The same detector under another policy. What is not given stays, and an `unknown` option is refused.
 
         Args:
             action: What to do on firing: abstain, hedge, resample, redo, steer, stop or delegate.
@@ -105,12 +111,7 @@ class Monitor:
         return replace(self, policy=replace(self.policy, **changes))
 
     def score(self, prompts: Sequence[Question], responses: Sequence[str] | None = None) -> Float[np.ndarray, " item"]:
-        """The chance that each reply is not a right answer. No action is taken.
-
-        Args:
-            prompts: The questions.
-            responses: A reply to each. By default, the model writes them.
-        """
+        """The chance that each of `responses` to `prompts` is not right, with no action. By default it writes them."""
         if responses is None:
             return np.array([reply.score for reply in self.using("hedge", threshold=1.0).generate(prompts)])
         asked, detector = self._prompts(prompts), self.detector
@@ -162,21 +163,15 @@ class Monitor:
     ) -> Iterator[Guarded]:
         """Each live row's reply so far, after every pass. A row's last is what `generate` gives; a redo shortens it.
 
-        Until then its text is the draft, which an action may yet replace.
-
-        Args:
-            prompts: With `max_new_tokens`, `delegate` and `seed`, as for `generate`.
+        Until then its text is the draft, which an action may yet replace. `prompts`, `max_new_tokens`, `delegate` and
+        `seed` are as for `generate`.
         """
         guards = [self._guard() for _ in self._checked(prompts, delegate)]
         for rows in _passes([self] * len(guards), guards, prompts, max_new_tokens, seed):
             yield from self._delegated([self._reply(r, guards[r]) for r in rows], prompts, delegate, max_new_tokens)
 
     def save(self, folder: str | Path) -> Path:
-        """Write the monitor and its direction, and return the folder. A non-linear one raises InputError.
-
-        Args:
-            folder: One that holds no monitor yet.
-        """
+        """Write it and its direction to a `folder` that holds no monitor yet. A non-linear one raises InputError."""
         return stored.write(folder, vars(self), self.certified)
 
     def _repr_html_(self) -> str | None:
@@ -324,10 +319,5 @@ def _passes(
 
 
 def load_monitor(source: str | Path, model: Any = None) -> Monitor:
-    """Open a saved monitor.
-
-    Args:
-        source: Its folder, or its run's.
-        model: The model that it was fitted for, loaded or by name. By default, the one that it names is loaded.
-    """
+    """Open a saved monitor from `source`, its folder or its run's. By default, it loads the `model` that it names."""
     return Monitor(**stored.read(source, model))

@@ -16,9 +16,9 @@ from metaprobe.probes.examples import check_probe_data, of_errors, of_statements
 class ProbeData:
     """Activations at one position, with the labels and split that `mp.fit_probe` uses. Every array has a row an item.
 
-    Attributes:
-        activations: Float32, with the layers in the order of `layers`.
-        labels: True for a wrong answer, or for a true statement: `target` is "error" or "truth".
+    Args:
+        activations, layers: Float32, and the numbers of its layers, in order.
+        labels, target: True for a wrong answer if the target is "error", and for a true statement if it is "truth".
         groups: Items with the same number must not straddle a split.
         folds: From 0 to 4, with each group in one. Fold 0 is the test split, and fold 1 the validation split.
         ids: The `id` of each row's item.

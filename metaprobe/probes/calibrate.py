@@ -23,12 +23,9 @@ def platt(scores: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
 
 
 def fit_calibrator(scores: np.ndarray, labels: np.ndarray, method: str = "platt") -> Callable[[np.ndarray], np.ndarray]:
-    """Fit a function from scores to probabilities.
+    """Fit a function from scores to probabilities, on `scores` and `labels` of items that the scorer never saw.
 
-    Args:
-        scores: Of items that the scorer was not fitted on.
-        labels: Whether each of them is positive.
-        method: "platt", "isotonic" or "temperature". The last only rescales, so its scores must be logits.
+    `method` is "platt", "isotonic" or "temperature". The last only rescales, so its scores must be logits.
     """
     scores, labels = np.asarray(scores, dtype=float), np.asarray(labels, dtype=bool)
     if method == "isotonic":

@@ -73,11 +73,7 @@ def _logistic(X: np.ndarray, y: np.ndarray, c: float) -> tuple[np.ndarray, float
 
 
 class LogisticProbe(_Linear):
-    """L2 logistic regression on standardised activations.
-
-    Args:
-        C: The inverse of the penalty's strength, as in scikit-learn.
-    """
+    """L2 logistic regression on standardised activations. `C` is the inverse of the penalty's strength."""
 
     def __init__(self, C: float = 0.01) -> None:
         self.C = C
@@ -90,9 +86,8 @@ class LogisticProbe(_Linear):
 class MassMeanProbe(_Linear):
     """The difference of class means, with the threshold midway between them (Marks and Tegmark).
 
-    Args:
-        whiten: Multiply it by the inverse within-class covariance. That is shrunk (Ledoit-Wolf), since activations are
-            usually wider than the data are long.
+    `whiten` multiplies it by the inverse within-class covariance. That is shrunk (Ledoit-Wolf), since activations are
+    usually wider than the data are long.
     """
 
     def __init__(self, whiten: bool = False) -> None:
@@ -118,9 +113,8 @@ class TTPDProbe(_Linear):
     def fit(self, X: Any, y: Any, negated: Any = None, datasets: Any = None) -> Self:
         """Fit to the activations `X` of statements, and their truth `y`.
 
-        Args:
-            negated: Whether each statement is negated. Both kinds are needed, and are centred apart.
-            datasets: A name for each statement's dataset. These are centred apart too.
+        `negated` marks the negated statements, and both kinds are needed. `datasets` names each statement's dataset.
+        Each kind is centred apart, within each dataset.
         """
         X, y = self._training(X, y)
         negated = np.zeros(len(y), dtype=bool) if negated is None else np.asarray(negated, dtype=bool)
@@ -142,10 +136,7 @@ class TTPDProbe(_Linear):
 class MLPProbe(_Binary):
     """The non-linear reference of Azaria and Mitchell. It has no direction.
 
-    Args:
-        hidden: The width of each hidden layer.
-        epochs: Passes over the training items.
-        random_state: The seed of the initial weights and the batches.
+    It has layers of the widths in `hidden`, and trains for `epochs`. `random_state` seeds its weights and batches.
     """
 
     def __init__(self, hidden: tuple[int, ...] = (256, 128, 64), epochs: int = 5, random_state: int = 0) -> None:
@@ -163,7 +154,7 @@ class MLPProbe(_Binary):
         return self
 
     def decision_function(self, X: Any) -> np.ndarray:
-        """The logit itself: the network's float32 probabilities would tie at 0 and 1."""
+        """The logit for each row of `X`. The network's float32 probabilities would tie at 0 and 1."""
         checked = self._checked(X)
         hidden = self.scaler_.transform(checked)
         for i, (weights, bias) in enumerate(zip(self.network_.coefs_, self.network_.intercepts_, strict=True)):

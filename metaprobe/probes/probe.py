@@ -89,49 +89,27 @@ class Probe(Scorer):
     result: Result | None = field(default=None, repr=False)
 
     def predict(self, activations: Float[Tensor, "item width"] | np.ndarray) -> Float[np.ndarray, " item"]:
-        """The chance of `target` for each item.
-
-        Args:
-            activations: `[item, width]`, from the probe's layer, position and site.
-        """
+        """The chance of `target` for each row of `activations`, from the probe's layer, position and site."""
         return np.asarray(expit(self.read(activations)))
 
     def score(self, model: Model, prompts: Sequence[PromptLike]) -> Float[np.ndarray, " item"]:
-        """Run the model, and give the chance of `target` for each prompt.
-
-        Args:
-            model: The model that the probe was fitted on.
-            prompts: Worded like those that it was fitted on.
-        """
+        """The chance of `target` for `prompts` worded like those it was fitted on, by running its own `model`."""
         if model.name != self.model or model.width != self.width:
             raise InputError(f"This probe was fitted on {self.model}, not on {model.name}.")
         recorded = model.record(prompts, [self.at], layers=self.layer, site=self.site, scores=False)[1]
         return self.predict(recorded.layer(self.layer))
 
     def save(self, folder: str | Path) -> Path:
-        """Write the probe and its direction, and return the folder. A non-linear probe raises InputError.
-
-        Args:
-            folder: One that holds no probe yet.
-        """
+        """Write the probe and its direction to a `folder` that holds none yet. A non-linear one raises InputError."""
         folder = save_artifact(folder, "probe", self.stored_fields("method", "model", "target"))
         return folder if self.direction is None else self.direction.save(folder)
 
     def plot(self, which: int | str = 0, ax: Any = None) -> Any:
-        """Draw a figure of its `result`.
-
-        Args:
-            which: The figure's index or title.
-            ax: Matplotlib axes. By default, those of a new figure.
-        """
+        """Draw a figure of its `result`, `which` by index or title, on the Matplotlib axes `ax` or on new ones."""
         return self._assessed().plot(which, ax)
 
     def to_frame(self, figure: int | str | None = None) -> pd.DataFrame:
-        """The findings of its `result`, one a row.
-
-        Args:
-            figure: A figure's index or title, to get the numbers that it draws instead.
-        """
+        """The findings of its `result`, one a row. Or the numbers that a `figure` draws, by its index or title."""
         return self._assessed().to_frame(figure)
 
     def _assessed(self) -> Result:
@@ -144,11 +122,7 @@ class Probe(Scorer):
 
 
 def load_probe(source: str | Path) -> Probe:
-    """Open a saved probe.
-
-    Args:
-        source: Its folder, or its run's. From a run's, it brings that run as its `result`.
-    """
+    """Open a saved probe. `source` is its folder, or its run's, in which case that run becomes its `result`."""
 
     def make(**fields: Any) -> Probe:
         folder = Path(source).expanduser()
