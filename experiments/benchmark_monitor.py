@@ -11,7 +11,7 @@ import metaprobe as mp
 from metaprobe.confidence.outputs import LABELS
 from metaprobe.grading.behaviors import choose_preset
 from metaprobe.monitor.policy import Policy
-from metaprobe.probes.detector import Detector
+from metaprobe.probes.probe import Detector
 
 parser = tools.parser(__doc__)
 parser.add_argument("--rounds", type=int, default=5, help="pairs of runs, in alternating order")

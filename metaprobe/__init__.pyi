@@ -39,8 +39,8 @@ from .grading.judge import Judge as Judge
 from .monitor.fit import fit_monitor as fit_monitor
 from .monitor.monitor import Monitor as Monitor
 from .monitor.monitor import load_monitor as load_monitor
-from .probes.arrays import ProbeData as ProbeData
-from .probes.arrays import probe_data as probe_data
+from .probes.examples import ProbeData as ProbeData
+from .probes.examples import probe_data as probe_data
 from .probes.fit import fit_probe as fit_probe
 from .probes.probe import load_probe as load_probe
 from .report import Result as Result

@@ -27,8 +27,8 @@ from metaprobe.guesses import not_demonstrated
 from metaprobe.monitor import abstain
 from metaprobe.monitor.fit import add_monitor
 from metaprobe.probes import views
+from metaprobe.probes.baselines import read_direction, read_errors
 from metaprobe.probes.crossfitted import CrossFittedProbe
-from metaprobe.probes.errors import read_direction, read_errors
 from metaprobe.probes.examples import of_errors
 from metaprobe.probes.fit import reply_findings, scored_frame, unfitted, with_refused_items
 from metaprobe.report import Result, Saveable, Section

@@ -19,10 +19,10 @@ from metaprobe.probes.calibrate import fit_calibrator
 from metaprobe.probes.contract import Classifier, try_estimator
 from metaprobe.probes.crossfit import Folds
 from metaprobe.probes.crossfitted import CrossFittedProbe
-from metaprobe.probes.detector import Detector, fit_detector
 from metaprobe.probes.examples import Examples
 from metaprobe.probes.fit import error_examples
-from metaprobe.probes.select import layers_to_probe, sweep_examples
+from metaprobe.probes.probe import Detector
+from metaprobe.probes.select import fit_detector, layers_to_probe, sweep_examples
 from metaprobe.probes.views import add_artifact, add_estimator
 from metaprobe.report.builder import ResultBuilder
 from metaprobe.report.calls import reproducible

@@ -27,7 +27,7 @@ from metaprobe.grading.reading import read_replies
 from metaprobe.monitor import stored
 from metaprobe.monitor.policy import MESSAGES, REWINDING, Guard, Policy
 from metaprobe.monitor.spans import after, spans, step_breaks
-from metaprobe.probes.detector import Detector
+from metaprobe.probes.probe import Detector
 from metaprobe.report import Result
 from metaprobe.stats.risk import Certificate
 

@@ -17,7 +17,7 @@ from metaprobe.engine.model import Model
 from metaprobe.engine.prompts import Prompt
 from metaprobe.errors import InputError
 from metaprobe.monitor.policy import Policy
-from metaprobe.probes.detector import Detector
+from metaprobe.probes.probe import Detector
 from metaprobe.stats.risk import Certificate
 from metaprobe.store.artifacts import load_artifact, save_artifact
 

@@ -14,10 +14,17 @@ from metaprobe.direction import Direction
 from metaprobe.probes.calibrate import platt
 from metaprobe.probes.contract import Classifier, estimator_scores
 from metaprobe.probes.crossfit import Candidate, Folds, Nested, Sweep
-from metaprobe.probes.detector import Detector, Outputs, fit_detector
 from metaprobe.probes.examples import Examples, failures, inside
-from metaprobe.probes.probe import Probe, Scorer
-from metaprobe.probes.select import REPLY_PLACES, choose_direction, fit_at, fit_scorer, some_layers, sweep_examples
+from metaprobe.probes.probe import Detector, Outputs, Probe, Scorer
+from metaprobe.probes.select import (
+    REPLY_PLACES,
+    choose_direction,
+    fit_at,
+    fit_detector,
+    fit_scorer,
+    some_layers,
+    sweep_examples,
+)
 from metaprobe.stats.estimate import Estimate, decide, inconclusive
 from metaprobe.stats.splits import FOLDS, TEST
 

@@ -16,11 +16,11 @@ from metaprobe.engine.model import Model, Scores
 from metaprobe.errors import InputError
 from metaprobe.grading.reading import Status
 from metaprobe.guesses import error_direction
-from metaprobe.probes import truth, views
+from metaprobe.probes import views
+from metaprobe.probes.baselines import read_errors, read_truth
 from metaprobe.probes.calibrate import calibrated
 from metaprobe.probes.contract import Classifier, try_estimator
 from metaprobe.probes.crossfitted import CrossFittedProbe
-from metaprobe.probes.errors import read_errors
 from metaprobe.probes.examples import Examples, check_probe_data, of_errors, of_statements, statements_skip_reason
 from metaprobe.probes.probe import Probe
 from metaprobe.probes.select import layers_to_probe
@@ -94,9 +94,9 @@ def error_examples(answers: Answers, site: str, estimator: Classifier) -> Exampl
 def _fit_truth(
     task: Task, examples: Examples, scores: Sequence[Scores], places: Sequence[Place], layers: Sequence[int]
 ) -> Probe:
-    signal, findings = truth.read_truth(examples, scores, places, layers)
+    signal, findings = read_truth(examples, scores, places, layers)
     probe = signal.final(places)
-    return replace(probe, result=truth.result(task, signal, findings, probe))
+    return replace(probe, result=truth_result(task, signal, findings, probe))
 
 
 def _fit_errors(
@@ -176,3 +176,22 @@ def scored_frame(answers: Answers, signal: CrossFittedProbe | None) -> pd.DataFr
     scores["error_probability"] = calibrated(signal.folds, signal.nested["combined"])
     scored = pd.DataFrame({"id": [reply.item.id for reply in answers.answered]} | scores)
     return answers.to_frame().merge(scored, on="id", how="left", validate="one_to_one")
+
+
+def truth_result(task: Task, signal: CrossFittedProbe, findings: Mapping[str, Estimate], probe: Probe) -> Result:
+    """The report of a truth probe."""
+    report = ResultBuilder(dict(findings), {"predicts_truth": views.signal_sentence(findings, "truth")})
+    report.provenance = provenance.of_task(signal.examples.model, task, signal.examples.seed)
+    report.warnings += task.notes
+    if "p_true" not in signal.baselines:
+        report.warnings.append(findings["auroc.p_true"].reason or "")
+    views.add_probe(report, signal, probe)
+    scores = {f"score.{name}": signal.scores(name) for name in signal.nested}
+    scores["truth_probability"] = calibrated(signal.folds, signal.nested["probe"])
+    report.rows.append(statement_frame(task).assign(fold=signal.folds.folds, **scores))
+    return report.result("probe", f"Truth probe of {probe.model} on {task.name}")
+
+
+def statement_frame(task: Task) -> pd.DataFrame:
+    fields = ("id", "text", "label", "subject", "group", "topic", "negated")
+    return pd.DataFrame([{name: getattr(item, name) for name in fields} | {"arm": "clean"} for item in task])

@@ -1,6 +1,7 @@
-"""A fitted probe: a small frozen value."""
+"""Fitted probes, as small frozen values."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -12,14 +13,18 @@ from jaxtyping import Float
 from scipy.special import expit
 from torch import Tensor
 
+from metaprobe.confidence.outputs import LABELS
 from metaprobe.direction import Direction, load_direction
 from metaprobe.engine.model import Model
 from metaprobe.engine.prompts import PromptLike
 from metaprobe.errors import InputError
 from metaprobe.probes.contract import Classifier, estimator_name, estimator_scores
+from metaprobe.probes.examples import Examples
 from metaprobe.report import Result, load_result
 from metaprobe.store.artifacts import load_artifact, save_artifact
 from metaprobe.store.runs import RESULTS
+
+Outputs = Mapping[str, np.ndarray]  # some of `LABELS`, for each item
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +69,23 @@ class Scorer:
         if self.non_linear_reason:
             raise InputError(f"{self.non_linear_reason} Its report can be: call .result.save(folder).")
         return {name: getattr(self, name) for name in ("weights", "bias", "layer", "at", "site", *more)}
+
+
+@dataclass(frozen=True, eq=False)
+class Detector(Scorer):
+    """A monitor's probe. The log-odds of error are its score, plus each output score times its entry in `stack`."""
+
+    stack: Mapping[str, float] = field(repr=False)
+
+    def chance(self, reading: float, outputs: Sequence[float]) -> float:
+        """For one item, in plain Python: this runs for every row at every token."""
+        logit = reading + sum(self.stack.get(name, 0.0) * x for name, x in zip(LABELS, outputs, strict=True))
+        return 0.5 + 0.5 * math.tanh(logit / 2) if logit > -30 else math.exp(logit)
+
+    def chances(self, examples: Examples, outputs: Outputs) -> Float[np.ndarray, " item"]:
+        readings = self.read(examples.read(self.at, self.layer))
+        columns = [outputs[name] if name in self.stack else np.zeros(len(readings)) for name in LABELS]
+        return np.array([self.chance(reading, row) for reading, *row in zip(readings, *columns, strict=True)])
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 import torch
+from sklearn.linear_model import LogisticRegression
 
 from metaprobe.answers import Place
 from metaprobe.direction import Direction, mean_difference
@@ -14,7 +15,7 @@ from metaprobe.probes.contract import Classifier, estimator_name, estimator_scor
 from metaprobe.probes.crossfit import Candidate, Folds, Sweep, sweep
 from metaprobe.probes.estimators import LogisticProbe, MassMeanProbe, TTPDProbe
 from metaprobe.probes.examples import Examples
-from metaprobe.probes.probe import Scorer
+from metaprobe.probes.probe import Detector, Outputs, Scorer
 from metaprobe.stats.estimate import SMALLEST_EFFECT, widen
 from metaprobe.stats.ranks import auroc
 from metaprobe.stats.splits import TEST
@@ -92,6 +93,27 @@ def fit_scorer(examples: Examples, chosen: Candidate, train: np.ndarray) -> Scor
     if linear := linear_form(fitted, x):
         return scorer(torch.from_numpy(linear[0]), linear[1], estimator=fitted)
     return scorer(None, 0.0, estimator=fitted)
+
+
+def fit_detector(
+    examples: Examples, swept: Sweep, outputs: Outputs, left_out: int | None
+) -> tuple[Detector, np.ndarray]:
+    """Chosen, fitted and calibrated without the fold `left_out`. Also the out-of-fold chances of the items it saw."""
+    train = examples.folds.folds != left_out
+    if left_out is None:
+        best = int(swept.validation.mean(1).argmax())
+        scores = examples.folds.held_out(swept.scores[best])
+    else:
+        best = swept.best()[left_out]
+        scores = swept.scores[best, left_out]
+    x = np.stack([scores, *outputs.values()], axis=1)[train].astype(float)
+    centre, scale = x.mean(0), np.where(np.ptp(x, axis=0) > 1e-6, x.std(0), np.inf)
+    combiner = LogisticRegression().fit((x - centre) / scale, examples.labels[train])
+    slopes = combiner.coef_[0] / scale
+    intercept = float(combiner.intercept_[0] - slopes @ centre)
+    scorer = fit_scorer(examples, swept.candidates[best], train).rescaled(float(slopes[0]), intercept)
+    detector = Detector(**vars(scorer), stack=dict(zip(outputs, slopes[1:].tolist(), strict=True)))
+    return detector, combiner.predict_proba((x - centre) / scale)[:, 1]
 
 
 def choose_direction(examples: Examples, swept: Sweep, places: Sequence[Place]) -> Direction | None:

@@ -1,15 +1,17 @@
-"""A probe on other data than it was fitted on."""
+"""A probe on other data than it was fitted on, beside the kinds of probe from the papers on truth."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from metaprobe import stats
 from metaprobe.data.grouping import folds_of_kin
+from metaprobe.probes.crossfit import FEWEST_PER_CLASS
 from metaprobe.probes.crossfitted import CrossFittedProbe
+from metaprobe.probes.estimators import MassMeanProbe, MLPProbe, TTPDProbe
 from metaprobe.probes.examples import Examples
-from metaprobe.probes.family import METHODS
 from metaprobe.probes.views import NAMES
 from metaprobe.report import Chart, Series
 from metaprobe.report.build import forest
@@ -17,7 +19,33 @@ from metaprobe.report.builder import ResultBuilder
 from metaprobe.stats.estimate import Estimate, undefined
 from metaprobe.stats.splits import TEST
 
+METHODS = {
+    "logistic": "logistic",
+    "mass_mean": "mass-mean",
+    "whitened": "mass-mean, whitened",
+    "ttpd": "TTPD",
+    "mlp": "MLP (non-linear)",
+}
+_NO_TTPD = (
+    "TTPD learns from true and false statements that are affirmed, and from some that are negated. "
+    "Give both kinds, as in --data statements,negations."
+)
 _CLASSES = {"truth": ("true", "false"), "error": ("wrong", "right")}
+
+
+def of_method(probe: CrossFittedProbe, method: str) -> CrossFittedProbe | str:
+    """One of `METHODS`, to `assess`, or why it cannot be fitted. Those not swept read where the logistic probe does."""
+    if method == "ttpd" and not _has_both_polarities(probe.examples):
+        return _NO_TTPD
+    unswept = {"whitened": MassMeanProbe(True), "ttpd": TTPDProbe(), "mlp": MLPProbe(random_state=probe.examples.seed)}
+    swept = probe.built_in.swept.among(lambda c: c.method == ("logistic" if method in unswept else method))
+    return CrossFittedProbe(replace(probe.examples, estimator=unswept.get(method)), swept)
+
+
+def _has_both_polarities(examples: Examples) -> bool:
+    negated, folds = examples.negated, examples.folds.folds
+    cells = np.bincount(2 * negated + examples.labels, minlength=4)
+    return bool(cells.min() >= FEWEST_PER_CLASS) and all(len(set(negated[folds != k])) == 2 for k in set(folds))
 
 
 def add_transfer(

@@ -20,10 +20,10 @@ from metaprobe.grading.grade import answer_key, extract_answer
 from metaprobe.grading.reading import Reading, read_replies
 from metaprobe.grading.readout import log_odds
 from metaprobe.monitor.triggers import against_random
+from metaprobe.probes.baselines import text_scores
 from metaprobe.probes.crossfit import Folds
 from metaprobe.probes.crossfitted import CrossFittedProbe, failures, inside, some_layers
 from metaprobe.probes.examples import Examples
-from metaprobe.probes.text import text_scores
 from metaprobe.probes.topics import across_topics
 from metaprobe.stats.decisions import f1
 from metaprobe.stats.ranks import point_auroc

@@ -14,8 +14,8 @@ from torch import Tensor
 import metaprobe as mp
 from metaprobe.answers import Place, prompt_places, recorded_at
 from metaprobe.data.grouping import fingerprints, split, unseen
+from metaprobe.probes.baselines import text_scores
 from metaprobe.probes.crossfitted import CrossFittedProbe, failures, some_layers
-from metaprobe.probes.text import text_scores
 from metaprobe.stats.splits import FOLDS, TEST, stable_seed
 from metaprobe.studies import selection
 from metaprobe.studies.toolkit import ConfidencePrompt, Stated, at_least, question_text, read_replies

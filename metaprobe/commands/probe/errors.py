@@ -16,15 +16,14 @@ from metaprobe.engine.entailment import Entailment
 from metaprobe.monitor.abstain import risk_chart
 from metaprobe.monitor.fit import add_monitor
 from metaprobe.probes import privilege
+from metaprobe.probes.baselines import read_errors
 from metaprobe.probes.crossfitted import CrossFittedProbe
-from metaprobe.probes.errors import read_errors
 from metaprobe.probes.examples import of_errors
-from metaprobe.probes.family import of_method
 from metaprobe.probes.fit import error_result, other_authors, unfitted
 from metaprobe.probes.probe import Probe
 from metaprobe.probes.sampled import sampled_probes
 from metaprobe.probes.select import REPLY_PLACES
-from metaprobe.probes.transfer import add_transfer
+from metaprobe.probes.transfer import add_transfer, of_method
 from metaprobe.report import Result
 from metaprobe.report.builder import ResultBuilder
 from metaprobe.stats.estimate import undefined

@@ -10,11 +10,12 @@ from metaprobe.commands.probe.parts import Plan, add_robustness
 from metaprobe.direction import Direction
 from metaprobe.engine.prompts import Prompt
 from metaprobe.errors import InputError
-from metaprobe.probes import privilege, truth
+from metaprobe.probes import privilege
+from metaprobe.probes.baselines import read_truth
 from metaprobe.probes.crossfitted import CrossFittedProbe
 from metaprobe.probes.examples import Examples, of_statements, statements_skip_reason
-from metaprobe.probes.family import METHODS, of_method
-from metaprobe.probes.transfer import add_transfer
+from metaprobe.probes.fit import statement_frame, truth_result
+from metaprobe.probes.transfer import METHODS, add_transfer, of_method
 from metaprobe.report import Result, Table
 from metaprobe.report.builder import ResultBuilder
 from metaprobe.stats.estimate import Estimate, undefined, widen
@@ -29,7 +30,7 @@ def probe_truth(plan: Plan) -> Result:
     if skip_reason := statements_skip_reason(plan.task, plan.seed):
         raise InputError(skip_reason)
     examples, scores = of_statements(model, plan.task, places, plan.site, plan.seed)
-    signal, findings = truth.read_truth(replace(examples, estimator=plan.estimator), scores, places, plan.layers)
+    signal, findings = read_truth(replace(examples, estimator=plan.estimator), scores, places, plan.layers)
     probe = signal.final(places)
     methods = {method: of_method(signal, method) for method in METHODS}
     more = ResultBuilder({"auroc.shuffled_label": privilege.shuffled_probe(signal)})
@@ -37,13 +38,13 @@ def probe_truth(plan: Plan) -> Result:
     if plan.test:
         target, scores = of_statements(model, plan.test, places, plan.site, plan.seed)
         baseline = {"sequence_probability": np.array([sum(s.logprobs) for s in scores])}
-        frame = truth.statement_frame(plan.test)
+        frame = statement_frame(plan.test)
         add_transfer(more, signal, target, methods=methods, baselines=baseline, name=plan.test.name, frame=frame)
         more.warnings += [f"{plan.test.name}: {note}" for note in plan.test.notes]
     asked = {"p_true": signal.scores("p_true")} if "p_true" in signal.nested else {}
     add_robustness(more, signal, asked)
     _intervene(more, examples, probe.direction, probe.non_linear_reason if asked else findings["auroc.p_true"].reason)
-    return more.to(truth.result(plan.task, signal, findings, probe))
+    return more.to(truth_result(plan.task, signal, findings, probe))
 
 
 def _compare_methods(

@@ -1,22 +1,48 @@
-"""Check 1: does a probe predict errors beyond what the output shows?"""
+"""Check 1: does a probe predict errors, or truth, beyond what the output and the text show?"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+from scipy import sparse
+from sklearn.feature_extraction.text import CountVectorizer, TfidfTransformer
+from sklearn.linear_model import LogisticRegression
 
 from metaprobe.answers import Answers, Place
+from metaprobe.confidence import judged
+from metaprobe.confidence.baselines import own_tokens
 from metaprobe.confidence.outputs import output_scores
 from metaprobe.data.prompts import question_text
 from metaprobe.direction import Direction
+from metaprobe.engine.choices import too_long
+from metaprobe.engine.model import Scores
 from metaprobe.probes.contract import Classifier
 from metaprobe.probes.crossfit import Candidate, Folds, Nested, Sweep
 from metaprobe.probes.crossfitted import CrossFittedProbe
-from metaprobe.probes.examples import of_errors
+from metaprobe.probes.examples import Examples, of_errors
 from metaprobe.probes.select import sweep_examples
-from metaprobe.probes.text import text_scores
 from metaprobe.stats.estimate import Estimate, undefined
+from metaprobe.stats.means import positive_mean
 from metaprobe.stats.splits import assign_folds, merge_groups
+
+
+def text_scores(folds: Folds, *fields: Sequence[str]) -> Nested:
+    """The text-only classifier: logistic regression on the words and character n-grams of each field."""
+    counters = (
+        CountVectorizer(token_pattern=r"\w+|\W"),
+        CountVectorizer(analyzer="char_wb", ngram_range=(2, 4)),
+    )
+    # The marks keep a field of empty texts from having no vocabulary.
+    blocks = [counter.fit_transform([f"^{text}$" for text in texts]) for texts in fields for counter in counters]
+
+    def scorer(train: np.ndarray) -> np.ndarray:
+        seen = [block[:, block[train].getnnz(axis=0) > 0] for block in blocks]
+        x = sparse.hstack([TfidfTransformer(sublinear_tf=True).fit(b[train]).transform(b) for b in seen], format="csr")
+        fitted = LogisticRegression(solver="liblinear", dual=True, random_state=0).fit(x[train], folds.labels[train])
+        scores = fitted.decision_function(x)
+        return np.asarray(scores - scores[train].mean())
+
+    return folds.standardised(folds.fit(scorer))
 
 
 def baseline_scores(answered: Answers, folds: Folds, extra: Mapping[str, np.ndarray]) -> dict[str, Nested]:
@@ -60,3 +86,25 @@ def read_direction(answers: Answers, direction: Direction) -> CrossFittedProbe:
     only = Candidate(direction.at, direction.layer, "direction")
     swept = Sweep.of(examples.folds, [only], examples.folds.fixed(scores)[None])
     return CrossFittedProbe(examples, swept, baseline_scores(answers.answered, examples.folds, {}))
+
+
+def read_truth(
+    examples: Examples, scores: Sequence[Scores], places: Sequence[Place], layers: Sequence[int]
+) -> tuple[CrossFittedProbe, dict[str, Estimate]]:
+    """Cross-fit probes beside the statement's probability, its words, and the model's own judgement of it."""
+    model, items = examples.model, examples.items
+    fixed = {
+        "sequence_probability": [sum(s.logprobs) for s in scores],
+        "min_token_probability": [min(s.logprobs, default=0.0) for s in scores],
+        "length": [-len(s.logprobs) for s in scores],
+    }
+    if reason := too_long(model, asked := judged.statement_prompts(items)):
+        findings = {"auroc.p_true": undefined(f"The model cannot be asked to judge the statements. {reason}")}
+    else:
+        findings = {"cost.p_true": positive_mean(own_tokens(model, asked))}
+        true, false = np.log(np.maximum(judged.judge_statements(model, items)[0], 1e-300)).T
+        fixed["p_true"] = true - false
+    baselines = {name: examples.folds.fixed(np.array(values, dtype=float)) for name, values in fixed.items()}
+    baselines["text_only"] = text_scores(examples.folds, [item.text for item in items])
+    signal = CrossFittedProbe.of(examples, places, layers=layers).beside(baselines)
+    return signal, signal.findings("predicts_truth") | findings
