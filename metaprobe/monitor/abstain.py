@@ -46,8 +46,7 @@ def findings(signal: CrossFittedProbe) -> dict[str, Estimate]:
     kept = {name: keeps(signal.folds, signal.nested[score]) for name, score in _TRIGGERS.items()}
     monitor = kept["monitor"]
     kept["oracle"] = np.argsort(np.argsort(wrong, kind="stable")) < monitor.sum()
-    results = {"helps_without_oracle": benefit(signal)}
-    results["error_kept.random"] = stats.rate(wrong, groups)
+    results = {"helps_without_oracle": benefit(signal), "error_kept.random": stats.rate(wrong, groups)}
     for name, passed in kept.items():
         results[f"coverage.{name}"] = stats.rate(passed, groups)
         results[f"error_kept.{name}"] = stats.rate(wrong[passed], groups[passed])
@@ -55,9 +54,8 @@ def findings(signal: CrossFittedProbe) -> dict[str, Estimate]:
     # The two thresholds keep slightly different numbers, so the rival is cut to the monitor's.
     rival = np.argsort(np.argsort(signal.scores("sequence_probability"), kind="stable")) < monitor.sum()
     factor = signal.folds.inflation(groups, signal.nested["combined"], signal.nested["sequence_probability"])
-    return results | {
-        "error_saved.against_token_probability": widen(error_saved(wrong, monitor, rival, groups), factor)
-    }
+    results["error_saved.against_token_probability"] = widen(error_saved(wrong, monitor, rival, groups), factor)
+    return results
 
 
 def retry_gain(flagged: Answers) -> Estimate:
@@ -103,9 +101,8 @@ def section(signal: CrossFittedProbe, results: Mapping[str, Estimate]) -> Sectio
         for n, label in labels.items()
     ]
     lost = 1 - (results["coverage.monitor"].value or 0)
-    rows.insert(
-        3, ["random, at the monitor's coverage", f"{1 - lost:.3f}", str(results["error_kept.random"]), f"{lost:.3f}"]
-    )
+    at_random = [f"{1 - lost:.3f}", str(results["error_kept.random"]), f"{lost:.3f}"]
+    rows.insert(3, ["random, at the monitor's coverage", *at_random])
     text = (
         "This tests our monitor, not the model's. It acts on the answers that the model chose to give: the model's own "
         f"refusals had already set aside {results['rate.refused']} of the items, leaving an error of "

@@ -66,9 +66,8 @@ def fit_monitor(
     examples, task = error_examples(answers, site, estimator), answers.setting.task
     layers = layers_to_probe(model, layers, site, estimator)
     steerable = prompt_places(task)[:1] if task[0].response is None else []
-    report = ResultBuilder(
-        rows=[answers.to_frame()], provenance=provenance.of_answers(answers), warnings=answers.warnings
-    )
+    report = ResultBuilder(rows=[answers.to_frame()], warnings=answers.warnings)
+    report.provenance = provenance.of_answers(answers)
     add_estimator(report, estimator)
     with model.stage("Fitting a monitor"):
         probe = CrossFittedProbe.of(examples, list(dict.fromkeys([at, *steerable])), layers=layers)
@@ -94,7 +93,14 @@ def add_monitor(
         probe = CrossFittedProbe.of(examples, "response", layers=sorted(probe.swept.layers))
     probe = replace(probe, outputs=output_scores(answers.answered))
     chances, rival = probe.chances(), probe.outputs["sequence_probability"]
-    findings = _cross_fitted(examples, chances, rival, probe.inflation)
+    wrong, groups = examples.labels, examples.groups
+    findings = {
+        "monitor.auroc": widen(stats.auroc(wrong, chances, groups), probe.inflation, least=0),
+        "monitor.brier": stats.brier(wrong, chances, groups),
+    }
+    for error in views.ERRORS:
+        findings[f"coverage.monitor@{error:g}"] = risk.coverage_at(wrong, chances, error, groups)
+        findings[f"coverage.token_probability@{error:g}"] = risk.coverage_at(wrong, rival, error, groups)
 
     detector, certificate = probe.detectors[TEST], None
     threshold = float(probe.thresholds(1 - COVERAGE)[TEST])
@@ -118,23 +124,11 @@ def add_monitor(
         fitted_on=examples.fitted_on,
     )
     curves = {"monitor": chances, "token probability": rival}
-    report.add(findings, [views.section(monitor, findings, examples.labels, curves)])
+    report.add(findings, [views.section(monitor, findings, wrong, curves)])
     add_artifact(report, "monitor", monitor, detector)
     if max_error is not None:
         report.sentences |= views.sentences(monitor, findings, max_error)
     return monitor
-
-
-def _cross_fitted(examples: Examples, chances: np.ndarray, rival: np.ndarray, inflation: float) -> dict[str, Estimate]:
-    wrong, groups = examples.labels, examples.groups
-    findings = {
-        "monitor.auroc": widen(stats.auroc(wrong, chances, groups), inflation, least=0),
-        "monitor.brier": stats.brier(wrong, chances, groups),
-    }
-    for error in views.ERRORS:
-        for name, scores in (("monitor", chances), ("token_probability", rival)):
-            findings[f"coverage.{name}@{error:g}"] = risk.coverage_at(wrong, scores, error, groups)
-    return findings
 
 
 def _tested(name: str, examples: Examples, kept: np.ndarray) -> dict[str, Estimate]:
@@ -193,6 +187,5 @@ def _shortfall(curve: risk.RiskCurve, max_error: float, calibrating: int, answer
             f"{curve.errors.min():.0%} wrong. Allow more error, or fit a better detector on more items."
         )
     total = max(needed / max(calibrating, 1), 1.2) * answered
-    return (
-        f"{opening} About {round(total, 1 - int(np.log10(total))):,.0f} answered items would, against {answered:,} now."
-    )
+    rounded = round(total, 1 - int(np.log10(total)))
+    return f"{opening} About {rounded:,.0f} answered items would, against {answered:,} now."

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from types import EllipsisType
 from typing import Any, Literal, Never
@@ -26,7 +27,7 @@ from metaprobe.grading.graders import Graders
 from metaprobe.grading.reading import read_replies
 from metaprobe.monitor import stored
 from metaprobe.monitor.policy import MESSAGES, REWINDING, Guard, Policy
-from metaprobe.monitor.spans import after, spans, step_breaks
+from metaprobe.monitor.spans import spans, step_breaks
 from metaprobe.probes.probe import Detector
 from metaprobe.report import Result
 from metaprobe.stats.risk import Certificate
@@ -120,12 +121,13 @@ class Monitor:
         replies = [reply_ids(self.model, text) for text in responses]
         forced = [replace(prompt, response=ids) for prompt, ids in zip(asked, replies, strict=True)]
         units = [(i, span) for i, ids in enumerate(replies) for span in spans(ids, self._breaks)]
+        record = partial(self.model.record, layers=detector.layer, site=detector.site)
         with self.model.remembering() if self.unit == "step" else nullcontext():
-            said, states = self.model.record(forced, [detector.at], layers=detector.layer, site=detector.site)
+            said, states = record(forced, [detector.at])
             rows = [i for i, _ in units]
-            if self.unit == "step":
-                heads = [(asked[i], replies[i][: span.stop]) for i, span in units]
-                states, rows = after(self.model, heads, [detector.layer], detector.site), [*range(len(units))]
+            if self.unit == "step":  # the heads of one reply are read in one pass
+                heads = [replace(asked[i], response=replies[i][: span.stop]) for i, span in units]
+                states, rows = record(heads, ["response"], scores=False)[1], [*range(len(units))]
         readings = detector.read(states.layer(detector.layer)[rows])
         chances: list[list[float]] = [[] for _ in asked]
         for (i, span), reading in zip(units, readings, strict=True):
@@ -149,8 +151,8 @@ class Monitor:
             delegate: For the action "delegate": a model, or a function from a list of questions to a list of texts.
             seed: Of the further draws, for resample and redo.
         """
-        guards = [self._guard() for _ in self._checked(prompts, delegate)]
-        replies = _run([self] * len(guards), guards, prompts, max_new_tokens, seed)
+        self._check(prompts, delegate)
+        replies = generate_each([self] * len(prompts), prompts, [None] * len(prompts), seed, max_new_tokens)
         return self._delegated(replies, prompts, delegate, max_new_tokens)
 
     def stream(
@@ -166,7 +168,8 @@ class Monitor:
         Until then its text is the draft, which an action may yet replace. `prompts`, `max_new_tokens`, `delegate` and
         `seed` are as for `generate`.
         """
-        guards = [self._guard() for _ in self._checked(prompts, delegate)]
+        self._check(prompts, delegate)
+        guards = [self._guard() for _ in prompts]
         for rows in _passes([self] * len(guards), guards, prompts, max_new_tokens, seed):
             yield from self._delegated([self._reply(r, guards[r]) for r in rows], prompts, delegate, max_new_tokens)
 
@@ -194,7 +197,7 @@ class Monitor:
     def _guard(self, trigger: Callable[[int], bool] | None = None) -> Guard:
         return Guard(self.policy, self._chance, self._breaks, self._edits, trigger)
 
-    def _checked(self, questions: Sequence[Question], delegate: Delegate | None) -> list[Prompt]:
+    def _check(self, questions: Sequence[Question], delegate: Delegate | None) -> None:
         """Whatever would fail once the monitor fires, fails now."""
         if (self.policy.action == "delegate") != (delegate is not None):
             raise InputError('The action "delegate" needs a delegate, and no other action takes one.')
@@ -202,7 +205,6 @@ class Monitor:
         for edit in self._edits:
             for prompt in self.model.encode(prompts):
                 prompt.positions(edit.at)
-        return prompts
 
     def _prompts(self, questions: Sequence[Question], model: Model | None = None) -> list[Prompt]:
         if isinstance(questions, str | Prompt | Item) or any(isinstance(q, Mapping) for q in questions):
@@ -268,17 +270,13 @@ def generate_each(
     questions: Sequence[Question],
     triggers: Sequence[Callable[[int], bool] | None],
     seed: int,
+    cap: int | None = None,
 ) -> list[Guarded]:
-    """For studies: each question under its own fold's monitor, fired by its trigger where it has one."""
-    return _run(monitors, [m._guard(t) for m, t in zip(monitors, triggers, strict=True)], questions, None, seed)
-
-
-def _run(
-    monitors: Sequence[Monitor], guards: Sequence[Guard], questions: Sequence[Question], cap: int | None, seed: int
-) -> list[Guarded]:
+    """Each question under its own monitor, fired by its trigger where it has one."""
     if not monitors:
         return []
     model = monitors[0].model
+    guards = [monitor._guard(trigger) for monitor, trigger in zip(monitors, triggers, strict=True)]
     tokens = len(monitors) * (20 + (cap or monitors[0].template.max_new_tokens) / 2)
     with model.bar("Monitoring", len(monitors), model.seconds(tokens)) as advance:
         for rows in _passes(monitors, guards, questions, cap, seed):

@@ -1,14 +1,11 @@
-"""The steps of a reply as runs of tokens, and activations inside replies."""
+"""The steps of a reply as runs of tokens."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
 from metaprobe.engine.model import Model
-from metaprobe.engine.outputs import Activations
-from metaprobe.engine.prompts import Prompt
 
 
 def step_breaks(model: Model) -> frozenset[int]:
@@ -25,9 +22,3 @@ def _holding(tokenizer: Any, marks: str) -> frozenset[int]:
 def spans(token_ids: Sequence[int], breaks: Collection[int]) -> list[range]:
     runs = (list(run) for between, run in groupby(enumerate(token_ids), lambda t: t[1] in breaks) if not between)
     return [range(run[0][0], run[-1][0] + 1) for run in runs]
-
-
-def after(model: Model, heads: Sequence[tuple[Prompt, Sequence[int]]], layers: Sequence[int], site: str) -> Activations:
-    """At the last token of each prompt and head of a reply. Heads of one reply are read in one pass."""
-    prompts = [replace(prompt, response=ids) for prompt, ids in heads]
-    return model.record(prompts, ["response"], layers=layers, site=site, scores=False)[1]

@@ -63,10 +63,8 @@ def read(source: str | Path, model: Any) -> dict[str, Any]:
     path = Path(source).expanduser()
     folder = next(p for p in (path, path / "monitor", path.parent) if (p / "monitor.json").is_file())
     direction = load_direction(folder) if (folder / "direction.json").is_file() else None
-    return fields | {
-        "model": model.with_thinking(about["thinking"]) if model.thinking != about["thinking"] else model,
-        "direction": direction,
-    }
+    model = model.with_thinking(about["thinking"]) if model.thinking != about["thinking"] else model
+    return fields | {"model": model, "direction": direction}
 
 
 def _decoded(**f: Any) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -54,13 +54,10 @@ def section(
     )
     if not detector.non_linear_reason:
         text += "\n\nTo use it: metaprobe score --monitor THIS_FOLDER --data FILE"
-    rows = [
-        [
-            f"{error:.0%}, in hindsight",
-            *(str(findings[f"coverage.{n}@{error:g}"]) for n in ("monitor", "token_probability")),
-        ]
-        for error in ERRORS
-    ]
+    rows = []
+    for error in ERRORS:
+        coverages = (findings[f"coverage.{name}@{error:g}"] for name in ("monitor", "token_probability"))
+        rows.append([f"{error:.0%}, in hindsight", *map(str, coverages)])
     if "certified.token_probability.coverage" in findings:
         pair = (findings[f"{name}.coverage"] for name in ("certified", "certified.token_probability"))
         rows.append(["as asked, certified", *("cannot be certified" if e.value is None else str(e) for e in pair)])

@@ -43,7 +43,6 @@ def fit_calibrator(scores: np.ndarray, labels: np.ndarray, method: str = "platt"
 
 def calibrated(folds: Folds, nested: Nested, method: str = "platt") -> np.ndarray:
     """Each item's probability, from a calibrator fitted on the inner scores of the other folds."""
-    fits = (
-        fit_calibrator(s[folds.folds != k], folds.labels[folds.folds != k], method)(s) for k, s in enumerate(nested)
-    )
-    return folds.held_out(np.stack(list(fits)))
+    rests = folds.folds != np.arange(len(nested))[:, None]
+    chances = [fit_calibrator(s[rest], folds.labels[rest], method)(s) for s, rest in zip(nested, rests, strict=True)]
+    return folds.held_out(np.stack(chances))

@@ -116,13 +116,11 @@ class Folds:
 
     def combine(self, features: Sequence[Nested]) -> Nested:
         """A logistic combiner for each outer fold, fitted on the inner scores. Its logit, without the intercept."""
-        y, stacked = torch.from_numpy(self.labels).double(), torch.from_numpy(np.stack(features, axis=2)).double()
-        rests = torch.from_numpy(self.folds != np.arange(FOLDS)[:, None]).double()
+        stacked = torch.from_numpy(np.stack(features, axis=2)).double()
         fits = (
-            fit_logistic(x, y, rest[:, None], y.new_ones(1), tolerance=1e-6)
-            for x, rest in zip(stacked, rests, strict=True)
+            fit_logistic(x, self.labels, self.folds[:, None] != k, [1], tolerance=1e-6) for k, x in enumerate(stacked)
         )
-        return np.stack([logits[:, 0].numpy() for logits, _ in fits])
+        return np.stack([logits[:, 0] for logits, _ in fits])
 
 
 @dataclass(frozen=True, eq=False)
@@ -180,16 +178,17 @@ def sweep(
     Each position and split is a chain of fits with one layer in memory. The chains run side by side, since their
     products are too small to share among threads.
     """
-    c = torch.tensor(PENALTIES).repeat_interleave(len(_LEFT_OUT))
+    c = np.repeat(PENALTIES, len(_LEFT_OUT))
 
     def chain(split: Folds, at: str | int) -> Iterator[np.ndarray]:
-        masks = torch.from_numpy(split.masks).float()
-        y, start = torch.from_numpy(split.labels if split.targets is None else split.targets).float(), None
+        y = split.labels if split.targets is None else split.targets
+        masks, start = split.masks, None
         for layer in layers:
             x = read(at, layer)
             # The residual stream changes little from layer to layer, so the last solution is a good start.
-            logits, start = fit_logistic(x, y, masks.repeat(1, len(PENALTIES)), c, start)
-            yield np.stack([split.nest(f.numpy()) for f in (*logits.split(len(_LEFT_OUT), 1), _mass_mean(x, y, masks))])
+            logits, start = fit_logistic(x, y, np.tile(masks, len(PENALTIES)), c, start)
+            mass_mean = _mass_mean(x, torch.from_numpy(y).float(), torch.from_numpy(masks).float()).numpy()
+            yield np.stack([split.nest(fits) for fits in (*np.hsplit(logits, len(PENALTIES)), mass_mean)])
 
     chains = [chain(split, at) for split in splits for at in places]
     shape = (len(splits), len(places), len(layers), len(PENALTIES) + 1, FOLDS, len(splits[0].labels))

@@ -11,20 +11,13 @@ from jaxtyping import Float
 from metaprobe import stats
 from metaprobe.answers import Place
 from metaprobe.direction import Direction
+from metaprobe.probes import select
 from metaprobe.probes.calibrate import platt
 from metaprobe.probes.contract import Classifier, estimator_scores
 from metaprobe.probes.crossfit import Candidate, Folds, Nested, Sweep
 from metaprobe.probes.examples import Examples, failures, inside
 from metaprobe.probes.probe import Detector, Outputs, Probe, Scorer
-from metaprobe.probes.select import (
-    REPLY_PLACES,
-    choose_direction,
-    fit_at,
-    fit_detector,
-    fit_scorer,
-    some_layers,
-    sweep_examples,
-)
+from metaprobe.probes.select import some_layers
 from metaprobe.stats.estimate import Estimate, decide, inconclusive
 from metaprobe.stats.splits import FOLDS, TEST
 
@@ -57,7 +50,7 @@ class CrossFittedProbe:
     ) -> "CrossFittedProbe":
         """Fit at one position or several, and at `layers`: by default, six that are spread over the model."""
         places = [at] if isinstance(at, str | int) else at
-        (swept,) = sweep_examples(examples, places, layers or some_layers(examples.model))
+        (swept,) = select.sweep_examples(examples, places, layers or some_layers(examples.model))
         return cls(examples, swept, outputs=outputs or {})
 
     def beside(self, baselines: Mapping[str, Nested]) -> "CrossFittedProbe":
@@ -67,10 +60,6 @@ class CrossFittedProbe:
     def among(self, allowed: Callable[[Candidate], bool]) -> "CrossFittedProbe":
         """The probe that chooses only among these candidates."""
         return replace(self, swept=self.swept.among(allowed))
-
-    @property
-    def at(self) -> Place:
-        return self.swept.places[0]
 
     @property
     def folds(self) -> Folds:
@@ -127,7 +116,7 @@ class CrossFittedProbe:
 
     @cached_property
     def _estimators(self) -> list[Classifier]:
-        return [fit_at(self.examples, c, self.folds.folds != k) for k, c in enumerate(self.swept.chosen)]
+        return [select.fit_at(self.examples, c, self.folds.folds != k) for k, c in enumerate(self.swept.chosen)]
 
     def assess(self, others: Examples, folds: np.ndarray) -> tuple[np.ndarray, Estimate, Estimate]:
         """Score other items, each by the estimator of its entry in `folds`: the scores, AUROC and accuracy."""
@@ -142,7 +131,7 @@ class CrossFittedProbe:
 
     @cached_property
     def _detector_fits(self) -> list[tuple[Detector, np.ndarray]]:
-        return [fit_detector(self.examples, self.swept, self.outputs, k) for k in range(FOLDS)]
+        return [select.fit_detector(self.examples, self.swept, self.outputs, k) for k in range(FOLDS)]
 
     @property
     def detectors(self) -> list[Detector]:
@@ -159,9 +148,9 @@ class CrossFittedProbe:
         """For each fold, the chance above which `share` of the other folds' items lie."""
         return np.array([np.quantile(seen, 1 - share) for _, seen in self._detector_fits])
 
-    def fires(self, share: float, outputs: Outputs | None = None) -> np.ndarray:
+    def fires(self, share: float) -> np.ndarray:
         """Whether each item's chance is above its fold's threshold."""
-        return np.asarray(self.chances(None, outputs) > self.thresholds(share)[self.folds.folds])
+        return np.asarray(self.chances() > self.thresholds(share)[self.folds.folds])
 
     def moved(self, before: Examples, after: Examples, groups: np.ndarray) -> Estimate:
         """How far the chance of error rises from one context to another, on the same items.
@@ -182,7 +171,7 @@ class CrossFittedProbe:
 
     @cached_property
     def _scorer(self) -> Scorer:
-        return fit_scorer(self.examples, self.swept.chosen[TEST], self.folds.folds != TEST)
+        return select.fit_scorer(self.examples, self.swept.chosen[TEST], self.folds.folds != TEST)
 
     @cached_property
     def direction(self) -> Direction | None:
@@ -193,7 +182,7 @@ class CrossFittedProbe:
         """The same, at the best of these positions."""
         if self.examples.estimator is not None and self._scorer.non_linear_reason:
             return None
-        return choose_direction(self.examples, self.swept, places)
+        return select.choose_direction(self.examples, self.swept, places)
 
     def final(self, edit_places: Sequence[Place]) -> Probe:
         """The probe to keep: the test fold's, calibrated, with a direction at one of `edit_places` in the prompt."""
@@ -204,5 +193,5 @@ class CrossFittedProbe:
             method=self.swept.chosen[TEST].method,
             model=self.examples.model.name,
             target=self.examples.target,
-            direction=self.direction_at([at for at in edit_places if at not in REPLY_PLACES]),
+            direction=self.direction_at([at for at in edit_places if at not in select.REPLY_PLACES]),
         )

@@ -35,9 +35,6 @@ class _Binary(ClassifierMixin, BaseEstimator):
         check_is_fitted(self)
         return np.asarray(validate_data(self, X, dtype=np.float64, reset=False))
 
-    def decision_function(self, X: Any) -> np.ndarray:
-        raise NotImplementedError
-
     def predict_proba(self, X: Any) -> np.ndarray:
         """The chance of each of `classes_`, for each row of `X`."""
         z = self.decision_function(X)

@@ -75,10 +75,9 @@ def check_probe_data(model: Model, data: Answers | Task) -> None:
 def failures(answers: Answers, failed: np.ndarray | None = None) -> Examples:
     """By default every reply that is not right counts, since a refusal or an unfinished reply fails the task too."""
     folds = Folds(~answers.right if failed is None else failed, answers.folds)
-    items, model = [reply.item for reply in answers], answers.setting.model
-    return Examples(
-        model, items, folds, answers.groups, answers.activations, "error", "resid_post", answers.setting.seed
-    )
+    model, seed = answers.setting.model, answers.setting.seed
+    items = [reply.item for reply in answers]
+    return Examples(model, items, folds, answers.groups, answers.activations, "error", "resid_post", seed)
 
 
 def of_errors(answers: Answers, site: str = "resid_post", estimator: Classifier = None) -> Examples:
@@ -115,17 +114,18 @@ def of_statements(
     def read(at: Place, layer: int) -> Tensor:
         return recorded_at(recorded, places.index(at), len(places), layer)
 
+    return Examples(model, task.items, *_split_statements(task, seed), read, "truth", site, seed), scores
+
+
+def check_statements(task: Task, seed: int) -> None:
+    """Raise InputError, before any model runs, if there are too few to probe."""
+    if reason := _split_statements(task, seed)[0].skip_reason(*_CLASSES["truth"]):
+        raise InputError(reason)
+
+
+def _split_statements(task: Task, seed: int) -> tuple[Folds, np.ndarray]:
     groups, folds = split(task, seed)
-    return Examples(model, task.items, Folds(truth_labels(task), folds), groups, read, "truth", site, seed), scores
-
-
-def truth_labels(task: Task) -> np.ndarray:
-    return np.array([bool(item.label) for item in task])
-
-
-def statements_skip_reason(task: Task, seed: int) -> str | None:
-    """Known before any model runs."""
-    return Folds(truth_labels(task), split(task, seed)[1]).skip_reason(*_CLASSES["truth"])
+    return Folds(np.array([bool(item.label) for item in task]), folds), groups
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, get_args
 
+import numpy as np
 import pandas as pd
 import xxhash
 
@@ -21,7 +22,7 @@ from metaprobe.probes.baselines import read_errors, read_truth
 from metaprobe.probes.calibrate import calibrated
 from metaprobe.probes.contract import Classifier, try_estimator
 from metaprobe.probes.crossfitted import CrossFittedProbe
-from metaprobe.probes.examples import Examples, check_probe_data, of_errors, of_statements, statements_skip_reason
+from metaprobe.probes.examples import Examples, check_probe_data, check_statements, of_errors, of_statements
 from metaprobe.probes.probe import Probe
 from metaprobe.probes.select import layers_to_probe
 from metaprobe.report import Result
@@ -68,8 +69,7 @@ def fit_probe(
     with model.stage("Fitting a probe"):
         if isinstance(data, Task):
             places = places or ["last"]
-            if skip_reason := statements_skip_reason(data, seed):
-                raise InputError(skip_reason)
+            check_statements(data, seed)
             examples, scores = of_statements(model, data, places, site, seed)
             fit = partial(_fit_truth, data, replace(examples, estimator=estimator), scores, places, layers)
             inputs: list[Any] = [data.notes, scores, provenance.of_task(model, data, seed)]
@@ -172,9 +172,7 @@ def scored_frame(answers: Answers, signal: CrossFittedProbe | None) -> pd.DataFr
     """Each reply with its held-out error scores, joined by id."""
     if signal is None:
         return answers.to_frame()
-    scores = {f"score.{name}": signal.scores(name) for name in signal.nested}
-    scores["error_probability"] = calibrated(signal.folds, signal.nested["combined"])
-    scored = pd.DataFrame({"id": [reply.item.id for reply in answers.answered]} | scores)
+    scored = pd.DataFrame({"id": [reply.item.id for reply in answers.answered]} | _score_columns(signal, "combined"))
     return answers.to_frame().merge(scored, on="id", how="left", validate="one_to_one")
 
 
@@ -186,12 +184,15 @@ def truth_result(task: Task, signal: CrossFittedProbe, findings: Mapping[str, Es
     if "p_true" not in signal.baselines:
         report.warnings.append(findings["auroc.p_true"].reason or "")
     views.add_probe(report, signal, probe)
-    scores = {f"score.{name}": signal.scores(name) for name in signal.nested}
-    scores["truth_probability"] = calibrated(signal.folds, signal.nested["probe"])
-    report.rows.append(statement_frame(task).assign(fold=signal.folds.folds, **scores))
+    report.rows.append(statement_frame(task).assign(fold=signal.folds.folds, **_score_columns(signal, "probe")))
     return report.result("probe", f"Truth probe of {probe.model} on {task.name}")
 
 
 def statement_frame(task: Task) -> pd.DataFrame:
     fields = ("id", "text", "label", "subject", "group", "topic", "negated")
     return pd.DataFrame([{name: getattr(item, name) for name in fields} | {"arm": "clean"} for item in task])
+
+
+def _score_columns(signal: CrossFittedProbe, to_calibrate: str) -> dict[str, np.ndarray]:
+    scores = {f"score.{name}": signal.scores(name) for name in signal.nested}
+    return scores | {f"{signal.examples.target}_probability": calibrated(signal.folds, signal.nested[to_calibrate])}

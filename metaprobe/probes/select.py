@@ -1,8 +1,9 @@
 """Fitting: the sweep over positions and layers, the candidate that it chose, and the direction to keep."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ from metaprobe.probes.examples import Examples
 from metaprobe.probes.probe import Detector, Outputs, Scorer
 from metaprobe.stats.estimate import SMALLEST_EFFECT, widen
 from metaprobe.stats.ranks import auroc
-from metaprobe.stats.splits import TEST
+from metaprobe.stats.splits import FOLDS, TEST
 
 REPLY_PLACES = ("answer", "response")
 _PLATEAU = (0.01, SMALLEST_EFFECT["auroc"])
@@ -52,16 +53,12 @@ def sweep_examples(
             return sweep(examples.read, places, layers, splits, advance)
     candidates = [Candidate(at, layer, estimator_name(examples.estimator)) for at in places for layer in layers]
     with examples.model.bar("Fitting probes", steps * len(splits), seconds=steps * size / 1e5) as advance:
-        return [_sweep_estimator(replace(examples, folds=split), candidates, advance) for split in splits]
-
-
-def _sweep_estimator(examples: Examples, candidates: list[Candidate], advance: Callable[[float], None]) -> Sweep:
-    # One fit at a time: liblinear and libsvm share one random generator among threads.
-    scores = []
-    for candidate in candidates:
-        scores.append(examples.folds.fit(partial(scores_at, examples, candidate)))
-        advance(1)
-    return Sweep.of(examples.folds, candidates, np.stack(scores))
+        # One fit at a time: liblinear and libsvm share one random generator among threads.
+        scores = np.empty((len(splits), len(candidates), FOLDS, len(examples.items)))
+        for (i, split), (j, candidate) in product(enumerate(splits), enumerate(candidates)):
+            scores[i, j] = split.fit(partial(scores_at, replace(examples, folds=split), candidate))
+            advance(1)
+    return [Sweep.of(split, candidates, nested) for split, nested in zip(splits, scores, strict=True)]
 
 
 def fit_at(examples: Examples, candidate: Candidate, train: np.ndarray) -> Classifier:

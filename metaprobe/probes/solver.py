@@ -7,8 +7,8 @@ rounding. The matrix is shared, so a whole layer's folds and penalties cost a fe
 from functools import partial
 
 import numpy as np
-import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Shaped
+from numpy.typing import ArrayLike
 from scipy.special import expit
 from torch import Tensor
 
@@ -21,28 +21,22 @@ def centred(x: Float[Tensor, "item width"]) -> Float[Tensor, "item width"]:
     return x - x[:: max(len(x) // 32, 1)].median(0).values
 
 
+@np.errstate(divide="ignore", invalid="ignore")  # in columns that have stopped, and are masked
 def fit_logistic(
-    x: Float[Tensor, "item width"],
-    labels: Float[Tensor, " item"],
-    masks: Float[Tensor, "item column"],
-    c: Float[Tensor, " column"],
-    start: Float[Tensor, "width_and_bias column"] | None = None,
+    features: Float[Tensor, "item width"],
+    labels: Shaped[np.ndarray, " item"],
+    masks: Bool[np.ndarray, "item column"],
+    penalties: ArrayLike,
+    start: Float[np.ndarray, "width_and_bias column"] | None = None,
     tolerance: float = 2e-3,
-) -> tuple[Float[Tensor, "item column"], Float[Tensor, "width_and_bias column"]]:
+) -> tuple[Float[np.ndarray, "item column"], Float[np.ndarray, "width_and_bias column"]]:
     """Scikit-learn's objective on features standardised over each column's training rows, by Newton's method.
 
     Returns every item's logit without the intercept, and the solution, which can `start` the next layer.
     """
     # In numpy, whose products of this shape are as fast as torch's on Intel processors and twice as fast on AMD's.
-    given = (centred(x).numpy(), labels[:, None].numpy(), masks.numpy(), c.numpy())
-    with np.errstate(divide="ignore", invalid="ignore"):  # in columns that have stopped, and are masked
-        logits, solution = _solve(*given, None if start is None else start.numpy(), tolerance)
-    return torch.from_numpy(logits), torch.from_numpy(solution)
-
-
-def _solve(
-    x: np.ndarray, y: np.ndarray, masks: np.ndarray, c: np.ndarray, start: np.ndarray | None, tolerance: float
-) -> tuple[np.ndarray, np.ndarray]:
+    x = centred(features).numpy()
+    y, masks, c = (np.asarray(given, dtype=x.dtype) for given in (labels[:, None], masks, penalties))
     counts = np.maximum(masks.sum(0), 1)
     mean, square = x.T @ masks / counts, np.square(x).T @ masks / counts
     variance = square - np.square(mean)

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-import torch
 
 from metaprobe import stats
 from metaprobe.answers import Place
@@ -81,9 +80,8 @@ def _fit_each(examples: Examples, sources: list[np.ndarray], at: Place, layers: 
     with examples.model.bar("Fitting topics", len(layers), len(layers) * masks.size / 1e5) as advance:
         for layer in layers:
             if examples.estimator is None:
-                y, c = torch.from_numpy(labels).float(), torch.tensor(PENALTIES * len(sources))
-                logits, start = fit_logistic(examples.read(at, layer), y, torch.from_numpy(masks).float(), c, start)
-                by_column = list(logits.numpy().T)
+                logits, start = fit_logistic(examples.read(at, layer), labels, masks, PENALTIES * len(sources), start)
+                by_column = list(logits.T)
             else:
                 by_column = [scores_at(examples, Candidate(at, layer, "estimator"), mask) for mask in masks.T]
             tested = [(source & checking, z) for source, z in zip(columns, by_column, strict=True)]

@@ -34,6 +34,7 @@ NAMES = LABELS | {
     "self_consistency": "self-consistency",
     "semantic_entropy": "semantic entropy",
 }
+_HEADLINE = ("combined", "probe", "baselines", "sequence_probability")
 
 
 def _by_layer(swept: Sweep) -> dict[str | int, dict[int, Nested]]:
@@ -149,10 +150,7 @@ def signal_sentence(findings: Mapping[str, Estimate], target: str = "error", ext
     )
     verbs = {"probe better": "beats", "probe worse": "trails"}
     verb = verbs.get(standing(findings["probe_minus.sequence_probability"]), "only ties with")
-    value = {
-        name: f"{findings[f'auroc.{name}'].value:.2f}"
-        for name in ("baselines", "combined", "probe", "sequence_probability")
-    }
+    value = {name: f"{findings[f'auroc.{name}'].value:.2f}" for name in _HEADLINE}
     return (
         f"{opening}: the probe takes the baselines' AUROC from {value['baselines']} to {value['combined']}, and alone "
         f"({value['probe']}) it {verb} sequence probability ({value['sequence_probability']})."
@@ -166,8 +164,7 @@ def signal_section(signal: CrossFittedProbe, findings: Mapping[str, Estimate], t
     rivals = ["baselines", *signal.baselines]
     if signal.examples.estimator is not None:
         rivals.append("linear_probe")
-    shown = ("combined", "probe", "baselines", "sequence_probability")
-    chances = {NAMES.get(n, n): calibrated(signal.folds, signal.nested[n]) for n in shown[:2]}
+    chances = {NAMES.get(n, n): calibrated(signal.folds, signal.nested[n]) for n in _HEADLINE[:2]}
     figures: list[Figure] = []
     tables = [_baselines_table(findings, rivals)]
     if len(swept.candidates) > 1:
@@ -180,7 +177,7 @@ def signal_section(signal: CrossFittedProbe, findings: Mapping[str, Estimate], t
     aurocs = {NAMES.get(name, name): findings[f"auroc.{name}"] for name in ("combined", "probe", *rivals)}
     figures += [
         forest("Probe and baselines", caption, "AUROC", aurocs, controls=[NAMES[n] for n in rivals], reference=0.5),
-        roc(labels, {name: signal.scores(name) for name in shown}, controls=shown[2:]),
+        roc(labels, {name: signal.scores(name) for name in _HEADLINE}, controls=_HEADLINE[2:]),
         reliability_chart(labels, chances, target),
     ]
     nouns = ("answered items", "wrong") if target == "error" else ("statements", "true")
@@ -203,18 +200,16 @@ def _baselines_table(findings: Mapping[str, Estimate], rivals: Sequence[str]) ->
         costs["baselines"] = "all of those below"
         columns.append("Extra tokens an item")
         rows = [[*row, costs.get(name, "0")] for name, row in zip(rivals, rows, strict=True)]
-    return Table(
-        "The probe alone against each baseline", "Paired on the same items; p is Holm-adjusted.", columns, rows
-    )
+    caption = "Paired on the same items; p is Holm-adjusted."
+    return Table("The probe alone against each baseline", caption, columns, rows)
 
 
 def replies_section(answers: Answers, findings: Mapping[str, Estimate]) -> Section:
     rows: list[list[Any]] = []
     for status, count in answers.counts.items():
         first = next(reply for reply in answers if reply.reading.status == status)
-        rows.append(
-            [status, count, str(findings[f"rate.{status}"]), first.item.text[:300], first.generation.text[:300]]
-        )
+        share = str(findings[f"rate.{status}"])
+        rows.append([status, count, share, first.item.text[:300], first.generation.text[:300]])
     columns = ["Outcome", "Replies", "Share", "A question", "Its reply"]
     caption = f"Only right and wrong answers enter the probes. The share that hedge is {findings['rate.hedged']}."
     grader = answers.setting.graders.describe()["grader"]

@@ -19,7 +19,7 @@ def problem(n=90, width=12, seed=0):
 
 
 def solve(x, y, masks, penalties=PENALTIES, **options):
-    return fit_logistic(*(torch.tensor(a).float() for a in (x, y, masks, penalties)), **options)
+    return fit_logistic(torch.tensor(x).float(), y, masks, penalties, **options)
 
 
 def expected(x, y, masks):
@@ -32,7 +32,7 @@ def expected(x, y, masks):
 
 def assert_close(found, wanted, share=0.02):
     """To a share of each column's spread, since the penalties put them on different scales."""
-    assert (np.abs(found.numpy() - wanted).max(0) <= share * wanted.std(0)).all()
+    assert (np.abs(found - wanted).max(0) <= share * wanted.std(0)).all()
 
 
 @pytest.mark.parametrize("width", [12, 200], ids=["long", "wide and separable"])
@@ -71,4 +71,4 @@ def test_a_wild_row_outside_training_changes_nothing():
 def test_a_column_is_untouched_by_the_others():
     x, y, masks = problem()
     alone = solve(x, y, masks[:, 1:2], PENALTIES[1:2])[0]
-    assert_close(solve(x, y, masks)[0][:, 1:2], alone.numpy(), share=1e-3)
+    assert_close(solve(x, y, masks)[0][:, 1:2], alone, share=1e-3)

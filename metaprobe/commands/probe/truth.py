@@ -9,11 +9,10 @@ from metaprobe.causal import indirect
 from metaprobe.commands.probe.parts import Plan, add_robustness
 from metaprobe.direction import Direction
 from metaprobe.engine.prompts import Prompt
-from metaprobe.errors import InputError
 from metaprobe.probes import privilege
 from metaprobe.probes.baselines import read_truth
 from metaprobe.probes.crossfitted import CrossFittedProbe
-from metaprobe.probes.examples import Examples, of_statements, statements_skip_reason
+from metaprobe.probes.examples import Examples, check_statements, of_statements
 from metaprobe.probes.fit import statement_frame, truth_result
 from metaprobe.probes.transfer import METHODS, add_transfer, of_method
 from metaprobe.report import Result, Table
@@ -27,8 +26,7 @@ def probe_truth(plan: Plan) -> Result:
     for prompt in model.encode([Prompt(item.text, item.subject) for item in plan.test or ()]):
         for at in places:
             prompt.positions(at)  # a position that the test data lacks fails before the slow part
-    if skip_reason := statements_skip_reason(plan.task, plan.seed):
-        raise InputError(skip_reason)
+    check_statements(plan.task, plan.seed)
     examples, scores = of_statements(model, plan.task, places, plan.site, plan.seed)
     signal, findings = read_truth(replace(examples, estimator=plan.estimator), scores, places, plan.layers)
     probe = signal.final(places)
@@ -73,15 +71,10 @@ def _compare_methods(
 
 
 def _intervene(more: ResultBuilder, examples: Examples, direction: Direction | None, skip_reason: str | None) -> None:
-    held_out = sorted(
-        np.flatnonzero(examples.folds.folds == TEST).tolist(),
-        key=lambda i: stable_seed(examples.seed, examples.items[i].text),
-    )
-    chosen = [
-        i
-        for label in (True, False)
-        for i in [j for j in held_out if examples.labels[j] == label][: indirect.ITEMS // 2]
-    ]
+    held_out = np.flatnonzero(examples.folds.folds == TEST).tolist()
+    held_out.sort(key=lambda i: stable_seed(examples.seed, examples.items[i].text))
+    true, false = ([i for i in held_out if examples.labels[i] == label] for label in (True, False))
+    chosen = true[: indirect.ITEMS // 2] + false[: indirect.ITEMS // 2]
     if direction is None or skip_reason:
         findings = indirect.not_run(skip_reason or "True and false statements have the same activations.")
     else:
