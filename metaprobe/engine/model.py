@@ -51,9 +51,7 @@ class Scores:
 class Model:
     """A causal language model, ready to hook. Make one with `mp.load`.
 
-    Args:
-        scheduler: What runs its batches.
-        tokenizer, name, thinking, revision: As `mp.load` resolved them.
+    A `scheduler` runs its batches. `tokenizer`, `name`, `thinking` and `revision` are as `mp.load` resolved them.
     """
 
     def __init__(
@@ -84,11 +82,7 @@ class Model:
         }
 
     def stage(self, label: str) -> AbstractContextManager[None]:
-        """A context in which calls use the disk cache. Keep the weights fixed there.
-
-        Args:
-            label: What their progress bars show.
-        """
+        """A context in which calls use the disk cache, and progress bars show `label`. Keep the weights fixed there."""
         return self._scheduler.stage(label)
 
     def remembering(self) -> AbstractContextManager[None]:
@@ -96,19 +90,11 @@ class Model:
         return self._scheduler.remembering()
 
     def with_thinking(self, thinking: bool | None) -> "Model":
-        """The same weights, in another mode of the chat template.
-
-        Args:
-            thinking: As for `mp.load`.
-        """
+        """The same weights, with the chat template's mode set by `thinking`, as in `mp.load`."""
         return Model(self._scheduler, self.tokenizer, self.name, thinking, self.revision)
 
     def encode(self, prompts: Sequence[PromptLike], max_new_tokens: int = 0) -> list[Encoded]:
-        """The ids and spans of each prompt, checked against the context window.
-
-        Args:
-            prompts, max_new_tokens: As for `generate`. The new tokens must fit in the window too.
-        """
+        """The ids and spans of `prompts`. Each must fit in the context window, with `max_new_tokens` after it."""
         encoded, window = self._encoder(self.tokenizer, prompts, self.thinking), self._layout.context
         for i, prompt in enumerate(encoded):
             if window and len(prompt.ids) + max(max_new_tokens - 1, 0) > window:
@@ -119,11 +105,7 @@ class Model:
         return encoded
 
     def layers(self, layers: int | Sequence[int] | None = None, site: str = "resid_post") -> tuple[int, ...]:
-        """Layer numbers, checked and counted from 0.
-
-        Args:
-            layers, site: As for `capture`.
-        """
+        """The numbers of `layers` at `site`, given as for `capture`, checked and counted from 0."""
         return self._scheduler.layers(layers, site)
 
     @cached_property
@@ -151,45 +133,25 @@ class Model:
         return list(self.tokenizer(closing_text(self.tokenizer, self.thinking), add_special_tokens=False)["input_ids"])
 
     def room(self, tokens: int) -> int:
-        """A cap on new tokens that leaves room for any reasoning before the answer.
-
-        Args:
-            tokens: The length of the answer.
-        """
+        """A cap on new tokens for an answer of this many `tokens`, with room for any reasoning before it."""
         return tokens + 1024 if self.skip_thinking else tokens
 
     def answer_start(self, token_ids: Sequence[int]) -> int | None:
-        """How many of a reply's tokens are reasoning, or None if its reasoning never closed.
-
-        Args:
-            token_ids: The reply.
-        """
+        """How many of a reply's `token_ids` are reasoning, or None if its reasoning never closed."""
         lead = self.tokenizer.decode(self.skip_thinking)
         return answer_start(self.tokenizer, token_ids, opened=bool(lead) and OPEN not in lead)
 
     def seconds(self, tokens: float) -> float:
-        """About how long some work takes, for a progress bar; 0 where none is shown.
-
-        Args:
-            tokens: How many pass through the model.
-        """
+        """About how long this many `tokens` take through the model, for a progress bar; 0 where none is shown."""
         return self._scheduler.seconds(tokens) if self._scheduler.progress and tokens > 500 else 0.0
 
     def announce(self, label: str, tokens: float, size: int = 0) -> None:
-        """Print how long some work will take, if that is long.
-
-        Args:
-            label, tokens, size: The work's name, its tokens, and the bytes that it adds to the cache.
-        """
+        """If `tokens` take long, print the time under `label`, with the `size` in bytes that the cache will gain."""
         if self._scheduler.progress:
             progress.announce(label, self._scheduler.seconds(tokens), size if self._scheduler.cache else 0)
 
     def bar(self, label: str, total: float, seconds: float) -> AbstractContextManager[Callable[[float], None]]:
-        """A progress bar like the model's. The context yields a function that advances it.
-
-        Args:
-            label, total, seconds: The work's name, its number of steps, and about how long it takes.
-        """
+        """A progress bar, `label`, of `total` steps and about `seconds`. The context yields a function to advance it."""
         return progress.bar(label, total, seconds if self._scheduler.progress else 0)
 
     def capture(
@@ -270,11 +232,9 @@ class Model:
         stop_ids: Sequence[int] | None = None,
         batch_size: int | None = None,
     ) -> list[list[Generation]]:
-        """For each arm, what `generate` would give. Arms share sampling seeds, and all work that they can.
+        """What `generate` would give with each of `arms` as its edits. Arms share seeds, and all work that they can.
 
-        Args:
-            arms: The `edits` of each arm.
-            prompts, max_new_tokens, temperature, top_p, seed, stop_ids, batch_size: As for `generate`.
+        `prompts`, `max_new_tokens`, `temperature`, `top_p`, `seed`, `stop_ids` and `batch_size` are as for `generate`.
         """
         if max_new_tokens < 1 or temperature < 0 or not 0 < top_p <= 1:
             raise InputError("Generation needs max_new_tokens ≥ 1, temperature ≥ 0 and 0 < top_p ≤ 1.")
@@ -297,11 +257,9 @@ class Model:
         temperature: float = 1.0,
         **options: Any,
     ) -> list[list[Generation]]:
-        """Several sampled replies to each prompt, from one pass over it.
+        """`n` sampled replies to each of `prompts`, from one pass over it.
 
-        Args:
-            n: How many for each prompt.
-            prompts, max_new_tokens, temperature, **options: As for `generate`.
+        `max_new_tokens`, `temperature` and the other `options` are as for `generate`.
         """
         repeated = [prompt for prompt in prompts for _ in range(n)]
         return _by_arm(self.generate(repeated, max_new_tokens, temperature=temperature, **options), len(prompts))
@@ -309,11 +267,7 @@ class Model:
     def logits(
         self, prompts: Sequence[PromptLike], edits: Edits = (), *, batch_size: int | None = None
     ) -> Float[Tensor, "item vocabulary"]:
-        """The logits of the token that follows each prompt, and its response if it has one.
-
-        Args:
-            prompts, edits, batch_size: As for `generate`.
-        """
+        """The logits after each of `prompts` and any response. `edits` and `batch_size` are as for `generate`."""
         encoded = self.encode(prompts)
         bound = bind(edits, encoded, self._layout)
         rows = [Row(p.ids, b, reads=(len(p.ids) - 1,)) for p, b in zip(encoded, bound, strict=True)]

@@ -118,11 +118,7 @@ def holds_another(folder: Path, shards: Sequence[tuple[str, Sequence[int]]]) -> 
 
 
 def load_activations(folder: str | Path) -> Activations:
-    """Open saved activations. No model is needed.
-
-    Args:
-        folder: What `Model.capture(out=folder)` wrote.
-    """
+    """Open the activations that `Model.capture` saved in `folder`. No model is needed."""
     folder = Path(folder).expanduser()
     if (about := _read_manifest(folder)) is None:
         raise InputError(f"{folder} holds no finished capture: {MANIFEST} is missing or damaged.")

@@ -20,12 +20,9 @@ def removal(vector: Tensor) -> list[Ablate]:
 
 
 def orthogonalize(model: Model, direction: Any) -> Model:
-    """A copy of the model whose embeddings, attention and MLPs cannot write along a direction.
+    """A copy of `model` whose embeddings, attention and MLPs cannot write along `direction`, a `Direction` or vector.
 
     The copy is checked against ablation by hooks. A model where no such edit exists is refused.
-
-    Args:
-        model, direction: The model, which is left as it is, and a `Direction` or vector.
     """
     vector = torch.as_tensor(getattr(direction, "vector", direction)).detach().float().cpu()
     probe = ["A short line of text."]

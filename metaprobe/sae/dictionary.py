@@ -90,11 +90,9 @@ class SAE:
 
 
 def load_sae(source: Any, model: Model) -> SAE:
-    """Load a sparse autoencoder.
+    """Load a sparse autoencoder, and check its width and layer against `model`.
 
-    Args:
-        source: A sae-lens folder or object, a run folder that holds one, or a published `release:id`.
-        model: The model to use it with. Its width and layers are checked.
+    `source` is a sae-lens folder or object, a run folder that holds one, or a published `release:id`.
     """
     if not isinstance(source, str | Path):
         return SAE(source.module, source.name, model) if isinstance(source, SAE) else SAE(source, "in memory", model)

@@ -1,4 +1,4 @@
-"""Estimates with intervals, and tests. Where items cluster, pass `groups`."""
+"""Estimates with intervals, and tests. Where items are not independent, pass each one's group as `groups`."""
 
 from metaprobe.stats.calibration import brier, expected_calibration_error
 from metaprobe.stats.estimate import Estimate, above_chance, decide, inconclusive, undefined, widen

@@ -28,25 +28,16 @@ def _bins(p: np.ndarray) -> np.ndarray:
 
 
 def brier(labels: ArrayLike, probabilities: ArrayLike, groups: Any = None) -> Estimate:
-    """The mean squared difference between probability and outcome.
-
-    Args:
-        labels, probabilities: Each item's outcome, 0 or 1, and its predicted probability of a 1.
-        groups: Each item's group, if items are not independent.
-    """
+    """The mean squared difference between 0/1 `labels` and the `probabilities` of a 1, clustered by any `groups`."""
     y, p = _checked(labels, probabilities)
     return positive_mean((p - y) ** 2, groups)
 
 
 def expected_calibration_error(labels: ArrayLike, probabilities: ArrayLike, groups: Any = None) -> Estimate:
-    """The mean gap between probability and outcome over ten equal-mass bins.
+    """The mean gap between `probabilities` of a 1 and 0/1 `labels` in ten equal-mass bins, clustered by any `groups`.
 
     Noise alone makes it positive, and resampling adds more. So the interval is the value plus or minus how far the
     resampled gaps move, by the triangle inequality: wide, but able to reach zero.
-
-    Args:
-        labels, probabilities: Each item's outcome, 0 or 1, and its predicted probability of a 1.
-        groups: Each item's group, if items are not independent.
     """
     y, p = _checked(labels, probabilities)
     bins = _bins(p)

@@ -53,20 +53,12 @@ class Estimate:
 
 
 def undefined(reason: str, n: int = 0) -> Estimate:
-    """An estimate with no value.
-
-    Args:
-        reason, n: Why there is none, as a sentence, and the number of items.
-    """
+    """An estimate on `n` items that has no value. `reason` says why, as a sentence."""
     return Estimate(None, n=n, reason=reason)
 
 
 def inconclusive(estimate: Estimate, reason: str) -> Estimate:
-    """A copy of an estimate with the verdict "inconclusive".
-
-    Args:
-        estimate, reason: The finding, and a sentence on why it settles nothing.
-    """
+    """A copy of `estimate` with the verdict "inconclusive". `reason` says why it settles nothing, as a sentence."""
     return replace(estimate, verdict="inconclusive", reason=reason)
 
 
@@ -96,11 +88,9 @@ def independent_difference(a: Estimate, b: Estimate) -> Estimate:
 
 
 def decide(estimate: Estimate, scale: str) -> Estimate:
-    """Give a verdict: supported above zero, not supported below the smallest effect of interest, else inconclusive.
+    """A verdict on `estimate`: supported above zero, not supported below the smallest effect, else inconclusive.
 
-    Args:
-        estimate: An effect with its interval.
-        scale: Sets the smallest effect: "auroc" or "rate" (0.02), "correlation" (0.1) or "log_odds" (0.2).
+    `scale` sets the smallest effect of interest: "auroc" or "rate" (0.02), "correlation" (0.1) or "log_odds" (0.2).
     """
     value, low, high = estimate.value, estimate.low, estimate.high
     smallest = SMALLEST_EFFECT[scale]
@@ -129,11 +119,7 @@ def items_needed(estimate: Estimate, distance: float) -> int:
 
 
 def above_chance(auroc: Estimate) -> Estimate:
-    """AUROC − 0.5, with its verdict.
-
-    Args:
-        auroc: An AUROC with its interval.
-    """
+    """`auroc` − 0.5, with its interval and verdict."""
     if auroc.value is None or auroc.low is None or auroc.high is None:
         reason = auroc.reason or "There is no interval."
         return inconclusive(undefined(reason, auroc.n), reason)

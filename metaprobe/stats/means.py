@@ -13,12 +13,7 @@ from metaprobe.stats.inputs import FEWEST_GROUPS, binary, clusters, effective_gr
 
 
 def rate(flags: ArrayLike, groups: Any = None) -> Estimate:
-    """A share, with Wilson's interval. Clustering shrinks the effective number of items.
-
-    Args:
-        flags: For each item, whether it counts.
-        groups: Each item's group, if items are not independent.
-    """
+    """The share of `flags` that are true, with Wilson's interval. Items in the same `groups` count for fewer."""
     x = binary(numbers(flags)[0]).astype(float)
     if not len(x):
         return undefined("There are no items.")
@@ -33,12 +28,7 @@ def rate(flags: ArrayLike, groups: Any = None) -> Estimate:
 
 
 def mean(values: ArrayLike, groups: Any = None) -> Estimate:
-    """A mean with its t interval and two-sided p against zero.
-
-    Args:
-        values: A number for each item. For a paired test, give the differences.
-        groups: Each item's group, if items are not independent.
-    """
+    """The mean of `values` or paired differences, with a t interval and two-sided p, clustered by any `groups`."""
     (x,) = numbers(values)
     if not len(x):
         return undefined("There are no items.")
@@ -51,22 +41,15 @@ def mean(values: ArrayLike, groups: Any = None) -> Estimate:
 
 
 def positive_mean(values: ArrayLike, groups: Any = None) -> Estimate:
-    """The mean of something that cannot be negative, with no test against zero.
-
-    Args:
-        values: A number for each item.
-        groups: Each item's group, if items are not independent.
-    """
+    """The mean of `values` that cannot be negative, clustered by any `groups`, with no test against zero."""
     estimate = mean(values, groups)
     return replace(estimate, p=None, low=None if estimate.low is None else max(estimate.low, 0.0))
 
 
 def rate_change(after: ArrayLike, before: ArrayLike, groups: Any = None) -> Estimate:
-    """A paired difference of shares. Unlike a t interval, it keeps a width when no item changed.
+    """The share of flags true `after` − that `before`, on the same items, clustered by any `groups`.
 
-    Args:
-        after, before: Each item's flag in the two conditions.
-        groups: Each item's group, if items are not independent.
+    Unlike a t interval, its interval keeps a width when no item changed.
     """
     a, b = (binary(x).astype(float) for x in numbers(after, before))
     if not len(a):
@@ -84,12 +67,7 @@ def rate_change(after: ArrayLike, before: ArrayLike, groups: Any = None) -> Esti
 
 
 def rate_gap(flags: ArrayLike, first: ArrayLike, groups: Any = None) -> Estimate:
-    """The difference in a share between two sets of items (first − rest), with Newcombe's interval.
-
-    Args:
-        flags, first: For each item, whether it counts, and whether it is in the first set.
-        groups: Each item's group, if items are not independent.
-    """
+    """The share of true `flags` where `first` is true − that elsewhere. Newcombe's interval, clustered by `groups`."""
     x, in_first = (binary(column) for column in numbers(flags, first))
     a, b = (rate(x[side], None if groups is None else np.asarray(groups)[side]) for side in (in_first, ~in_first))
     return independent_difference(a, b)
@@ -105,13 +83,10 @@ def _error(x: np.ndarray, groups: Any) -> tuple[float, int, float]:
 
 
 def rank_test(observed: float, controls: ArrayLike, n: int) -> Estimate:
-    """How far `observed` lies above its median control, with a one-sided rank p.
+    """How far an `observed` effect on `n` items lies above the median of its 19 or more `controls`, with a rank p.
 
-    The interval lies above zero exactly when p ≤ 0.05. Below 39 controls its ends come from the extreme ones.
-
-    Args:
-        observed, controls: An effect, and the same effect under each of 19 or more controls.
-        n: The number of items behind each effect.
+    The test is one-sided, and the interval lies above zero exactly when p ≤ 0.05. Below 39 controls its ends come
+    from the extreme ones.
     """
     ordered = np.sort(numbers(controls)[0])
     k = len(ordered)
@@ -126,11 +101,7 @@ def rank_test(observed: float, controls: ArrayLike, n: int) -> Estimate:
 
 
 def holm(family: Mapping[str, Estimate]) -> dict[str, Estimate]:
-    """The same estimates, with Holm-adjusted p-values. Intervals stay unadjusted.
-
-    Args:
-        family: Estimates by name. Those with no p-value do not count.
-    """
+    """`family` with Holm-adjusted p-values. Intervals stay unadjusted, and estimates with no p-value do not count."""
     tested = sorted((e.p, name) for name, e in family.items() if e.p is not None)
     adjusted = np.maximum.accumulate([min(1.0, p * (len(tested) - i)) for i, (p, _) in enumerate(tested)])
     return dict(family) | {name: replace(family[name], p=p) for (_, name), p in zip(tested, adjusted, strict=True)}

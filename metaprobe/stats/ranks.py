@@ -13,11 +13,9 @@ from metaprobe.stats.inputs import binary, bootstrap, clusters, numbers
 
 
 def auroc(labels: ArrayLike, scores: ArrayLike, groups: Any = None) -> Estimate:
-    """How often a positive outscores a negative, ties counting half. DeLong's interval, or a bootstrap over groups.
+    """How often an item whose `labels` entry is 1 has higher `scores` than one with 0, ties counting half.
 
-    Args:
-        labels, scores: Each item's class, 0 or 1, and a score that should be higher for class 1.
-        groups: Each item's group, if items are not independent.
+    The interval is DeLong's, or a bootstrap over `groups` where items are not independent.
     """
     y, s = numbers(labels, scores)
     area = _area(binary(y), s, None, groups)
