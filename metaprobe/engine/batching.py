@@ -43,7 +43,7 @@ def plan(layout: ModelLayout, job: Job, rows: Sequence[Row], shared: bool, most_
     tokens = size = work = 0.0
     for r in sorted(range(len(rows)), key=keys.__getitem__):
         row = rows[r]
-        common = _in_common(keys[members[-1]], keys[r]) if members and shared else 0
+        common = in_common(keys[members[-1]], keys[r]) if members and shared else 0
         # Below its first edit an arm costs nothing new.
         above = 1 - min((e.layer for e in row.edits), default=0) / depth if common else 1.0
         fresh = max(row.needed - common, 0) * above
@@ -70,7 +70,7 @@ def plan(layout: ModelLayout, job: Job, rows: Sequence[Row], shared: bool, most_
     return [*batches, Batch(members, work)] if members else batches
 
 
-def _in_common(a: Sequence[int], b: Sequence[int]) -> int:
+def in_common(a: Sequence[int], b: Sequence[int]) -> int:
     return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 

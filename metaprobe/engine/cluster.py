@@ -27,9 +27,8 @@ def _group() -> Any:
     if dist.is_initialized():
         return dist.new_group(backend="gloo")
     if missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
-        raise InputError(
-            f"WORLD_SIZE is {launched()[1]}, but {missing[0]} is not set. Unset it, or launch with torchrun."
-        )
+        world = launched()[1]
+        raise InputError(f"WORLD_SIZE is {world}, but {missing[0]} is not set. Unset it, or launch with torchrun.")
     dist.init_process_group("gloo")
     atexit.register(dist.destroy_process_group)
     return dist.group.WORLD

@@ -11,7 +11,7 @@ import xxhash
 from jaxtyping import Float
 from torch import Tensor
 
-from metaprobe.engine.prompts import At, Encoded
+from metaprobe.engine.prompts import OPEN_ENDED, At, Encoded
 from metaprobe.engine.sites import ModelLayout, stage
 from metaprobe.errors import InputError
 
@@ -142,7 +142,7 @@ def bind(edits: Edits, prompts: Sequence[Encoded], layout: ModelLayout) -> list[
 
 def _place(edit: Edit, changes: Sequence[Change], prompt: Encoded, layout: ModelLayout) -> Iterator[Bound]:
     positions = prompt.positions(edit.at)
-    open_ended = isinstance(edit.at, str) and edit.at in ("generated", "all")
+    open_ended = isinstance(edit.at, str) and edit.at in OPEN_ENDED
     if len(changes) not in (1, len(positions)):
         raise InputError(f"A patch holds {len(changes)} tokens, but {edit.at!r} names {len(positions)}.")
     for layer in layout.layers(edit.layer, edit.site):

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from metaprobe.engine.edits import Change
 from metaprobe.engine.job import Job, Place, Row
-from metaprobe.engine.sites import SITES, ModelLayout, hooks, stage
+from metaprobe.engine.sites import SITES, Hooks, ModelLayout, stage
 from metaprobe.errors import InputError
 
 Feeds = Mapping[int, Sequence[int]]  # the next tokens of each row
@@ -109,7 +109,7 @@ class Runner:
         if self._picks_logits:
             picked = self.pick(arguments, torch.from_numpy(wanted))
         logits = torch.empty(0, 0)
-        with hooks() as hook, self.active(), suppress(_EnoughError):
+        with Hooks() as hook, self.active(), suppress(_EnoughError):
             for layer, block in enumerate(layout.blocks):
                 hook.before(block, partial(visit, "resid_pre", layer), partial(self.beside, 2 * layer))
                 hook.after(block, partial(visit, "resid_post", layer))
@@ -118,10 +118,8 @@ class Runner:
                     hook.after(layout.branch(site, layer), partial(visit, site, layer))
             logits = self.finish(layout.module(**arguments), picked).float()
         _check(sums, {*edits, *tapped}, logits)
-        stacked = (
-            torch.stack([by_layer[layer].to("cpu", torch.float32) for layer in job.layers], 1) if taps else logits[:0]
-        )
-        return Pass(stacked, logits, torch.from_numpy(index))
+        states = [by_layer[layer].to("cpu", torch.float32) for layer in job.layers if taps]
+        return Pass(torch.stack(states, 1) if taps else logits[:0], logits, torch.from_numpy(index))
 
     def stops_early(self, reading: bool) -> bool:
         return not reading

@@ -141,10 +141,8 @@ def _from_pretrained(name: str, device: str | None, device_map: Any, dtype: Any,
         raise _unloadable(name, error) from error
     finally:
         set_tqdm_hook(before)
-    if info["missing_keys"]:  # transformers fills them with random numbers
-        raise InputError(
-            f"{name} lacks weights that a causal language model needs, such as {min(info['missing_keys'])}."
-        )
+    if missing := info["missing_keys"]:  # transformers fills them with random numbers
+        raise InputError(f"{name} lacks weights that a causal language model needs, such as {min(missing)}.")
     if not getattr(module.config, "is_decoder", True) and "ForMaskedLM" in str(module.config.architectures):
         raise InputError(f"{name} is not a causal language model.")
     return module

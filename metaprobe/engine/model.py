@@ -1,5 +1,6 @@
 """The model as users hold it."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -17,10 +18,9 @@ from metaprobe.engine import progress
 from metaprobe.engine.edits import Edits, bind
 from metaprobe.engine.job import Job, Row
 from metaprobe.engine.outputs import Activations, Part, by_row
-from metaprobe.engine.prompts import MANY_TOKENS, At, Encoded, Encoder, PromptLike
+from metaprobe.engine.prompts import CLOSE, MANY_TOKENS, OPEN, At, Encoded, Encoder, PromptLike
 from metaprobe.engine.remote import RemoteScheduler
 from metaprobe.engine.schedule import Scheduler
-from metaprobe.engine.thinking import OPEN, answer_start, closing_text
 from metaprobe.engine.watch import Decide, watch_batch
 from metaprobe.errors import InputError
 
@@ -99,9 +99,8 @@ class Model:
         for i, prompt in enumerate(encoded):
             if window and len(prompt.ids) + max(max_new_tokens - 1, 0) > window:
                 more = f", and up to {max_new_tokens} more are to be generated" if max_new_tokens else ""
-                raise InputError(
-                    f"Prompt {i + 1} has {len(prompt.ids):,} tokens{more}; the model's context window is {window:,}."
-                )
+                size = f"{len(prompt.ids):,} tokens{more}"
+                raise InputError(f"Prompt {i + 1} has {size}; the model's context window is {window:,}.")
         return encoded
 
     def layers(self, layers: int | Sequence[int] | None = None, site: str = "resid_post") -> tuple[int, ...]:
@@ -130,7 +129,16 @@ class Model:
     @cached_property
     def skip_thinking(self) -> list[int]:
         """The tokens that take a thinking model straight to its final answer; none for other models."""
-        return list(self.tokenizer(closing_text(self.tokenizer, self.thinking), add_special_tokens=False)["input_ids"])
+        template = str(self.tokenizer.chat_template)
+        if OPEN not in template and "enable_thinking" not in template:
+            return []
+        (prompt,) = self._encoder(self.tokenizer, [[{"role": "user", "content": "?"}]], self.thinking)
+        text = self.tokenizer.decode(prompt.ids).rstrip()
+        if text.endswith(OPEN):
+            closing = f"\n{CLOSE}\n\n"
+        else:
+            closing = "" if text.endswith(CLOSE) or self.thinking is False else f"{OPEN}\n\n{CLOSE}\n\n"
+        return list(self.tokenizer(closing, add_special_tokens=False)["input_ids"])
 
     def room(self, tokens: int) -> int:
         """A cap on new tokens for an answer of this many `tokens`, with room for any reasoning before it."""
@@ -138,8 +146,15 @@ class Model:
 
     def answer_start(self, token_ids: Sequence[int]) -> int | None:
         """How many of a reply's `token_ids` are reasoning, or None if its reasoning never closed."""
-        lead = self.tokenizer.decode(self.skip_thinking)
-        return answer_start(self.tokenizer, token_ids, opened=bool(lead) and OPEN not in lead)
+        text, lead = self.tokenizer.decode(token_ids), self.tokenizer.decode(self.skip_thinking)
+        if CLOSE not in text:
+            opened_by_prompt = lead and OPEN not in lead
+            return None if opened_by_prompt or text.lstrip().startswith(OPEN) else 0
+
+        def answering(n: int) -> bool:
+            return bool(self.tokenizer.decode(token_ids[: n + 1]).partition(CLOSE)[2].strip())
+
+        return bisect_left(range(len(token_ids)), True, key=answering)
 
     def seconds(self, tokens: float) -> float:
         """About how long this many `tokens` take through the model, for a progress bar; 0 where none is shown."""
@@ -189,7 +204,7 @@ class Model:
         if not all(row.taps for row in rows):
             raise InputError("Give at least one position.")
         folder = None if out is None else Path(out).expanduser()
-        activations = self._activations(job, scheduler.run(job, rows, batch_size, folder))
+        activations = Activations(scheduler.run(job, rows, batch_size, folder), job.layers, site, self.width)
         if folder:
             activations.write_manifest(folder)
             return activations
@@ -335,7 +350,7 @@ class Model:
             rows.append(Row(p.ids, (), tuple(taps), reads if max_new_tokens or scores else ()))
         parts = self._scheduler.run(job, rows)
         said = self._generations(job, parts) if max_new_tokens else _scores(parts) if scores else []
-        return list(said), self._activations(job, parts)
+        return list(said), Activations(parts, tapped, site, self.width)
 
     def watch(
         self,
@@ -372,9 +387,6 @@ class Model:
 
     def _stops(self, stop_ids: Sequence[int] | None) -> tuple[int, ...]:
         return self.stop_ids if stop_ids is None else tuple(stop_ids)
-
-    def _activations(self, job: Job, parts: Sequence[Part]) -> Activations:
-        return Activations(parts, job.layers, job.site, self.width)
 
     def _generations(self, job: Job, parts: Sequence[Part]) -> list[Generation]:
         generations = []

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from metaprobe.errors import InputError
 from metaprobe.store.atomic import atomic_path
+from metaprobe.store.runs import writing_to
 from metaprobe.store.shards import read_shard
 
 MANIFEST, FORMAT = "activations.json", 1
@@ -88,11 +89,8 @@ class Activations:
         """Mark the capture in `folder` as finished, so that `mp.load_activations` opens it."""
         shards = [{"file": part.path.name, "rows": list(part.rows)} for part in self._parts if part.path]
         about = {"format": FORMAT, "site": self.site, "layers": self.layers, "width": self.width, "shards": shards}
-        try:
-            with atomic_path(folder / MANIFEST) as temporary:
-                temporary.write_text(json.dumps(about | {"checksum": _seal(about)}))
-        except OSError as error:
-            raise InputError(f"Cannot write to {folder}: {error}") from error
+        with writing_to(folder), atomic_path(folder / MANIFEST) as temporary:
+            temporary.write_text(json.dumps(about | {"checksum": _seal(about)}))
 
 
 def _seal(about: Mapping[str, Any]) -> str:

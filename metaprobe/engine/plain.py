@@ -32,12 +32,8 @@ class Plain(Runner):
         self._ids = torch.cat([self._ids, torch.tensor([feeds.get(r, filler) for r in range(len(self.rows))])], 1)
         ids = self._ids.to(self.layout.device)
         past = {} if self._cache is None else {"past_key_values": self._cache}
-        use_cache = self.job.max_new_tokens > 0
-        return {
-            "input_ids": ids[:, self._start :],
-            "attention_mask": torch.ones_like(ids),
-            "use_cache": use_cache,
-        } | past
+        inputs = {"input_ids": ids[:, self._start :], "attention_mask": torch.ones_like(ids)}
+        return inputs | past | {"use_cache": self.job.max_new_tokens > 0}
 
     def _edits(self, feeds: Feeds) -> Any:
         if self._start == 0:  # a model that returns no cache recomputes its past, which must be edited again

@@ -25,17 +25,9 @@ def bar(label: str, total: float, seconds: float, size: int = 0) -> Iterator[Cal
     announce(label, seconds, size)
     name = TextColumn("{task.description:<28}", markup=False)
     times = (TimeElapsedColumn(), TextColumn("left"), TimeRemainingColumn())
-    console = Console(stderr=True)
+    columns = (name, BarColumn(24), TaskProgressColumn(), *times)
     # Batches can be a minute apart, which the default window for the speed estimate would forget.
-    with Progress(
-        name,
-        BarColumn(24),
-        TaskProgressColumn(),
-        *times,
-        console=console,
-        speed_estimate_period=3600,
-        refresh_per_second=2,
-    ) as shown:
+    with Progress(*columns, console=Console(stderr=True), speed_estimate_period=3600, refresh_per_second=2) as shown:
         task = shown.add_task(label, total=total)
         shown.advance(task, 0)
         yield lambda amount: shown.advance(task, amount)

@@ -18,6 +18,7 @@ Span = tuple[int, int]
 ONE_TOKEN = ("last", "subject", "answer", "response", "question_end")
 MANY_TOKENS = ("prompt", "generated", "all", "question", "closing")
 OPEN_ENDED = ("generated", "all")  # these go on to every token that the model writes
+OPEN, CLOSE = "<think>", "</think>"  # the tags around a thinking model's reasoning
 _MARK = "\ue000"  # a private-use character, which no template writes
 _REMEMBERED_CHARACTERS = 2**22
 
@@ -71,9 +72,8 @@ class Encoded:
         span = self.spans.get("question" if at == "question_end" else at)
         if not span:
             hint = {"subject": "subject=...", "answer": "response=...", "response": "response=..."}.get(at)
-            raise InputError(
-                f"The position {at!r} is unknown for a prompt" + (f": give mp.Prompt(..., {hint})." if hint else ".")
-            )
+            advice = f": give mp.Prompt(..., {hint})" if hint else ""
+            raise InputError(f"The position {at!r} is unknown for a prompt{advice}.")
         return span[-1:] if at in ONE_TOKEN else span
 
 
@@ -82,40 +82,31 @@ class Encoder:
 
     def __init__(self) -> None:
         self._settings: tuple[Any, ...] = ()
-        self._openings: dict[str, Encoded] = {}
+        self._openings: dict[str, Encoded] = {}  # prompts without their responses
 
     def __call__(self, tokenizer: Any, prompts: Sequence[PromptLike], thinking: bool | None) -> list[Encoded]:
         settings = (tokenizer, thinking, str(tokenizer.chat_template), len(tokenizer), _tokenize(tokenizer, "a", True))
         if settings != self._settings or sum(map(len, self._openings)) > _REMEMBERED_CHARACTERS:
             self._settings, self._openings = settings, {}
-        return encode(tokenizer, prompts, thinking, self._openings)
-
-
-def encode(
-    tokenizer: Any, prompts: Sequence[PromptLike], thinking: bool | None, openings: dict[str, Encoded] | None = None
-) -> list[Encoded]:
-    """`openings` holds prompts that were encoded before, without their responses, and receives the new ones."""
-    if isinstance(prompts, str | Prompt) or (len(prompts) > 0 and isinstance(next(iter(prompts)), Mapping)):
-        raise InputError("Give a list of prompts; put a single prompt or conversation in a list of its own.")
-    encoded: list[Encoded] = []
-    openings = {} if openings is None else openings
-    whole = (p if isinstance(p, Prompt) else Prompt(p) for p in prompts)
-    # Options and samples repeat a prompt in a row.
-    for bare, same in groupby(whole, key=lambda p: Prompt(p.content, p.subject, question=p.question)):
-        key = repr(bare)
-        # Only of built-in types is `repr` sure to show all that they hold.
-        built_in = isinstance(bare.content, str | list | tuple) and {*map(type, bare.content)} <= {str, dict}
-        if key not in openings or not built_in:
-            openings[key] = _encode(tokenizer, bare, thinking)
-        encoded += [_with_response(tokenizer, openings[key], prompt) for prompt in same]
-    return encoded
+        if isinstance(prompts, str | Prompt) or (len(prompts) > 0 and isinstance(next(iter(prompts)), Mapping)):
+            raise InputError("Give a list of prompts; put a single prompt or conversation in a list of its own.")
+        encoded: list[Encoded] = []
+        whole = (p if isinstance(p, Prompt) else Prompt(p) for p in prompts)
+        # Options and samples repeat a prompt in a row.
+        for bare, same in groupby(whole, key=lambda p: Prompt(p.content, p.subject, question=p.question)):
+            key = repr(bare)
+            # Only of built-in types is `repr` sure to show all that they hold.
+            built_in = isinstance(bare.content, str | list | tuple) and {*map(type, bare.content)} <= {str, dict}
+            if key not in self._openings or not built_in:
+                self._openings[key] = _encode(tokenizer, bare, thinking)
+            encoded += [_with_response(tokenizer, self._openings[key], prompt) for prompt in same]
+        return encoded
 
 
 def find_parts(tokenizer: Any, prompt: Prompt, thinking: bool | None, parts: Sequence[str]) -> list[range]:
     """The tokens of texts that stand in a prompt in this order, each as late as it can."""
-    content = prompt.content
-    text, (_, end) = (content, (0, len(content))) if isinstance(content, str) else _render(tokenizer, content, thinking)
-    offsets, ranges = _tokenize(tokenizer, text, special=isinstance(content, str))[1], []
+    text, (_, end) = _render(tokenizer, prompt.content, thinking)
+    offsets, ranges = _tokenize(tokenizer, text, special=isinstance(prompt.content, str))[1], []
     for part in reversed(parts):
         span = _find(text, part.strip(), "text", (0, end))
         ranges.append(_tokens_in(offsets, span))
@@ -124,13 +115,9 @@ def find_parts(tokenizer: Any, prompt: Prompt, thinking: bool | None, parts: Seq
 
 
 def _encode(tokenizer: Any, prompt: Prompt, thinking: bool | None) -> Encoded:
-    raw = isinstance(prompt.content, str)
-    if isinstance(prompt.content, str):
-        text, asked = prompt.content, (0, len(prompt.content))
-    else:
-        text, asked = _render(tokenizer, prompt.content, thinking)
+    text, asked = _render(tokenizer, prompt.content, thinking)
     # A chat template writes its own special tokens; adding more would double the BOS.
-    ids, offsets = _tokenize(tokenizer, text, special=raw)
+    ids, offsets = _tokenize(tokenizer, text, special=isinstance(prompt.content, str))
     if not ids:
         raise InputError("A prompt is empty.")
     if prompt.question is not None:
@@ -165,8 +152,10 @@ def _tokenize(tokenizer: Any, text: str, special: bool) -> tuple[list[int], list
     return out["input_ids"], out.get("offset_mapping", [])
 
 
-def _render(tokenizer: Any, messages: Messages, thinking: bool | None) -> tuple[str, Span]:
-    """The templated text, and where the last message stands in it."""
+def _render(tokenizer: Any, messages: str | Messages, thinking: bool | None) -> tuple[str, Span]:
+    """The templated text, and where the last message stands in it. A string is taken as it is."""
+    if isinstance(messages, str):
+        return messages, (0, len(messages))
     if not tokenizer.chat_template:
         raise InputError("This model has no chat template. Give prompts as strings.")
     if not messages or not all(isinstance(m, Mapping) and "role" in m and "content" in m for m in messages):

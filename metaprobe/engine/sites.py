@@ -73,7 +73,7 @@ class ModelLayout:
                 seen[layer].append((part, x.reshape(-1, self.width)[-1].to("cpu", torch.float32, copy=True)))
             return x
 
-        with hooks() as hook, inference(self.module):
+        with Hooks() as hook, inference(self.module):
             for layer, block in enumerate(self.blocks):
                 hook.before(block, partial(keep, layer, block))
                 for part in (*block.children(), block):
@@ -99,11 +99,11 @@ def find_blocks(module: Any) -> tuple[str, nn.ModuleList]:
     return max(lists, key=lambda named: sum(p.numel() for p in named[1].parameters()))
 
 
-class Hooks:
-    """Registers functions of a module's hidden state, whether it travels alone, in a tuple or by keyword."""
+class Hooks(ExitStack):
+    """Registers functions of a module's hidden state, whether it travels alone, in a tuple or by keyword.
 
-    def __init__(self, stack: ExitStack) -> None:
-        self._stack = stack
+    No hook outlives the `with` block, however it ends.
+    """
 
     def before(
         self, module: nn.Module, function: Callable[[Tensor], Tensor], others: Callable[[Any], Any] = lambda x: x
@@ -112,7 +112,7 @@ class Hooks:
             rest = {k: function(v) if k == "hidden_states" else others(v) for k, v in kwargs.items()}
             return ((function(args[0]), *map(others, args[1:])) if args else ()), rest
 
-        self._stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+        self.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
 
     def after(self, module: nn.Module, function: Callable[[Tensor], Tensor]) -> None:
         def hook(_: nn.Module, __: Any, output: Any) -> Any:
@@ -122,14 +122,7 @@ class Hooks:
                 return type(output)([function(output[0]), *output[1:]])
             return output
 
-        self._stack.enter_context(module.register_forward_hook(hook))
-
-
-@contextmanager
-def hooks() -> Iterator[Hooks]:
-    """Owns every hook: none outlives the block, however it ends."""
-    with ExitStack() as stack:
-        yield Hooks(stack)
+        self.enter_context(module.register_forward_hook(hook))
 
 
 @contextmanager

@@ -20,12 +20,39 @@ from metaprobe.engine.attention import Ancestry, Memory, attending
 from metaprobe.engine.forward import Feeds, Runner
 from metaprobe.engine.job import Job, Place, Row
 from metaprobe.engine.kernels import fastest_products
-from metaprobe.engine.past import Past
 from metaprobe.engine.sites import ModelLayout, stage
 
 # New tokens in one forward pass. On a CPU, more would push a block's activations out of the processor's cache.
 PASS_TOKENS = {"cpu": 1024, "accelerator": 8192}
 _EDITED = 1 << 32  # above any token id: a code is a token plus this times the number of its edit list
+
+
+class Past:
+    """Unedited tokens that went through every layer, kept between calls as a tree. Once full, the earliest stay."""
+
+    def __init__(self, most: int) -> None:
+        self.most = most
+        self.clear()
+
+    def clear(self) -> None:
+        self.memory, self.size = Memory(), 0
+        self._children: dict[tuple[int, int], int] = {}
+
+    def nodes(self, row: Row) -> list[int]:
+        """Those of the row's opening, short of any token that it taps, reads or edits."""
+        first = min((*row.reads[:1], *map(min, row.taps), *(edit.first for edit in row.edits)))
+        path = [-1]
+        for token in row.ids[:first]:
+            if (path[-1], token) not in self._children:
+                break
+            path.append(self._children[path[-1], token])
+        return path[1:]
+
+    def add(self, tokens: Sequence[int], nodes: Sequence[int], size: int) -> None:
+        """`size` is the number of nodes that the memory now holds."""
+        parent, self.size = -1, size
+        for token, node in zip(tokens, nodes, strict=False):
+            parent = self._children.setdefault((parent, token), node)
 
 
 class _Phase:

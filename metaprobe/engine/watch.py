@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from os.path import commonprefix
 from typing import Literal
 
 from jaxtyping import Float
 from torch import Tensor
 
+from metaprobe.engine.batching import in_common
 from metaprobe.engine.decode import Decoder
 from metaprobe.engine.edits import Edit, bind
 from metaprobe.engine.forward import Runner
@@ -95,7 +95,7 @@ def _resume(decoder: Decoder, r: int, prompt: Encoded, draft: Draft, edits: Sequ
     (bound,) = bind(edits, [prompt], runner.layout)
     added = tuple(b if b.onward is None else replace(b, onward=len(ids) - 1) for b in bound)
     runner.rows[r] = replace(row, edits=row.edits + added)
-    agreed = len(row.ids) + len(commonprefix([decoder.tokens[r][:-1], draft.token_ids]))  # type: ignore[type-var]  # noqa: RUF071
+    agreed = len(row.ids) + in_common(decoder.tokens[r][:-1], draft.token_ids)
     start = min(agreed, len(ids) - 1, *(b.first for b in added))
     runner.rewind(r, start)
     decoder.tokens[r], decoder.scores[r] = draft.token_ids[:], draft.scores[:]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from metaprobe.engine.edits import Ablate
 from metaprobe.engine.load import load
 from metaprobe.engine.model import Model
-from metaprobe.engine.sites import ModelLayout, hooks, inference
+from metaprobe.engine.sites import Hooks, ModelLayout, inference
 from metaprobe.errors import InputError
 
 
@@ -44,9 +44,9 @@ def orthogonalize(model: Model, direction: Any) -> Model:
     return edited
 
 
-def _writers(layout: ModelLayout, name: str) -> list[nn.Module]:
+def _writers(layout: ModelLayout, name: str) -> list[Any]:
     """The embeddings, and in each branch the matrix whose output is the branch's."""
-    outputs: dict[nn.Module, Tensor] = {}
+    outputs: dict[Any, Tensor] = {}
     branches = [layout.branch(site, n) for site in ("attn_out", "mlp_out") for n in range(len(layout.blocks))]
     matrices = {b: [m for m in b.modules() if type(m).__name__ in ("Linear", "Conv1D")] for b in branches}
 
@@ -54,13 +54,11 @@ def _writers(layout: ModelLayout, name: str) -> list[nn.Module]:
         outputs[part] = x.clone()
         return x
 
-    with hooks() as hook, inference(layout.module):
+    with Hooks() as hook, inference(layout.module):
         for part in {*branches, *(m for inner in matrices.values() for m in inner)}:
             hook.after(part, partial(keep, part))
         layout.module(input_ids=torch.arange(3, 7, device=layout.device)[None], use_cache=False)
-    writers: list[nn.Module] = [
-        m for m in layout.module.modules() if isinstance(m, nn.Embedding) and m.embedding_dim == layout.width
-    ]
+    writers = [m for m in layout.module.modules() if isinstance(m, nn.Embedding) and m.embedding_dim == layout.width]
     for branch, inner in matrices.items():
         last = [m for m in outputs if m in inner and torch.equal(outputs[m].flatten(), outputs[branch].flatten())]
         if not last:
