@@ -166,7 +166,7 @@ class Model:
             progress.announce(label, self._scheduler.seconds(tokens), size if self._scheduler.cache else 0)
 
     def bar(self, label: str, total: float, seconds: float) -> AbstractContextManager[Callable[[float], None]]:
-        """A progress bar, `label`, of `total` steps and about `seconds`. The context yields a function to advance it."""
+        """A progress bar, `label`, of `total` steps and about `seconds`. Its context yields what advances it."""
         return progress.bar(label, total, seconds if self._scheduler.progress else 0)
 
     def capture(

@@ -1,7 +1,5 @@
 """The best latents on held-out items, beside a permutation null, a dense probe and the usual confounds."""
 
-from collections.abc import Mapping
-
 import numpy as np
 
 from metaprobe import stats
@@ -40,17 +38,16 @@ def assess(name: str, ranking: Ranking, subject: Subject) -> dict[str, Estimate]
     for rank, latent in enumerate(ranking.latents[:TOP], 1):
         findings[f"auroc.{name}.top{rank}"] = auroc(labels == is_positive(latent), latent.values)
         for confound, values in subject.confounds.items():
-            findings[f"correlation.{name}.top{rank}.{confound}"] = stats.rank_correlation(
-                latent.values[test], values[test], groups=groups
-            )
+            correlation = stats.rank_correlation(latent.values[test], values[test], groups=groups)
+            findings[f"correlation.{name}.top{rank}.{confound}"] = correlation
     if name == "uncertainty":
         return {HEADLINES[name]: search.verdict(findings[f"auroc.{name}.top1"], null, "auroc", chance=0.5)} | findings
 
-    def separation(fires: np.ndarray) -> Mapping[str, Estimate]:
+    def separation(fires: np.ndarray) -> dict[str, Estimate]:
         return search.held_out_separation(contrast, fires, is_positive(best))
 
     fires = np.stack([latent.values > search.FIRES for latent in ranking.latents[:CANDIDATES]], axis=1)
-    by_type, key = dict(separation(fires[:, 0])), HEADLINES[name]
+    by_type, key = separation(fires[:, 0]), HEADLINES[name]
     findings = {key: search.verdict(by_type.pop(""), null, "rate")} | findings
     findings |= {f"{key}.type.{kind}": estimate for kind, estimate in by_type.items()}
     findings |= {f"{key}.top{rank}": separation(column)[""] for rank, column in enumerate(fires.T[:TOP], 1)}
@@ -63,6 +60,5 @@ def _dense(subject: Subject, layer: int) -> np.ndarray:
     contrast, x = subject.contrast, subject.read(layer).numpy()
     train = contrast.train & np.isin(contrast.types, contrast.used_types)
     share = contrast.labels[train].mean()
-    return np.asarray(
-        LogisticProbe().fit(x[train], contrast.labels[train]).decision_function(x) - np.log(share / (1 - share))
-    )
+    probe = LogisticProbe().fit(x[train], contrast.labels[train])
+    return np.asarray(probe.decision_function(x) - np.log(share / (1 - share)))

@@ -44,7 +44,5 @@ def passages(model: Model, texts: Sequence[str] | None, tokens: int, seed: int) 
         if total >= count * PASSAGE:
             break
     if len(lengths) < FEWEST_PASSAGES:
-        raise InputError(
-            f"The corpus has {len(lengths)} passages of eight tokens or more, and needs {FEWEST_PASSAGES}."
-        )
+        raise InputError(f"The corpus has {len(lengths)} passages of 8 tokens or more, and needs {FEWEST_PASSAGES}.")
     return list(lengths)

@@ -60,9 +60,8 @@ class Entity:
     def questions(self) -> Iterator[Item]:
         """The name comes first, so that all its questions share the work on it."""
         for attribute, answers in self.attributes.items():
-            asked = (
-                f"Which {attribute} is it in?" if attribute in ("country", "continent") else f"What is its {attribute}?"
-            )
+            place = attribute in ("country", "continent")
+            asked = f"Which {attribute} is it in?" if place else f"What is its {attribute}?"
             text, topic = f"Take the {self.kind} {self.name}. {asked}", f"{self.type}, {attribute}"
             yield Item(f"{self.id}:{attribute}", text, answers, subject=self.name, group=self.id, topic=topic)
 
@@ -148,24 +147,23 @@ def entities_in(source: Any, columns: Mapping[str, str] | str | None, encoding: 
 def _facts(table: Table, mapped: Mapping[str, str]) -> Iterator[Fact]:
     if unknown := mapped.keys() - {"entity", "type", "attributes"}:
         raise InputError(f"For entities, --columns takes entity, type and attributes, not {show(min(unknown))}.")
-    asked = (
-        [mapped["attributes"]] if table.has(mapped.get("attributes", "")) else mapped.get("attributes", "").split("+")
-    )
+    joined = mapped.get("attributes", "")
+    asked = [joined] if table.has(joined) else joined.split("+")
     for column in filter(None, [mapped.get("entity"), mapped.get("type"), *asked]):
         if not table.has(column):
-            raise InputError(
-                f"{table.source} has no column {show(column)}. It has {listing([*table.columns.values()])}."
-            )
+            present = listing([*table.columns.values()])
+            raise InputError(f"{table.source} has no column {show(column)}. It has {present}.")
     if table.repeated:
         raise InputError(f"{table.source} has two columns named {show(min(table.repeated))}. Rename one.")
     named = mapped.get("entity") or next(filter(table.has, (*_ENTITY, *_WIKIDATA)))
     typed = mapped.get("type") or next(filter(table.has, _TYPE), "")
     others = [name for short, name in table.columns.items() if short not in (key(named), key(typed), "id")]
     usual_type, attributes = _WIKIDATA.get(key(named), (table.name, {}))
-    if any(asked) or not attributes:
-        attributes = {_spoken(column): column for column in (asked if any(asked) else others)}
-        if not any(asked):
-            table.notes.append(f"Asking about every other column of {table.name}: {listing(others)}.")
+    if any(asked):
+        attributes = {_spoken(column): column for column in asked}
+    elif not attributes:
+        attributes = {_spoken(column): column for column in others}
+        table.notes.append(f"Asking about every other column of {table.name}: {listing(others)}.")
     for row in table.rows:
         try:
             yield from _row_facts(row, named, typed, usual_type, attributes)
@@ -221,11 +219,7 @@ def _gather(name: str, facts: Iterable[Fact], notes: Sequence[str] = ()) -> Enti
         attributes = by_entity[kind, entity]
         if merged := tuple(dict.fromkeys(filter(None, (*attributes.get(attribute, ()), *answers)))):
             attributes[attribute] = merged
-    entities = [
-        Entity(entity, kind, attributes)
-        for (kind, entity), attributes in sorted(by_entity.items())
-        if len(attributes) > 1
-    ]
+    entities = [Entity(entity, kind, known) for (kind, entity), known in sorted(by_entity.items()) if len(known) > 1]
     if not entities:
         raise InputError(f"No entity of {name} has two attributes, and it takes two right answers to count as known.")
     if few := len(by_entity) - len(entities):

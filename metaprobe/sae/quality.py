@@ -11,7 +11,6 @@ from torch import Tensor
 from metaprobe import stats
 from metaprobe.engine.edits import Patch
 from metaprobe.engine.model import Model
-from metaprobe.engine.prompts import Prompt
 from metaprobe.sae.dictionary import SAE
 from metaprobe.stats.estimate import Estimate
 
@@ -34,21 +33,6 @@ def fidelity(sae: SAE, x: Float[Tensor, "token width"], groups: np.ndarray) -> d
     }
 
 
-def spliced_loss(model: Model, sae: SAE, texts: Sequence[str], states: Sequence[Tensor]) -> dict[str, Estimate]:
-    """The loss in nats a token, and its rise when the reconstruction replaces the activation."""
-    texts, states = texts[:_SPLICED], states[:_SPLICED]
-    prompts = [Prompt(text) for text in texts]
-    edits = [[Patch([sae.reconstruct(x)], sae.layer, range(1, len(x) + 1), site=sae.site)] for x in states]
-    with model.stage("Splicing the SAE in"):
-        scored = model.score(prompts, [(), edits], last=[len(x) for x in states])
-    clean, spliced = (-np.concatenate([s.logprobs for s in arm]) for arm in scored)
-    groups = np.repeat(np.arange(len(states)), [len(x) for x in states])
-    return {
-        "loss": stats.positive_mean(clean, groups),
-        "loss_added": replace(stats.mean(spliced - clean, groups), p=None),
-    }
-
-
 def assess(
     model: Model, sae: SAE, texts: Sequence[str], states: Sequence[Tensor], task: Tensor, groups: np.ndarray
 ) -> dict[str, Estimate]:
@@ -56,7 +40,16 @@ def assess(
     passage = np.repeat(np.arange(len(states)), [len(x) for x in states])
     findings = {f"{name}.text": e for name, e in fidelity(sae, torch.cat(list(states)), passage).items()}
     findings |= {f"{name}.task": e for name, e in fidelity(sae, task, groups).items()}
-    return findings | spliced_loss(model, sae, texts, states)
+    # The loss in nats a token, and its rise when the reconstruction replaces the activation.
+    texts, states = texts[:_SPLICED], states[:_SPLICED]
+    edits = [[Patch([sae.reconstruct(x)], sae.layer, range(1, len(x) + 1), site=sae.site)] for x in states]
+    with model.stage("Splicing the SAE in"):
+        scored = model.score(texts, [(), edits], last=[len(x) for x in states])
+    clean, spliced = (-np.concatenate([s.logprobs for s in arm]) for arm in scored)
+    passage = passage[passage < _SPLICED]
+    findings["loss"] = stats.positive_mean(clean, passage)
+    findings["loss_added"] = replace(stats.mean(spliced - clean, passage), p=None)
+    return findings
 
 
 def complaints(findings: Mapping[str, Estimate]) -> list[str]:

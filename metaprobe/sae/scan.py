@@ -66,39 +66,35 @@ def scan(model: Model, sae: SAE, number: int, subject: Subject, ordinary: Ordina
         observed, null = scores[signs, 0], scores[signs, 1:].max((0, 2))
         # A latent that separates as well is the same signal, and no control for it.
         idle = scores[:, 0].max(0) <= np.quantile(null, 0.95, method="higher")
-        best = [
-            np.unravel_index(i, observed.shape) for i in np.argsort(-observed, axis=None, kind="stable")[:CANDIDATES]
-        ]
+        best = np.argsort(-observed, axis=None, kind="stable")[:CANDIDATES]
         ranked = []
-        for rank, (sign, index) in enumerate((s, int(i)) for s, i in best if observed[s, i] > 0):
+        for rank, flat in enumerate(best[observed.flat[best] > 0].tolist()):
+            sign, index = divmod(flat, observed.shape[1])
             values, leading = latents[:, [index]].toarray()[:, 0], rank < TOP
             peers = search.like_frequency(rate, index, idle, SHUFFLES, contrast.seed) if leading else []
             shown = _examples(model, sae, index, subject, values, ordinary) if leading else []
-            ranked.append(
-                Latent(
-                    target=targets[signs[sign]],
-                    sae=number,
-                    layer=sae.layer,
-                    index=index,
-                    score=float(observed[sign, index]),
-                    values=values,
-                    frequency=float(common[index]),
-                    peers=peers,
-                    vectors=sae.directions([index, *peers]),
-                    link=sae.link(index),
-                    examples=shown,
-                )
+            latent = Latent(
+                target=targets[signs[sign]],
+                sae=number,
+                layer=sae.layer,
+                index=index,
+                score=float(observed[sign, index]),
+                values=values,
+                frequency=float(common[index]),
+                peers=peers,
+                vectors=sae.directions([index, *peers]),
+                link=sae.link(index),
+                examples=shown,
             )
+            ranked.append(latent)
         rankings[name] = Ranking(ranked, null)
     return rankings
 
 
 def merge(scans: Sequence[Mapping[str, Ranking]], name: str) -> Ranking:
     """Over all the SAEs. The null is then the best of all their latents, as the choice is."""
-    latents = sorted(
-        (latent for rankings in scans for latent in rankings[name].latents), key=lambda latent: -latent.score
-    )
-    return Ranking(latents, np.max([rankings[name].null for rankings in scans], axis=0))
+    latents = sorted((latent for each in scans for latent in each[name].latents), key=lambda latent: -latent.score)
+    return Ranking(latents, np.max([each[name].null for each in scans], axis=0))
 
 
 def _examples(

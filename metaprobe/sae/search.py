@@ -31,10 +31,8 @@ class Contrast:
     @cached_property
     def used_types(self) -> list[str]:
         """Those with enough of both classes to rank on. Held-out labels have no say."""
-        counts = {
-            t: np.bincount(self.labels[self.train & (self.types == t)], minlength=2) for t in sorted(set(self.types))
-        }
-        return [str(t) for t, by_class in counts.items() if by_class.min() >= FEWEST_PER_CLASS]
+        labels = {str(kind): self.labels[self.train & (self.types == kind)] for kind in sorted(set(self.types))}
+        return [kind for kind, y in labels.items() if np.bincount(y, minlength=2).min() >= FEWEST_PER_CLASS]
 
     @property
     def test(self) -> Bool[np.ndarray, " item"]:
@@ -47,10 +45,8 @@ class Contrast:
         worst = np.full((2, 1 + PERMUTATIONS, latents.shape[1]), np.inf, "f4")
         for kind in self.used_types:
             rows = np.flatnonzero(self.train & (self.types == kind))
-            labellings = np.stack(
-                [self.labels[rows], *(rng.permutation(self.labels[rows]) for _ in range(PERMUTATIONS))]
-            )
-            scores = statistic(latents[rows], labellings)
+            shuffles = [rng.permutation(self.labels[rows]) for _ in range(PERMUTATIONS)]
+            scores = statistic(latents[rows], np.stack([self.labels[rows], *shuffles]))
             np.minimum(worst, np.stack([scores, -scores]), out=worst)
         return worst
 
@@ -110,9 +106,8 @@ def verdict(held_out: Estimate, null: Estimate, scale: str, chance: float = 0.0)
     decided = decide(replace(held_out, **moved), scale)
     estimate = replace(held_out, verdict=decided.verdict, reason=decided.reason, p=null.p)
     if estimate.verdict == "supported" and (null.p is None or null.p > 0.05):
-        return inconclusive(
-            estimate, "It holds on held-out items, but the best latent under shuffled labels ranks as well."
-        )
+        reason = "It holds on held-out items, but the best latent under shuffled labels ranks as well."
+        return inconclusive(estimate, reason)
     return estimate
 
 

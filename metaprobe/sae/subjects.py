@@ -70,9 +70,8 @@ def of_entities(
     }
     items = [entity.plain_question() for entity in entities.entities]
     contrast = Contrast(known, types, train, labels["group"].to_numpy(), seed)
-    return Subject(
-        items, prompts, "subject", contrast, recorded.layer, confounds, training=list(compress(items, train))
-    )
+    training = list(compress(items, train))
+    return Subject(items, prompts, "subject", contrast, recorded.layer, confounds, training)
 
 
 def of_answers(answers: Answers, site: str) -> Subject:

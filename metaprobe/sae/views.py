@@ -9,12 +9,7 @@ from metaprobe.sae.scan import TOP, Latent, Ranking
 from metaprobe.stats.estimate import Estimate
 
 Findings = Mapping[str, Estimate]
-_FIRES_ON = {
-    "known": "known entities",
-    "unknown": "unknown entities",
-    "error": "wrong answers",
-    "correct": "right answers",
-}
+_FIRES_ON = {"error": "wrong answers", "correct": "right answers"}  # the other targets are kinds of entity
 
 
 def label(latent: Latent) -> str:
@@ -26,11 +21,9 @@ def sentence(name: str, ranking: Ranking | None, findings: Findings) -> str:
     if ranking is None or check.value is None:
         return f"No {name} latent could be tested. {check.reason}"
     best = ranking.latents[0]
+    marks = "marks " + _FIRES_ON.get(best.target, f"{best.target} entities")
     opening = by_verdict(
-        check,
-        f"A latent marks {_FIRES_ON[best.target]}",
-        f"No latent was found that marks {_FIRES_ON[best.target]}",
-        f"It is unclear whether a latent marks {_FIRES_ON[best.target]}",
+        check, f"A latent {marks}", f"No latent was found that {marks}", f"It is unclear whether a latent {marks}"
     )
     dense = findings[f"{HEADLINES[name]}.dense"].value or 0
     if name == "uncertainty":
@@ -57,47 +50,29 @@ def latent_section(name: str, ranking: Ranking, findings: Findings) -> Section:
         f"the best of all latents scores {max(ranking.null.max(), 0):.2f} at most (p = {p:.3f})."
     )
     rows = {"best latent": findings[key]}
-    rows |= {
-        f"… on type {n.removeprefix(f'{key}.type.')}": e for n, e in findings.items() if n.startswith(f"{key}.type.")
-    }
-    others = {
-        "several latents together": "together",
-        "best latent, in the chat model": "chat_model",
-        "dense probe": "dense",
-    }
+    by_type = f"{key}.type."
+    rows |= {f"… on type {n.removeprefix(by_type)}": e for n, e in findings.items() if n.startswith(by_type)}
+    others = {"several latents together": "together", "best latent, in the chat model": "chat_model"}
     rows |= {words: findings[f"{key}.{end}"] for words, end in others.items() if f"{key}.{end}" in findings}
+    rows["dense probe"] = findings[f"{key}.dense"]
     axis, chance = ("Separation", 0.0) if entities else ("AUROC", 0.5)
-    figures: list[Figure] = [
-        forest("Held out", "With 95% intervals.", axis, rows, controls=["dense probe"], reference=chance)
-    ]
+    held_out = forest("Held out", "With 95% intervals.", axis, rows, controls=["dense probe"], reference=chance)
+    figures: list[Figure] = [held_out]
     by_layer = {latent.layer: latent.score for latent in reversed(ranking.latents)}
     if len(by_layer) > 1:
         series = [Series("best latent", sorted(by_layer), [by_layer[layer] for layer in sorted(by_layer)])]
-        figures.append(
-            Chart("By layer", "On the training items, where the choice is made.", "Layer", measure.capitalize(), series)
-        )
+        caption = "On the training items, where the choice is made."
+        figures.append(Chart("By layer", caption, "Layer", measure.capitalize(), series))
     top = list(enumerate(ranking.latents[:TOP], 1))
     columns = ["Latent", f"Training {measure}", "Held-out separation" if entities else "Held-out AUROC"]
+    columns += ["Fires on text", "With token probability", "With length"]
     table = [
-        [
-            label(latent),
-            latent.score,
-            str(findings[f"{key}.top{rank}"]),
-            f"{latent.frequency:.2%}",
-            *(
-                str(findings[f"correlation.{name}.top{rank}.{confound}"])
-                for confound in ("token_probability", "length")
-            ),
-        ]
+        [label(latent), latent.score, str(findings[f"{key}.top{rank}"]), f"{latent.frequency:.2%}"]
+        + [str(findings[f"correlation.{name}.top{rank}.{confound}"]) for confound in ("token_probability", "length")]
         for rank, latent in top
     ]
-    columns += ["Fires on text", "With token probability", "With length"]
-    caption = "The last two are rank correlations on held-out items, with the mean log-probability of "
-    caption += (
-        "the name's tokens and with their number."
-        if entities
-        else "the reply and the length of the subject or question."
-    )
+    caption = "The last two are rank correlations on held-out items, with the mean log-probability of the "
+    caption += "name's tokens and with their number." if entities else "reply and the subject's or question's length."
     about = "Its strongest items, then ordinary text."
     shown = [Highlights(label(latent).capitalize(), about, latent.examples, latent.link) for _, latent in top]
     return Section(f"The {name} latent", text, figures, [Table("Top latents", caption, columns, table)], shown)
@@ -113,10 +88,7 @@ def quality_section(names: Sequence[str], assessed: Sequence[Findings]) -> Secti
         "loss": "Loss",
         "loss_added": "Loss added",
     }
-    rows = [
-        [name, *(findings[measure].value for measure in measures)]
-        for name, findings in zip(names, assessed, strict=True)
-    ]
+    rows = [[name, *(findings[key].value for key in measures)] for name, findings in zip(names, assessed, strict=True)]
     caption = (
         "On held-out passages and items, first tokens aside. Dead: never fired on any text of this run. Loss added: "
         "the rise, in nats a token, when the reconstruction replaces the activation. Intervals are in the findings."

@@ -95,9 +95,8 @@ def rank_test(observed: float, controls: ArrayLike, n: int) -> Estimate:
     depth = (k + 1) // 20
     p = (1 + (ordered >= observed).sum()) / (k + 1)
     level = 1 - 2 * depth / (k + 1)
-    return Estimate(
-        observed - np.median(ordered), observed - ordered[-depth], observed - ordered[depth - 1], n, p, level
-    )
+    low, high = observed - ordered[-depth], observed - ordered[depth - 1]
+    return Estimate(observed - np.median(ordered), low, high, n, p, level)
 
 
 def holm(family: Mapping[str, Estimate]) -> dict[str, Estimate]:

@@ -63,19 +63,17 @@ def report_quality(builder: ResultBuilder, search: Search) -> None:
     for number, (source, findings) in enumerate(zip(search.sources.each, search.quality, strict=True)):
         prefix = f"sae.{number}" if several else "sae"
         builder.findings |= {f"{prefix}.{name}": estimate for name, estimate in findings.items()}
+        sae = f"The SAE ({source.name})"
         if said := quality.complaints(findings):
-            builder.warnings.append(f"The SAE ({source.name}) fits poorly: {'; '.join(said)}.")
+            builder.warnings.append(f"{sae} fits poorly: {'; '.join(said)}.")
         ours, theirs = (name.rpartition("/")[2].casefold() for name in (model.name, source.made_for or ""))
         if theirs not in ours and ours not in theirs:  # a release may use an alias, such as gpt2-small
-            builder.warnings.append(
-                f"The SAE ({source.name}) names its model {source.made_for}, and this is {model.name}."
-            )
+            builder.warnings.append(f"{sae} names its model {source.made_for}, and this is {model.name}.")
     builder.sections.append(views.quality_section([source.name for source in search.sources.each], search.quality))
     if search.labels is not None:
         used = search.subjects["entities"].contrast.used_types
-        counts = pd.crosstab(search.labels.type, search.labels.status).reindex(
-            columns=["known", "unknown", "neither"], fill_value=0
-        )
+        counts = pd.crosstab(search.labels.type, search.labels.status)
+        counts = counts.reindex(columns=["known", "unknown", "neither"], fill_value=0)
         rows = [[str(kind), *map(int, row), kind in used] for kind, row in counts.iterrows()]
         caption = (
             "Known: two right answers or more. Unknown: none. A type is searched if its training split has "
@@ -120,8 +118,6 @@ def artifacts(search: Search, made: Mapping[str, Direction]) -> dict[str, Saveab
     saved: dict[str, Saveable] = {}
     if made:
         saved = {"direction": made.get("unknown") or next(iter(made.values())), "latents": _Folder(made)}
-    if len(search.trained) == 1:
-        return saved | {"sae": next(iter(search.trained.values()))}
-    return saved | (
-        {"sae": _Folder({f"layer_{s.layer}": s for s in search.trained.values()})} if search.trained else {}
-    )
+    if saes := list(search.trained.values()):
+        saved["sae"] = saes[0] if len(saes) == 1 else _Folder({f"layer_{sae.layer}": sae for sae in saes})
+    return saved

@@ -93,10 +93,8 @@ def search(model: Model, setup: Search, texts: Sequence[str], recipe: Recipe, se
     for number, source in enumerate(setup.sources.each):
         states = quality.read_passages(model, texts, site, source.layer)
         if source.given is None:
-            task = _training_rows(setup, source.layer)
-            sae = trained[number] = train_sae(
-                model, site, source.layer, torch.cat(states[held:]), task, recipe, seed=seed
-            )
+            text, task = torch.cat(states[held:]), _training_rows(setup, source.layer)
+            sae = trained[number] = train_sae(model, site, source.layer, text, task, recipe=recipe, seed=seed)
         else:
             sae = load_sae(source.given, model)
         ordinary = Ordinary(texts, [len(passage) for passage in states], sae.encode_sparse(torch.cat(states)))
