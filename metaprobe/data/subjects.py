@@ -44,10 +44,7 @@ def find_subjects(task: Task) -> Task:
 
     A subject is where a question differs from the frame that it shares with others, else a quotation, else a name.
     If that marks half of the questions, the others get their last content word. Subjects that are given stay.
-    Statements and sums come back as they are.
-
-    Args:
-        task: The whole task, since a sample shows fewer frames.
+    Statements and sums come back as they are. Give the whole `task`, since a sample shows fewer frames.
     """
     if task.kind == "statements" or all(item.subject for item in task):
         return task

@@ -38,11 +38,9 @@ _METHODS = (
 
 
 def compare(*runs: Result | str | Path, out: str | Path | None = None) -> Result:
-    """Compare runs, which are named A, B, … in order. `B.rate.right` is B − A in the share of right answers.
+    """Compare `runs` (results or run folders), which are named A, B, … in order, and save that in `out` if given.
 
-    Args:
-        *runs: Results or run folders. A difference is paired where two runs share items.
-        out: A folder to save the comparison in.
+    `B.rate.right` is B − A in the share of right answers. A difference is paired where two runs share items.
     """
     if not 2 <= len(runs) <= len(ascii_uppercase) or not all(isinstance(run, Result | str | Path) for run in runs):
         raise InputError(f"Give 2 to {len(ascii_uppercase)} results or run folders to compare.")

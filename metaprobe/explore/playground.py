@@ -29,11 +29,10 @@ _NORM_ITEMS = 16
 
 
 def playground(model: Model, answers: Answers, directions: Any) -> Any:
-    """A Jupyter widget that answers a typed question clean, steered and under two controls.
+    """A Jupyter widget in which `model` answers a typed question clean, steered and under two controls.
 
-    Args:
-        model, answers: The model, and some of its answers, whose prompt and graders are used.
-        directions: A direction, a probe or a saved one's folder; or a dict of those by name.
+    Some of its `answers` give the prompt and graders. `directions` is a direction, a probe or a saved one's folder;
+    or a dict of those by name.
     """
     try:
         import ipywidgets

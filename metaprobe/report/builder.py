@@ -26,75 +26,44 @@ class ResultBuilder:
     methods: list[str] = field(default_factory=list)
 
     def add(self, findings: Mapping[str, Estimate], sections: Sequence[Section] = ()) -> None:
-        """Add descriptive findings, which get no sentence in the summary.
-
-        Args:
-            findings: Estimates by name.
-            sections: Finished sections to append to the report.
-        """
+        """Add descriptive `findings` by name, which get no sentence in the summary, and any finished `sections`."""
         self.findings |= findings
         self.sections += sections
 
     def section(self, title: str, text: str = "", *contents: Figure | Table) -> None:
-        """Start a section of the report.
-
-        Args:
-            title, text: Its heading, and its paragraphs with blank lines between them.
-            *contents: Its figures and tables.
-        """
+        """Start a section under `title`. Blank lines part paragraphs of `text`; `contents` are figures and tables."""
         figures = [content for content in contents if not isinstance(content, Table)]
         self.sections.append(Section(title, text, figures, [table for table in contents if isinstance(table, Table)]))
 
     def table(self, title: str, caption: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-        """Add a table to the latest section.
-
-        Args:
-            title, caption, columns: The text above the table, and its column headings.
-            rows: The cells of each row. An `Estimate` shows with its interval.
-        """
+        """Add `rows` under a `title`, `caption` and `columns` to the latest section. Estimates show intervals."""
         cells = [[str(cell) if isinstance(cell, Estimate) else cell for cell in row] for row in rows]
         latest = self.sections.pop() if self.sections else Section("Results")
         self.sections.append(replace(latest, tables=[*latest.tables, Table(title, caption, columns, cells)]))
 
     def claim(self, name: str, estimate: Estimate, detail: str = "") -> None:
-        """Answer one of a study's `CHECKS`.
+        """Answer the check `name`, one of a study's `CHECKS`, by an `estimate` with a verdict, as from `stats.decide`.
 
-        Args:
-            name, estimate: The check, and its finding with a verdict, as from `stats.decide`.
-            detail: A sentence to follow the verdict's "Yes.", "No." or "Unclear.".
+        The sentence `detail` follows the verdict's "Yes.", "No." or "Unclear.".
         """
         word = _WORDS.get(estimate.verdict or "", "")
         said = f"It could not be tested. {estimate.reason}" if estimate.value is None else f"{word} {detail}".strip()
         self.findings[name], self.sentences[name] = estimate, said
 
     def untested(self, reason: str, *names: str) -> None:
-        """Mark checks as not tested.
-
-        Args:
-            reason: Why, as a sentence.
-            *names: The checks.
-        """
+        """Mark the checks with these `names` as not tested. The `reason` is a sentence."""
         for name in names:
             self.claim(name, inconclusive(undefined(reason), reason))
 
     def with_questions(self, checks: Mapping[str, str]) -> "ResultBuilder":
-        """A copy in which each claim follows its question.
-
-        Args:
-            checks: Each check's question, in the order of the summary.
-        """
+        """A copy in which each claim follows its question in `checks`, which also orders the summary."""
         asked = {
             name: f"{question} {self.sentences[name]}" for name, question in checks.items() if name in self.sentences
         }
         return replace(self, sentences=asked)
 
     def to(self, result: Result, after: int = 1) -> Result:
-        """Another result with these parts added.
-
-        Args:
-            result: The result to extend.
-            after: How many of its sections stay ahead of the new ones.
-        """
+        """A copy of `result` with these parts added. The first `after` of its sections stay ahead of the new ones."""
         sentences = dict(zip(result.headline, result.summary, strict=True)) | self.sentences
         return replace(
             result,
@@ -110,9 +79,5 @@ class ResultBuilder:
         )
 
     def result(self, command: str, title: str) -> Result:
-        """A result made of these parts.
-
-        Args:
-            command, title: What made the run, and the report's heading.
-        """
+        """A result made of these parts. `command` says what made the run, and `title` heads the report."""
         return self.to(Result(command, title, {}, {}, [], [], pd.DataFrame()))

@@ -46,11 +46,7 @@ class Result(Record):
         return render_fragment(self)
 
     def to_frame(self, figure: int | str | None = None) -> pandas.DataFrame:
-        """The findings, one a row.
-
-        Args:
-            figure: A figure's index or title, to get the numbers that it draws instead.
-        """
+        """The findings, one a row; or the numbers that one `figure` draws, given its index or title."""
         import pandas
 
         if figure is not None:
@@ -62,8 +58,7 @@ class Result(Record):
     def select(self, which: str) -> pandas.DataFrame:
         """The rows of `items` that are worth reading for one reason.
 
-        Args:
-            which: "confidently wrong", "changed by steering", or "words and probe disagree" (verbalised confidence).
+        `which` is "confidently wrong", "changed by steering", or "words and probe disagree" (verbalised confidence).
         """
         from metaprobe.report.items import SELECTIONS, with_unsteered
 
@@ -75,12 +70,7 @@ class Result(Record):
         return items[selection.rows]
 
     def plot(self, which: int | str = 0, ax: Axes | None = None) -> Axes:
-        """Draw one figure.
-
-        Args:
-            which: Its index in `figures`, or its title.
-            ax: Where to draw. By default, in a new pyplot figure.
-        """
+        """Draw one of `figures` on `ax`, or else in a new pyplot figure. `which` is its index or title."""
         from metaprobe.report.plots import plot
 
         return plot(self._figure(which), ax)
@@ -93,11 +83,7 @@ class Result(Record):
         return self.figures[titles.index(which) if isinstance(which, str) else which]
 
     def export(self, folder: str | Path) -> Path:
-        """Write each figure as SVG and PDF, the findings and items for a spreadsheet, and the methods paragraph.
-
-        Args:
-            folder: A new or empty folder.
-        """
+        """Fill a new or empty `folder` with SVG and PDF figures, spreadsheets of findings and items, and methods."""
         from metaprobe.report.export import export
 
         folder = Path(folder).expanduser()
@@ -105,21 +91,13 @@ class Result(Record):
         return folder
 
     def print(self, console: Console | None = None) -> None:
-        """Show the summary, the verdict table and the warnings in the terminal.
-
-        Args:
-            console: A rich console. By default, standard output.
-        """
+        """Show the summary, the verdict table and the warnings on standard output, or on a rich `console`."""
         from metaprobe.report.terminal import print_result
 
         print_result(self, console)
 
     def save(self, folder: str | Path) -> Path:
-        """Write the report, findings, items and artifacts, and return the folder's path.
-
-        Args:
-            folder: Where to write. Another run there is an `InputError`, and is never overwritten.
-        """
+        """Write the report, findings, items and artifacts to `folder`, and return it. Another run there is refused."""
         from metaprobe.report.page import render_page
 
         folder = Path(folder).expanduser()
@@ -133,11 +111,7 @@ class Result(Record):
 
 
 def load_result(folder: str | Path) -> Result:
-    """Read a run folder back, with no model. Artifacts stay on disk, each in the subfolder of its name.
-
-    Args:
-        folder: What `Result.save` or a command's `--out` wrote.
-    """
+    """Open the run that `Result.save` or `--out` wrote to `folder`, with no model. Artifacts stay in subfolders."""
     folder = Path(folder).expanduser()
     path = folder / RESULTS
     with _reading(path):
