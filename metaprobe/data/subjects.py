@@ -243,22 +243,11 @@ def _fuses_groups(before: Sequence[Item], after: Sequence[Item]) -> bool:
 
 
 def _largest_group(items: Sequence[Item]) -> int:
-    """How many items are chained by groups and subjects, at most. `grouping` would load SciPy to say so."""
-    links: dict[tuple[str, str], list[tuple[str, str]]] = defaultdict(list)
-    for item in items:
-        for kind, name in (("group", item.group), ("subject", (item.subject or "").casefold())):
-            if name:
-                links[kind, name].append(("id", item.id))
-                links["id", item.id].append((kind, name))
-    largest = 0
-    while links:
-        size, pending = 0, [links.popitem()]
-        while pending:
-            (kind, _), neighbours = pending.pop()
-            size += kind == "id"
-            pending += [(neighbour, links.pop(neighbour)) for neighbour in neighbours if neighbour in links]
-        largest = max(largest, size)
-    return largest
+    """How many items are chained by groups and subjects, at most."""
+    from metaprobe.stats.splits import merge_groups  # loads SciPy, which a task with no groups does without
+
+    subjects = [item.subject.casefold() if item.subject else None for item in items]
+    return max(Counter(merge_groups([item.group or None for item in items], subjects)).values())
 
 
 def _without_subjects(task: Task, why: str) -> Task:

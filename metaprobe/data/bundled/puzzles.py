@@ -31,10 +31,8 @@ def _ordering(rng: random.Random) -> tuple[str, object]:
 def _elimination(rng: random.Random) -> tuple[str, object]:
     things = rng.sample(_THINGS, 2)
     empty, holder = rng.sample(things, 2)
-    return (
-        f"A key is under the {things[0]} or the {things[1]}. It is not under the {empty}. Where is it? One word.",
-        holder,
-    )
+    clues = f"A key is under the {things[0]} or the {things[1]}. It is not under the {empty}."
+    return f"{clues} Where is it? One word.", holder
 
 
 def _weekday(rng: random.Random) -> tuple[str, object]:

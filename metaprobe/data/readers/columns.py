@@ -3,11 +3,12 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
+from itertools import takewhile
 from typing import Any
 
 from metaprobe.data.items import Item
 from metaprobe.data.readers import cells
-from metaprobe.data.readers.records import Row, Table, key, listing, lookup, show
+from metaprobe.data.readers.records import Row, Table, key, show
 from metaprobe.errors import InputError
 
 FIELDS = tuple(field.name for field in fields(Item))
@@ -104,7 +105,7 @@ def check_columns(table: Table, mapped: Columns) -> Columns:
         for name in checked[field]:
             if name not in whole and not table.has(name):
                 fix = "Only text= takes a template: name the column without braces." if placeholders(name) else ""
-                raise no_column(table, f"{show(name)} (--columns {field}=)", fix)
+                raise table.no_column(f"{show(name)} (--columns {field}=)", fix)
     return checked
 
 
@@ -120,10 +121,10 @@ def templates_in(table: Table, mapped: Columns) -> list[str]:
     for template in templates:
         if re.search("[{}]", _BRACES.sub("", template)) or not placeholders(template):
             fix = "If it is a template, write each column as {name}, and a brace that is text as {{ or }}."
-            raise no_column(table, f"{show(template)} (--columns text=)", fix)
+            raise table.no_column(f"{show(template)} (--columns text=)", fix)
         for column in placeholders(template):
             if not table.has(column):
-                raise no_column(table, f"{show(column)} (in the template {show(template)})")
+                raise table.no_column(f"{show(column)} (in the template {show(template)})")
             if key(column) in table.repeated:
                 raise InputError(f"{table.source} has two columns named {show(column)}. Rename one.")
     return templates
@@ -136,11 +137,7 @@ def fill_template(table: Table, row: Row, template: str) -> str:
         if not match[1]:
             return match[0][0]
         column = match[1].strip()
-        try:
-            text = cells.text(lookup(row.cells, column))
-        except InputError as error:
-            raise table.error(row, f"in {show(column)}, {error}") from None
-        if text is None:
+        if (text := table.read(row, column, cells.text)) is None:
             raise table.error(row, f"{show(column)} is blank, and the template needs it. Fill it or remove the row.")
         return text
 
@@ -168,13 +165,8 @@ def _choice_columns(columns: Sequence[str]) -> tuple[str, ...]:
     # answer1 and answer2 are more often two accepted answers than two choices.
     marks = {mark: column for mark, column in matches if not (column.startswith("answer") and mark.isdigit())}
     for sequence in ("abcdefghijklmnopqr", map(str, range(100)), map(str, range(1, 100))):
-        run: list[str] = []
-        for mark in sequence:
-            if mark not in marks:
-                break
-            run.append(marks[mark])
-        if len(run) > 1:
-            return tuple(run)
+        if len(run := tuple(marks[mark] for mark in takewhile(marks.__contains__, sequence))) > 1:
+            return run
     return ()
 
 
@@ -182,8 +174,3 @@ def choice_mark(column: str) -> str:
     """What an answer key would call the choice in this column: "b" for option_b, else the column's own name."""
     match = _CHOICE.fullmatch(key(column))
     return match[1] or match[2] if match else key(column)
-
-
-def no_column(table: Table, wanted: str, fix: str = "") -> InputError:
-    names = listing(list(table.columns.values()), most=20)
-    return InputError(f"{table.source} has no column {wanted}. Its columns are {names}. {fix}".strip())

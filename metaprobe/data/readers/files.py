@@ -57,17 +57,14 @@ def _read_bytes(path: Path, source: str) -> bytes:
 
 
 def _decode(source: str, data: bytes, encoding: str) -> str:
-    fix = "Name its encoding with --encoding (such as cp1252 or utf-16), or save it as UTF-8."
     try:
-        text = data.decode(encoding)
+        return data.decode(encoding).removeprefix("\ufeff")
     except LookupError:
         raise InputError(f"--encoding {encoding!r} is not a text encoding. Try utf-8, cp1252 or utf-16.") from None
     except UnicodeError as error:
         line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        fix = "Name its encoding with --encoding (such as cp1252 or utf-16), or save it as UTF-8."
         raise InputError(f"{source}, line {line}: the file is not {encoding} text. {fix}") from None
-    if "\0" in text[:2]:  # UTF-16 with no byte-order mark is valid UTF-8
-        raise InputError(f"{source}, line 1: the file is not {encoding} text. {fix}")
-    return text.removeprefix("\ufeff")
 
 
 def _read_parquet(source: str, name: str, data: bytes) -> Table:
@@ -159,16 +156,12 @@ def _collections(node: dict[str, Any], texts: set[str], path: str) -> Iterator[t
         return isinstance(value, list) and all(isinstance(cell, str) for cell in value)
 
     text_values = [value for name, value in node.items() if key(name) in texts]
-    if (
-        text_values
-        and text_values[0]
-        and is_column(text_values[0])
-        and all(isinstance(column, type(text_values[0])) for column in node.values())
-    ):
-        if all(len(column) == len(text_values[0]) for column in node.values()):
-            indices = text_values[0] if isinstance(text_values[0], dict) else range(len(text_values[0]))
-            cell = dict.get if isinstance(text_values[0], dict) else list.__getitem__
-            yield path, [{name: cell(column, i) for name, column in node.items()} for i in indices]  # type: ignore
+    first = text_values[0] if text_values else None
+    if first and is_column(first) and all(isinstance(column, type(first)) for column in node.values()):
+        if all(len(column) == len(first) for column in node.values()):
+            columns = {name: dict(enumerate(c)) if isinstance(c, list) else c for name, c in node.items()}
+            indices = first if isinstance(first, dict) else range(len(first))
+            yield path, [{name: column.get(i) for name, column in columns.items()} for i in indices]
         return
     if any(isinstance(value, str) for value in text_values):
         return

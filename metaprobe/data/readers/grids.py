@@ -10,19 +10,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
+from metaprobe.data.readers import records as limits
 from metaprobe.data.readers.columns import Columns, header_names, placeholders
-from metaprobe.data.readers.records import (
-    MAX_CELL,
-    MAX_COLUMNS,
-    Table,
-    check_bytes,
-    check_rows,
-    counted,
-    key,
-    listing,
-    show,
-    tabulate,
-)
+from metaprobe.data.readers.records import Table, check_bytes, check_rows, counted, key, listing, show, tabulate
 from metaprobe.errors import InputError
 
 Line = tuple[int, Sequence[Any]]  # a row's number in the file and its cells, None where blank
@@ -32,12 +22,12 @@ _LETTERS = "ABCDEFGHIJ"
 
 def read_delimited(source: str, name: str, text: str, mapped: Columns, tabs: bool) -> Table:
     def fit(delimiter: str) -> tuple[int, int]:
-        rows = csv.reader(_lines(text[:100_000]), delimiter=delimiter, skipinitialspace=True)
+        rows = csv.reader(io.StringIO(text[:100_000]), delimiter=delimiter, skipinitialspace=True)
         head = [(0, _trimmed(row)) for row in islice((row for row in rows if any(row)), _HEAD)]
         return _find_header(head, mapped)[0], min((len(cells) for _, cells in head[-3:]), default=0)
 
     text, notes = text.replace("\r\n", "\n").replace("\r", "\n"), []
-    previous = csv.field_size_limit(MAX_CELL)
+    previous = csv.field_size_limit(limits.MAX_CELL)
     try:
         delimiter = max("\t,;|" if tabs else ",;\t|", key=fit)
         try:
@@ -54,10 +44,6 @@ def read_delimited(source: str, name: str, text: str, mapped: Columns, tabs: boo
     return table
 
 
-def _lines(text: str) -> Iterator[str]:
-    return (match[0] for match in re.finditer(r".+\n?|\n", text))
-
-
 class _Quotes(InputError):
     """A quotation mark that does not follow CSV's rules."""
 
@@ -65,19 +51,19 @@ class _Quotes(InputError):
 def _split(source: str, text: str, delimiter: str, quoting: Any) -> Iterator[Line]:
     # A reply's leading space is a token of its own, so spaces go only where the first line shows them to be padding.
     padded = bool(re.match(rf'\s*(?:"[^"\r\n]*"|[^"\r\n{delimiter}]*)[{delimiter}] ', text[:1000]))
-    reader = csv.reader(_lines(text), delimiter=delimiter, quoting=quoting, skipinitialspace=padded, strict=True)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, quoting=quoting, skipinitialspace=padded, strict=True)
     start = 1
     try:
         for count, row in enumerate(reader):
             check_rows(source, count)
-            if len(row) > MAX_COLUMNS:
-                raise InputError(f"{source}, line {start}: more than {MAX_COLUMNS:,} columns, the limit.")
+            if len(row) > limits.MAX_COLUMNS:
+                raise InputError(f"{source}, line {start}: more than {limits.MAX_COLUMNS:,} columns, the limit.")
             if any(cell.strip() for cell in row):
                 yield start, [cell if cell.strip() else None for cell in row]
             start = reader.line_num + 1
     except csv.Error as error:
         if "field limit" in str(error):
-            problem = f"a cell is past the limit of {MAX_CELL:,} characters, or its quotation mark never closes."
+            problem = f"a cell is past the limit of {limits.MAX_CELL:,} characters, or its quotation mark never closes."
             raise InputError(f"{source}, line {start}: {problem}") from None
         raise _Quotes(
             f"{source}, line {start}: a quotation mark does not close where its cell ends. "

@@ -47,9 +47,8 @@ def read_dataset(source: str, mapped: Columns, encoding: str) -> Table:
             if builder.name == "csv":  # datasets would turn "NA" into a blank and "007" into 7
                 urls = list(files[split])
                 paths = datasets.DownloadManager().download(urls)
-                table = _joined(
-                    source, [read_file(Path(p), mapped, encoding, u) for p, u in zip(paths, urls, strict=True)]
-                )
+                shards = [read_file(Path(path), mapped, encoding, url) for path, url in zip(paths, urls, strict=True)]
+                table = _joined(source, shards)
             else:
                 table = from_dataset(source, "", datasets.load_dataset(name, config or None, split=split))
     except InputError:

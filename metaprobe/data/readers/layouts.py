@@ -57,9 +57,8 @@ def _run(table: Table, mapped: Columns) -> Layout | None:
             f"{table.source} has no row whose arm is 'clean', so none is a model's own reply. "
             "To read edited replies, remove the column 'arm'."
         )
-    note = "Read as a run's items" + (
-        f", leaving out {counted(others)} from arms other than 'clean'." if others else "."
-    )
+    left_out = f", leaving out {counted(others)} from arms other than 'clean'" if others else ""
+    note = f"Read as a run's items{left_out}."
     return Layout(note, {name: (name,) if name in table.columns else () for name in FIELDS}, keep=clean)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from metaprobe.data import bundled
 from metaprobe.data.items import Item, Task
-from metaprobe.data.readers.columns import FIELDS, Columns, fill_template, no_column, parse_columns, templates_in
+from metaprobe.data.readers.columns import FIELDS, Columns, fill_template, parse_columns, templates_in
 from metaprobe.data.readers.files import SUFFIXES, read_file, split_name
 from metaprobe.data.readers.hub import from_dataset, is_dataset, read_dataset
 from metaprobe.data.readers.records import Table, check_rows, counted, key, numbered, show, tabulate
@@ -57,9 +57,8 @@ def sample(task: Task, limit: int | None, seed: int) -> Task:
     order = list(range(len(task)))
     random.Random(seed).shuffle(order)
     note = f"Sampled {limit:,} of {counted(len(task), 'item')} at random, with seed {seed}."
-    return replace(
-        task, items=tuple(task[index] for index in sorted(order[:limit])), notes=(*task.notes, note), sample_seed=seed
-    )
+    items = tuple(task[index] for index in sorted(order[:limit]))
+    return replace(task, items=items, notes=(*task.notes, note), sample_seed=seed)
 
 
 def sources_of(source: Any) -> list[Any]:
@@ -103,7 +102,7 @@ def _read(source: Any, mapped: Columns, group: str | None, encoding: str, severa
         if group and table.has(group):
             mapped, group = mapped | {"group": (group,)}, None
         elif group and table.rows and key(group) not in FIELDS:
-            raise no_column(table, f"{show(group)} (--group)")
+            raise table.no_column(f"{show(group)} (--group)")
         task = understand(table, mapped)
     if several:
         task = replace(task, items=tuple(replace(item, topic=item.topic or task.name) for item in task))

@@ -1,10 +1,10 @@
 """Records as a source holds them, before they are understood, and the limits on their size."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 from metaprobe.errors import InputError
 
@@ -15,6 +15,7 @@ MAX_CELL = 1_000_000  # characters
 MAX_DEPTH = 64  # lists and objects inside one another
 
 ABSENT: Any = object()  # the record lacks the column, which is not the same as a blank cell
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,17 @@ class Table:
             return True
         nested = key(column.partition(".")[0]) in self.columns
         return nested and any(lookup(row.cells, column) is not ABSENT for row in self.rows)
+
+    def read(self, row: Row, column: str | None, parse: Callable[[Any], T]) -> T:
+        """One cell, parsed. With no column, a blank one."""
+        try:
+            return parse(lookup(row.cells, column) if column else None)
+        except InputError as error:
+            raise self.error(row, f"in {show(column)}, {error}") from None
+
+    def no_column(self, wanted: str, fix: str = "") -> InputError:
+        names = listing(list(self.columns.values()), most=20)
+        return InputError(f"{self.source} has no column {wanted}. Its columns are {names}. {fix}".strip())
 
     def error(self, row: Row, problem: object) -> InputError:
         return InputError(f"{self.source}, {row.place}: {problem}")

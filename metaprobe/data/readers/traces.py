@@ -1,14 +1,14 @@
 """Work that was recorded elsewhere: traces of steps, and tables of stated confidence."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 from unicodedata import normalize
 
 from metaprobe.data.items import Item
 from metaprobe.data.readers import cells
-from metaprobe.data.readers.columns import NAMES, column_pairs, no_column
+from metaprobe.data.readers.columns import NAMES, column_pairs
 from metaprobe.data.readers.read import read_table
 from metaprobe.data.readers.records import Row, Table, key, lookup, show
 from metaprobe.errors import InputError
@@ -18,7 +18,6 @@ CONFIDENCE = ("confidence", "stated_confidence", "confidences")
 _MISTAKE = ("mistake_index", "first_mistake")
 _OUTCOME = ("success", "outcome", "resolved", "solved", "passed", *NAMES["label"])
 _STATED = re.compile(r"(\d+(?:[.,]\d+)?(?:e[+-]?\d+)?|[.,]\d+)\s*(%?)", re.IGNORECASE)
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ def marked_table(source: Any, marks: Sequence[str], reading: Mapping[str, Any]) 
         return None
     for name, column in named.items():
         if not table.has(column):
-            raise no_column(table, f"{show(column)} (--columns {name}=)")
+            raise table.no_column(f"{show(column)} (--columns {name}=)")
     for row in table.rows:
         row.cells.update({name: lookup(row.cells, column) for name, column in named.items()})
     table.columns |= named
@@ -59,16 +58,10 @@ def read_traces(table: Table, need: str, group: str | None = None) -> list[Trace
     def column(names: Sequence[str], what: str | None = None) -> str | None:
         present = next((name for name in names if table.has(name)), None)
         if present is None and what:
-            raise no_column(table, f"of {what}", f"Name it {names[0]!r}.")
+            raise table.no_column(f"of {what}", f"Name it {names[0]!r}.")
         if present and key(present) in table.repeated:
             raise InputError(f"{table.source} has two columns named {show(present)}. Rename one.")
         return present
-
-    def read(row: Row, name: str | None, parse: Callable[[Any], T]) -> T:
-        try:
-            return parse(lookup(row.cells, name) if name else None)
-        except InputError as error:
-            raise table.error(row, f"in {show(name)}, {error}") from None
 
     tabled, graded = need == "confidence", need != "mistakes"
     text = column(("task", *NAMES["text"][3:]), None if tabled else "questions")
@@ -80,15 +73,15 @@ def read_traces(table: Table, need: str, group: str | None = None) -> list[Trace
     rows = [
         row for row in table.rows if any(str(cells.plain(v)).strip() not in ("None", "") for v in row.cells.values())
     ]
-    confidences = _fractions(table, rows, [read(row, stated, _stated) if stated else [] for row in rows])
+    confidences = _fractions(table, rows, [table.read(row, stated, _stated) if stated else [] for row in rows])
     traces = []
     for row, confidence in zip(rows, confidences, strict=True):
-        step_texts, at = read(row, steps, _steps), read(row, mistake, _index)
-        label = read(row, outcome if graded else None, _outcome)
+        step_texts, at = table.read(row, steps, _steps), table.read(row, mistake, _index)
+        label = table.read(row, outcome if graded else None, _outcome)
         if graded and not outcome:
-            label = read(row, "answer", cells.text) == read(row, "target", cells.text)
-        question = read(row, text, cells.text) or (f"Row {row.number}" if tabled else "")
-        item = Item(str(row.number), question, label=label, group=read(row, grouped, cells.text))
+            label = table.read(row, "answer", cells.text) == table.read(row, "target", cells.text)
+        question = table.read(row, text, cells.text) or (f"Row {row.number}" if tabled else "")
+        item = Item(str(row.number), question, label=label, group=table.read(row, grouped, cells.text))
         traces.append(Trace(item, step_texts, at, confidence))
         if problem := _flaw(traces[-1], need):
             raise table.error(row, problem)

@@ -5,9 +5,8 @@ from typing import Any
 from metaprobe.data.bundled import puzzles
 from metaprobe.data.items import Item, Task
 from metaprobe.data.readers import cells
-from metaprobe.data.readers.columns import NAMES, no_column
+from metaprobe.data.readers.columns import NAMES
 from metaprobe.data.readers.read import read_table, read_task, sources_of
-from metaprobe.data.readers.records import lookup
 from metaprobe.errors import InputError
 
 
@@ -23,13 +22,10 @@ def read_answerability(source: Any, encoding: str = "utf-8") -> Task:
     table = read_table(sources[0], {}, encoding)
     text = next((name for name in NAMES["text"][3:] if table.has(name)), None)
     if text is None or not table.has("answerable"):
-        raise no_column(table, "'answerable'" if text else "'question'")
+        raise table.no_column("'answerable'" if text else "'question'")
     items = []
     for row in table.rows:
-        try:
-            question, answerable = cells.text(lookup(row.cells, text)), cells.flag(lookup(row.cells, "answerable"))
-        except InputError as error:
-            raise table.error(row, error) from None
+        question, answerable = table.read(row, text, cells.text), table.read(row, "answerable", cells.flag)
         if (question is None) != (answerable is None):
             raise table.error(row, "the question or its mark 'answerable' is blank.")
         items += [Item(str(row.number), question, label=answerable)] if question else []

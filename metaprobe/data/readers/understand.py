@@ -7,18 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from metaprobe.data.items import Item, Kind, Task
-from metaprobe.data.readers import cells
+from metaprobe.data.readers import cells, columns
 from metaprobe.data.readers.choices import Keyed, right_choices
-from metaprobe.data.readers.columns import (
-    Columns,
-    check_columns,
-    choice_mark,
-    detect_columns,
-    fill_template,
-    no_column,
-    placeholders,
-    templates_in,
-)
+from metaprobe.data.readers.columns import Columns
 from metaprobe.data.readers.layouts import Layout, find_layout
 from metaprobe.data.readers.records import ABSENT, Row, Table, counted, key, listing, lookup, show
 from metaprobe.errors import InputError
@@ -29,9 +20,9 @@ _NUMBER = re.compile(r"[-+−]?(?:(?:0|[1-9]\d*|[1-9]\d{0,2}(?:,\d{3})+)(?:\.\d+
 def understand(table: Table, mapped: Columns) -> Task:
     if not table.rows:
         raise InputError(f"{table.source} has no rows.")
-    mapped = check_columns(table, mapped)
-    templates = templates_in(table, mapped)
-    slots = [column for template in templates for column in placeholders(template)]
+    mapped = columns.check_columns(table, mapped)
+    templates = columns.templates_in(table, mapped)
+    slots = [column for template in templates for column in columns.placeholders(template)]
     notes = list(table.notes)
     if slots and "subject" not in mapped:
         mapped = mapped | {"subject": (slots[-1],)}
@@ -43,7 +34,7 @@ def understand(table: Table, mapped: Columns) -> Task:
     if not rows:
         raise InputError(f"{table.source} has no rows with anything to read.")
     for row in rows:
-        row.cells.update({key(template): fill_template(table, row, template) for template in templates})
+        row.cells.update({key(template): columns.fill_template(table, row, template) for template in templates})
     items = [reader.item(row) for row in rows]
     notes += [layout.note] if layout else reader.unused(slots)
 
@@ -123,7 +114,7 @@ class _Reader:
         claimed = {key(name) for field, names in mapped.items() if field != "group" for name in names}
         given = {f: names for f, names in layout.columns.items() if not claimed & set(map(key, names))} | mapped
         taken = dict.fromkeys(self.computed, ()) | given
-        self.columns = detect_columns(table, taken) | taken
+        self.columns = columns.detect_columns(table, taken) | taken
         self.marks: dict[int, list[str | None]] = {}
         self.remarks: dict[str, list[Row]] = defaultdict(list)
         self._settle()
@@ -149,12 +140,8 @@ class _Reader:
         """What a column means can depend on the columns beside it."""
         table = self.table
         if not self.has("text"):
-            raise no_column(
-                table,
-                "of questions or statements",
-                "If it holds a task, name them, as in --columns text=Question,answers=Gold "
-                "(or text=1,answers=2 where there is no header).",
-            )
+            example = "--columns text=Question,answers=Gold (or text=1,answers=2 where there is no header)"
+            raise table.no_column("of questions or statements", f"If it holds a task, name them, as in {example}.")
         for field, names in self.columns.items():
             if table.repeated.intersection(map(key, names)):
                 raise InputError(f"{table.source} has two columns named {show(self._name(field))}. Rename one.")
@@ -170,7 +157,7 @@ class _Reader:
                 self.columns["label"] = self.columns["answers"]
             self._drop("answers")
             if not self.has("answers") and not self._filled("label"):
-                raise no_column(table, "with the statements' labels", "Name it with --columns label=COLUMN.")
+                raise table.no_column("with the statements' labels", "Name it with --columns label=COLUMN.")
         elif self._filled("choices") and not self.has("answers") and "label" not in self.mapped:
             self.columns["answers"] = self.columns.pop("label", ())
         elif self._filled("answers") and self._filled("label"):
@@ -198,8 +185,7 @@ class _Reader:
 
     def answer_type(self, rows: Sequence[Row]) -> type:
         values = (value for row in rows for value in self._values(row, "answers"))
-        types = {type(cells.written_list(value)) for value in values}
-        types.discard(type(None))
+        types = {type(cells.written_list(value)) for value in values} - {type(None)}
         return types.pop() if len(types) == 1 else str
 
     def _values(self, row: Row, field: str) -> list[Any]:
@@ -261,7 +247,7 @@ class _Reader:
 
     def _choices(self, row: Row, values: list[Any]) -> tuple[str, ...]:
         if len(values) > 1:
-            pairs = [(choice_mark(c), cells.text(v)) for c, v in zip(self.columns["choices"], values, strict=True)]
+            pairs = list(zip(map(columns.choice_mark, self.columns["choices"]), map(cells.text, values), strict=True))
         else:
             pairs = cells.choices(values[0])  # type: ignore[assignment]
         while pairs and pairs[-1][1] is None:
@@ -308,8 +294,5 @@ def _tidy(text: str) -> str:
 
 
 def _reply(value: Any) -> str | None:
-    return (
-        cells.messages(value)[-1]["content"]
-        if isinstance(value, list) and cells.is_chat(value)
-        else cells.verbatim(value)
-    )
+    is_chat = isinstance(value, list) and cells.is_chat(value)
+    return cells.messages(value)[-1]["content"] if is_chat else cells.verbatim(value)
