@@ -93,6 +93,16 @@ def test_the_methods_paragraph_states_what_the_run_recorded_and_no_more():
     assert "Our own way." in stated and about["model"] in stated and "direction" not in stated
 
 
+def test_a_gap_in_our_own_provenance_is_an_error_but_a_users_may_hold_anything():
+    example = mp.load_example()
+    incomplete = {key: value for key, value in example.provenance.items() if key != "control_pairs"}
+    with pytest.raises(KeyError, match="control_pairs"):
+        paragraph(replace(example, provenance=incomplete))
+    odd = {"model": "m", "data": "d", "items": "all"}
+    assert paragraph(replace(example, provenance=odd, methods="Mine.")) == "Mine."
+    assert paragraph(replace(example, command="study", provenance=example.provenance | odd, methods="Mine.")) == "Mine."
+
+
 def test_the_reproducing_command_does_not_aim_at_the_folder_that_it_filled():
     line = "metaprobe audit --out 'my run' --system 'Say --out loud' --out=x --seed 2"
     assert reproduction(replace(of(), provenance={"command_line": line})) == (
