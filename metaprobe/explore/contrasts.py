@@ -41,9 +41,8 @@ class Contrast:
 def check(model: Model, data: Any) -> None:
     answered = isinstance(data, Answers) and data.setting.model.module is model.module and len(data) > 0
     if not (answered or isinstance(data, Entities) or (isinstance(data, Task) and data.kind == "statements")):
-        raise InputError(
-            "Give this model's answers, a task of statements, entities from mp.read_entities, or directions."
-        )
+        kinds = "this model's answers, a task of statements, entities from mp.read_entities, or directions"
+        raise InputError(f"Give {kinds}.")
 
 
 def contrasts(model: Model, data: Any, at: Place | None, layers: Sequence[int], seed: int) -> Iterator[Contrast]:

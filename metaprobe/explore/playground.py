@@ -43,12 +43,9 @@ def playground(model: Model, answers: Answers, directions: Any) -> Any:
     named = directions if isinstance(directions, Mapping) else {None: directions}
     if not named:
         raise InputError("Give at least one direction.")
-    checked = {name: check_direction(model, _direction(one)) for name, one in named.items()}
+    loaded = {name: load_direction(one.direction if isinstance(one, Probe) else one) for name, one in named.items()}
+    checked = {name: check_direction(model, one) for name, one in loaded.items()}
     return _widget(ipywidgets, _Bench(answers, {str(name or one.target): one for name, one in checked.items()}))
-
-
-def _direction(given: Any) -> Direction:
-    return load_direction(given.direction if isinstance(given, Probe) else given)
 
 
 class _Bench:

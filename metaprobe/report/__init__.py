@@ -2,9 +2,8 @@
 
 from metaprobe.report.build import estimate_series, forest, level_line
 from metaprobe.report.figure import Chart, Figure, Forest, Heatmap, Series
-from metaprobe.report.record import Saveable
+from metaprobe.report.record import Highlights, Saveable, Section, Table
 from metaprobe.report.result import Result, load_result
-from metaprobe.report.section import Highlights, Section, Table
 
 __all__ = [
     "Chart",

@@ -7,8 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from metaprobe.report.record import Record
-from metaprobe.report.section import Section
+from metaprobe.report.record import Record, Section
 from metaprobe.stats.estimate import Estimate
 
 FORMAT = 1

@@ -59,13 +59,11 @@ def _rows(frame: pd.DataFrame) -> list[list[Any]]:
 
 
 def _write_csv(rows: list[list[Any]], path: Path) -> None:
+    def quoted(cell: Any) -> Any:  # a CSV file has no types, so an apostrophe keeps a spreadsheet from running the cell
+        return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
+
     with path.open("w", encoding="utf-8-sig", newline="") as file:  # Excel reads UTF-8 only after a byte-order mark
-        csv.writer(file).writerows([_quoted(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
-
-
-def _quoted(text: str) -> str:
-    """A CSV file has no types, so an apostrophe keeps a spreadsheet from running the cell."""
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+        csv.writer(file).writerows(map(quoted, row) for row in rows)
 
 
 def _write_workbook(rows: list[list[Any]], path: Path) -> None:

@@ -102,9 +102,8 @@ def with_unsteered(items: pd.DataFrame) -> pd.DataFrame:
         return items
     if "answers" in items:
         known = items.dropna(subset="answers").drop_duplicates("id").set_index("id")["answers"]
-        items = items.assign(
-            answers=items["answers"].where(items["answers"].notna() | before.isna(), items["id"].map(known))
-        )
+        kept = items["answers"].notna() | before.isna()
+        items = items.assign(answers=items["answers"].where(kept, items["id"].map(known)))
     return items.assign(unsteered=before)
 
 

@@ -16,8 +16,7 @@ from metaprobe.report.figure import Figure
 from metaprobe.report.items import table_data
 from metaprobe.report.methods import paragraph, reproduction
 from metaprobe.report.plots import to_svg
-from metaprobe.report.record import Record, summary_verdicts, unsaid_reason
-from metaprobe.report.section import Highlights, Table
+from metaprobe.report.record import Highlights, Record, Table, summary_verdicts, unsaid_reason
 from metaprobe.report.text import MISSING, cell_text, estimate_cells, verdict_label, visible
 
 

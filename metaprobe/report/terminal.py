@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from metaprobe.report import section
+from metaprobe.report import record
 from metaprobe.report.record import Record, unsaid_reason
 from metaprobe.report.text import cell_text, estimate_cells, verdict_label, visible
 from metaprobe.stats.estimate import Estimate
@@ -31,7 +31,7 @@ def print_result(result: Record, console: Console | None = None) -> None:
     _print_list(console, [("Warning:", warning) for warning in result.warnings], "bold yellow")
 
 
-def print_table(shown: section.Table, console: Console) -> None:
+def print_table(shown: record.Table, console: Console) -> None:
     """Columns that do not fit go in another table below, beside the first again: a folded number is misread."""
     rows = [list(shown.columns), *([cell_text(cell) for cell in row] for row in shown.rows)]
     longest = [max(len(line) for cell in column for line in cell.split("\n")) for column in zip(*rows, strict=True)]
@@ -56,10 +56,6 @@ def _text(text: object, style: str = "") -> Text:
     return Text(visible(text), style)
 
 
-def _verdict(estimate: Estimate) -> Text:
-    return _text(verdict_label(estimate.verdict), _STYLES.get(estimate.verdict or "", ""))
-
-
 def _table(show_lines: bool = False) -> Table:
     return Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0), show_lines=show_lines)
 
@@ -67,16 +63,13 @@ def _table(show_lines: bool = False) -> Table:
 def _verdict_table(findings: Mapping[str, Estimate]) -> Table:
     table = _table()
     # Folding, because rich's default cuts a cell short, and a number cut short is another number.
-    table.add_column("finding", overflow="fold")
-    table.add_column("estimate", justify="right", overflow="fold")
-    table.add_column("interval", overflow="fold")
-    table.add_column("n", justify="right", overflow="fold")
-    table.add_column("p", justify="right", overflow="fold")
-    table.add_column("verdict", overflow="fold")
+    for heading in ("finding", "estimate", "interval", "n", "p", "verdict"):
+        table.add_column(heading, justify="right" if heading in ("estimate", "n", "p") else "left", overflow="fold")
     for name, estimate in findings.items():
         cells = estimate_cells(estimate)
         row = (name, cells["estimate"], f"{cells['interval']} {cells['level']}", cells["n"], cells["p"])
-        table.add_row(*map(_text, row), _verdict(estimate))
+        verdict = _text(verdict_label(estimate.verdict), _STYLES.get(estimate.verdict or "", ""))
+        table.add_row(*map(_text, row), verdict)
     return table
 
 
