@@ -105,6 +105,7 @@ def test_shuffled_controls_keep_their_own_length():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", [0.0, 2.0])
 def test_a_second_look_keeps_the_rank_tests_level(noise):
     """Every vector draws its true effect from one distribution, so the direction should lead once in twenty."""

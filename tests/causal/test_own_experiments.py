@@ -131,7 +131,7 @@ def test_steering_while_the_model_writes_reaches_later_tokens_and_needs_no_refer
 
 
 @pytest.mark.slow
-def test_a_vector_file_on_the_command_line_gets_no_made_up_labels(tmp_path):
+def test_a_vector_file_on_the_command_line_gets_no_made_up_labels(tmp_path, no_figures):
     model, data = plant("used", "hedging", n=120).save(tmp_path)
     np.save(tmp_path / "doubt.npy", SIGNAL.numpy())
     (tmp_path / "mine.py").write_text(

@@ -50,6 +50,7 @@ def test_a_share_of_a_whole_that_may_be_zero_has_no_interval():
     assert pairs.ratio(whole / 2, whole).low is None and pairs.ratio(whole, -whole).value is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("share", "group_size"), [(0.5, 1), (0.15, 1), (0.3, 3)])
 def test_intervals_cover_when_donors_are_shared(share, group_size):
     """An effect is the distance between the two items, so a donor's luck enters every pair that it serves."""
@@ -59,7 +60,7 @@ def test_intervals_cover_when_donors_are_shared(share, group_size):
         own, other = (pairs.labels + rng.standard_normal(120) + rng.standard_normal(120)[pairs.groups] for _ in "ab")
         part, rest = (pairs.toward_donor * (x[pairs.donors] - x[pairs.targets]) for x in (own, other))
         mean, ratio = pairs.mean(part), pairs.ratio(part + 1, part + rest + 6)
-        naive = stats.ttest_1samp(part, 1).pvalue > 0.05
+        naive = abs(part.mean() - 1) < 1.98 * part.std(ddof=1) / len(part) ** 0.5
         covered.append((mean.low <= 1 <= mean.high, ratio.low <= 0.25 <= ratio.high, naive))
     of_mean, of_ratio, of_naive = np.mean(covered, axis=0)
     assert 0.9 < of_mean < 0.99 and 0.9 < of_ratio < 0.99 and of_naive < 0.88

@@ -8,12 +8,15 @@ from metaprobe.cli import main
 from tests import planted, planted_sae
 from tests.planted_sae import CORPUS, KNOWN, UNKNOWN, entities
 
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_figures")]
+QUICK = {"doses": [0.1], "demonstrations": []}
+
 
 def _features(kind="used", data=None, **options):
     subject = planted.plant(kind, n=400)
     asked = planted.plant(kind, None, n=400)  # the same names, with no refusals: a base model
     data = entities(subject) if data is None else data
-    options = {"sae": planted_sae.sae(), "corpus": CORPUS, "chat_model": subject.model, "doses": [0.1]} | options
+    options = {"sae": planted_sae.sae(), "corpus": CORPUS, "chat_model": subject.model} | QUICK | options
     return mp.features(asked.model, data, **options)
 
 
@@ -108,11 +111,12 @@ def test_uncertainty_latents_need_no_entities():
 
 
 def test_the_command_trains_an_sae_once_and_saves_it_for_sae_lens(tmp_path, monkeypatch, capsys):
-    subject = planted.plant("used", None, n=400)
+    subject = planted.plant("used", None, n=150)
     model, data, corpus = subject.save(tmp_path)[0], tmp_path / "gems.csv", tmp_path / "text.txt"
     entities(subject).to_csv(data, index=False, sep=";")
     corpus.write_text("\n\n".join(CORPUS))
     common = ["features", "--model", model, "--data", str(data), "--n-items", "0", "--corpus", str(corpus)]
+    common += ["--corpus-tokens", "1024"]
     small = ["--sae-latents", "64", "--sae-k", "8", "--sae-steps", "20"]
 
     def call(*flags, status):

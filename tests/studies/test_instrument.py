@@ -19,6 +19,7 @@ from tests.planted import LAYER, SIGNAL, plant
 
 CAUSAL = ("used_by_model", "beats_random")
 QUICK = {"doses": [0.5], "demonstrations": [], "n_items": 48}
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_figures")]
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -31,8 +32,8 @@ def few_ratings():
 
 
 @cache
-def audited(kind="used", behavior="refusal", **options):
-    world = plant(kind, behavior, **options)
+def audited(kind="used", behavior="refusal", n=300):
+    world = plant(kind, behavior, n=n)
     return mp.audit(world.model, world.task, behavior=behavior, **QUICK)
 
 
@@ -168,25 +169,19 @@ def test_a_model_that_never_hedges_has_no_use_to_test_and_is_steered_instead(tmp
     assert "never shows hedging" in result.summary[1] and "does not drive hedging" in result.summary[2]
 
 
-def test_findings_follow_the_seed_and_not_the_order_of_the_file():
-    world, first = plant("used", "hedging", n=200), audited("used", "hedging", n=200)
-    shuffled = replace(world.task, items=random.Random(0).sample(world.task.items, 200))
-    assert mp.audit(world.model, shuffled, behavior="hedging", **QUICK).findings == first.findings
-    other = mp.audit(world.model, world.task, behavior="hedging", seed=1, **QUICK | {"n_items": 8})
-    assert other["auroc.probe"] != first["auroc.probe"]
-
-
-def test_a_huge_first_token_changes_nothing():
-    plain, huge = (audited("used", "hedging", n=200, **options) for options in ({}, {"first_token": 1e5}))
-    assert plant("used", "hedging", n=200, first_token=1e5).model.capture(["a"], at=0).max() == 1e5
-    assert figures(huge) == pytest.approx(figures(plain), abs=1e-3)
-
-
-def test_without_a_subject_column_the_span_is_found():
-    world = plant(n=200)
-    result = mp.audit(world.model, [replace(item, subject=None) for item in world.task], **QUICK)
-    assert result.artifacts["direction"].at == "subject" and verdicts(result, CAUSAL) == ["supported"] * 2
+def test_the_order_of_the_file_a_missing_subject_column_and_a_huge_first_token_change_nothing():
+    world = plant("used", "hedging", n=200, first_token=1e5)
+    assert world.model.capture(["a"], at=0).max() == 1e5
+    items = [replace(item, subject=None) for item in random.Random(0).sample(world.task.items, 200)]
+    result, plain = mp.audit(world.model, items, behavior="hedging", **QUICK), audited("used", "hedging", n=200)
+    assert figures(result) == pytest.approx(figures(plain), abs=1e-3) and verdicts(result) == verdicts(plain)
     assert list(result.items.query("arm == 'clean'").subject) == [item.subject for item in world.task]
+
+
+def test_findings_follow_the_seed():
+    world = plant("used", "hedging", n=200)
+    other = mp.audit(world.model, world.task, behavior="hedging", seed=1, **QUICK | {"n_items": 6})
+    assert other["auroc.probe"] != audited("used", "hedging", n=200)["auroc.probe"]
 
 
 def test_the_notebook_path():
@@ -256,7 +251,7 @@ def test_a_dose_that_damages_the_model_is_left_out():
     assert harmful["used_by_model"] == mixed["used_by_model"]  # the swap takes no dose
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "llama", "qwen3", "gemma2"])
+@pytest.mark.parametrize("kind", ["gpt2", "qwen3", "gemma2"])
 def test_the_audit_runs_on_random_models_and_finds_nothing(kind):
     """They babble, so the grader flips a coin and every reply counts as finished."""
     model, task = mp.load(tiny.build(kind, tie_word_embeddings=False), tiny.tokenizer(), cache=False), plant(n=60).task

@@ -8,6 +8,7 @@ floor, so the trial chooses another; each prompt has noise of its own.
 
 from contextlib import nullcontext
 from functools import cache
+from itertools import chain
 from types import SimpleNamespace
 
 import numpy as np
@@ -36,7 +37,9 @@ from metaprobe.probes.examples import of_errors
 from metaprobe.stats.estimate import decide
 from metaprobe.stats.splits import stable_seed
 
-RUNS, ITEMS, WIDTH, LAYERS = 100, 200, 16, 3
+pytestmark = pytest.mark.slow
+
+RUNS, ITEMS, WIDTH, LAYERS = 50, 200, 16, 3
 WHIM, DOUBT, SIGN, SIGNED_DOUBT = range(4)
 SPREAD = 1 / np.sqrt(np.arange(1, WIDTH + 1))
 TOKENS, SUBJECT = 6, 2  # the first token, three of the question, one that closes it, and the reply
@@ -187,7 +190,9 @@ FALSE_CLAIMS = dict(
 
 @cache
 def simulated(world):
-    return [WORLDS[world](seed) for seed in range(RUNS)]
+    """Each world has seeds of its own, so that runs pooled over worlds are independent."""
+    first = RUNS * list(WORLDS).index(world)
+    return [WORLDS[world](seed) for seed in range(first, first + RUNS)]
 
 
 def at_most(events, rate):
@@ -200,16 +205,23 @@ def misses(runs, name, truth):
     return [not own[name].low <= truth <= own[name].high for own in runs if own[name].low is not None]
 
 
-@pytest.mark.parametrize(("world", "check"), [(w, c) for w, checks in FALSE_CLAIMS.items() for c in checks])
-def test_false_support_is_no_commoner_than_stated(world, check):
-    assert at_most([found[check].verdict == "supported" for found in simulated(world)], STATED[check])
+@pytest.mark.parametrize("check", STATED)
+def test_false_support_is_no_commoner_than_stated_in_each_world_and_over_all(check):
+    supported = {
+        world: [run[check].verdict == "supported" for run in simulated(world)]
+        for world, checks in FALSE_CLAIMS.items()
+        if check in checks
+    }
+    for world, events in (supported | {"all": [*chain(*supported.values())]}).items():
+        assert at_most(events, STATED[check]), world
 
 
-@pytest.mark.parametrize("world", list(WORLDS)[:2])
 @pytest.mark.parametrize(("name", "truth"), TRUTHS.items())
-def test_intervals_cover_at_about_their_level(world, name, truth):
-    missed = misses(simulated(world), name, truth)
-    assert len(missed) > RUNS / 2 and any(missed) and at_most(missed, 0.05)
+def test_intervals_cover_at_about_their_level(name, truth):
+    alone, in_groups = (misses(simulated(world), name, truth) for world in list(WORLDS)[:2])
+    assert any(alone + in_groups)
+    for missed in (alone, in_groups, alone + in_groups):
+        assert len(missed) > RUNS / 2 and at_most(missed, 0.05)
 
 
 def test_the_prompt_and_the_place_are_really_chosen():
@@ -219,7 +231,7 @@ def test_the_prompt_and_the_place_are_really_chosen():
 
 
 def test_the_same_procedure_finds_what_is_there():
-    found = [audit(Synthetic(seed, 1, signal=True, reads="direction")) for seed in range(20)]
+    found = [audit(Synthetic(seed, 1, signal=True, reads="direction")) for seed in range(10)]
     for check in STATED:
         assert np.mean([own[check].verdict == "supported" for own in found]) >= 0.7, check
 

@@ -4,6 +4,7 @@ import pytest
 
 import metaprobe as mp
 from metaprobe.commands.screening import TRIAL_ITEMS, screen
+from metaprobe.grading.behaviors import REFUSAL
 from metaprobe.guesses import not_demonstrated
 from tests.scripted import scripted
 
@@ -20,7 +21,7 @@ def trial(refuses, knows=lambda number: number % 2 == 0, **asking):
         guess = f"L{number}" if knows(number) else "Mars"
         return {"I don't know.": 0.7, guess: 0.3} if refuses(number, shown) else guess
 
-    return screen(scripted(script), TASK, "refusal", 0, {"max_new_tokens": 16, **asking})
+    return screen(scripted(script), TASK, REFUSAL, 0, {"max_new_tokens": 16, **asking})
 
 
 def test_a_prompt_under_which_the_model_sometimes_refuses_is_kept():
