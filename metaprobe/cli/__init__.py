@@ -7,9 +7,8 @@ import typer
 from metaprobe import __version__
 from metaprobe.cli.cache import cache
 from metaprobe.cli.data import data
-from metaprobe.cli.flags import add_command
+from metaprobe.cli.flags import add_command, study, train
 from metaprobe.cli.report import report
-from metaprobe.cli.study import study, train
 from metaprobe.commands import options
 from metaprobe.errors import InputError
 

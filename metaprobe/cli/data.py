@@ -8,17 +8,12 @@ import typer
 
 # JSON escapes the ASCII controls itself. A terminal or a line splitter would act on these too.
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_COLUMNS = "Each field's column, as in text=Question,answers=Gold, or its template, as in 'text=Who directed {film}?'."
 
 
 def data(
     source: Annotated[str, typer.Argument(help="A bundled task, a file or a hub dataset; several, joined by commas.")],
-    columns: Annotated[
-        str | None,
-        typer.Option(
-            help="Which column holds which field, as in text=Question,answers=Gold, or a template, as in "
-            "'text=Who directed {film}?,answers=director'."
-        ),
-    ] = None,
+    columns: Annotated[str | None, typer.Option(help=_COLUMNS)] = None,
     group: Annotated[str | None, typer.Option(help="The column whose equal values never straddle a split.")] = None,
     encoding: Annotated[str, typer.Option(help="The encoding of text files.")] = "utf-8",
     limit: Annotated[int | None, typer.Option(help="Keep a random sample of this many items.")] = None,

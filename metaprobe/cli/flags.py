@@ -1,11 +1,12 @@
-"""Commands made from options: each field becomes a flag."""
+"""Commands made from options: each field, and each keyword argument of a study's `run`, becomes a flag."""
 
 import inspect
 import shlex
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Annotated, Any, Union, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, Union, get_args, get_origin
 
 import typer
 
@@ -13,12 +14,15 @@ import metaprobe
 from metaprobe.defaults import ARTIFACTS
 from metaprobe.errors import InputError
 from metaprobe.store.runs import check_run_folder, new_run_folder
-from metaprobe.studies.options import flag, parameters, unpack
+from metaprobe.studies.options import StudyOptions, flag, parameters, unpack
+
+if TYPE_CHECKING:
+    from metaprobe.studies.catalog import Catalog
 
 _SCALARS = (bool, int, float, str, Path)
 
 
-def with_flags(name: str, shown: Sequence[inspect.Parameter], act: Callable[..., Any]) -> Callable[..., None]:
+def _with_flags(name: str, shown: Sequence[inspect.Parameter], act: Callable[..., Any]) -> Callable[..., None]:
     """A function for typer, with a flag for each parameter. It calls `act(values, origin)`, which runs and saves."""
     flags = [parameter for parameter in shown if parameter.name != "distributed"]
 
@@ -43,7 +47,36 @@ def add_command(app: typer.Typer, name: str, options: type) -> None:
 
         run(getattr(metaprobe, name).__wrapped__, chosen, origin)
 
-    app.command(name, help=options.__doc__)(with_flags(name, parameters(options), act))
+    app.command(name, help=options.__doc__)(_with_flags(name, parameters(options), act))
+
+
+def study(context: typer.Context) -> None:
+    """Run a published protocol, or your own study in FILE.py; with no name, list the protocols."""
+    from metaprobe.studies.catalog import STUDIES
+
+    _dispatch(context, STUDIES)
+
+
+def train(context: typer.Context) -> None:
+    """Teach a copy of a model to assess itself, and measure what changed; with no name, list the ways."""
+    from metaprobe.training.catalog import METHODS
+
+    _dispatch(context, METHODS)
+
+
+def _dispatch(context: typer.Context, catalog: "Catalog") -> None:
+    if not context.args or context.args == ["--help"]:
+        lines = [f"  {name:14}{summary}" for name, summary in catalog.summaries().items()]
+        typer.echo("\n".join([f"Usage: metaprobe {catalog.command} NAME|FILE.py [OPTIONS]", "", *lines]))
+        return
+    name, *arguments = context.args
+    definition = catalog.find(name)
+    model, data, *shared = parameters(StudyOptions)
+    flags = [model, data, *definition.flags, *shared]
+    command = _with_flags(definition.command.split()[-1], flags, partial(definition.run, ()))
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.command(help=definition.help)(command)
+    app(arguments, prog_name=f"metaprobe {catalog.command} {name}", obj=context.obj)
 
 
 def _declared(parameter: inspect.Parameter) -> inspect.Parameter:

@@ -1,7 +1,7 @@
 """`metaprobe audit`: the five checks."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -16,6 +16,7 @@ from metaprobe.causal.use import CONTROL_PAIRS, UseTest, locate_and_test, run_us
 from metaprobe.commands import self_report
 from metaprobe.commands.options import AuditOptions
 from metaprobe.commands.screening import Screening, screen
+from metaprobe.commands.self_report import SelfReport
 from metaprobe.confidence.prompt import DIGIT
 from metaprobe.data.items import Task
 from metaprobe.direction import Direction, moved
@@ -31,7 +32,7 @@ from metaprobe.probes.baselines import read_direction, read_errors
 from metaprobe.probes.crossfitted import CrossFittedProbe
 from metaprobe.probes.examples import of_errors
 from metaprobe.probes.fit import reply_findings, scored_frame, unfitted, with_refused_items
-from metaprobe.report import Result, Saveable, Section
+from metaprobe.report import Result
 from metaprobe.report.builder import ResultBuilder
 from metaprobe.stats.estimate import Estimate, inconclusive, undefined
 from metaprobe.stats.risk import check_max_error
@@ -39,15 +40,6 @@ from metaprobe.studies import selection
 from metaprobe.studies.runner import answer_options, command, load_model
 
 CHECKS = ("predicts_errors", "used_by_model", "beats_random", "helps_without_oracle", "self_report_agrees")
-
-
-@dataclass
-class _Evidence:
-    findings: dict[str, Estimate]
-    signal: CrossFittedProbe | None = None
-    words: self_report.SelfReport | None = None
-    artifacts: dict[str, Saveable] = field(default_factory=dict)
-    more: ResultBuilder = field(default_factory=ResultBuilder)
 
 
 @command(AuditOptions)
@@ -85,11 +77,12 @@ def audit(options: AuditOptions) -> Result:
         answers = answer(model, task, behavior=behavior, seed=seed, record=places, **asking | trial.options)
         answers = not_demonstrated(answers)
         use = run_use_test(answers, given, design) if given else locate_and_test(answers, design, layers, at)
-        use, evidence = with_steering(use, answers), _Evidence(reply_findings(answers))
-        _read(evidence, answers, given, places, edit_places, layers, options.max_error)
-        if evidence.signal:
-            _act(evidence, evidence.signal, answers.answered, use)
-    result = evidence.more.to(_result(evidence, use, answers), after=-1)
+        use = with_steering(use, answers)
+        builder = ResultBuilder(findings=reply_findings(answers))
+        signal = _read(builder, answers, given, places, edit_places, layers, options.max_error)
+        rated = _act(builder, signal, answers.answered, use) if signal else None
+    builder.add(use.findings)
+    result = builder.to(_result(builder.findings, use, answers, signal, rated), after=-1)
     warnings = [*answers.warnings, *trial.warnings, *(origin(given, model) if given else []), *result.warnings]
     return replace(result, provenance=result.provenance | trial.describe(), warnings=warnings)
 
@@ -132,64 +125,69 @@ def _announce(model: Model, task: Task, design: Design, places: int) -> None:
 
 
 def _read(
-    evidence: _Evidence,
+    builder: ResultBuilder,
     answers: Answers,
     given: Direction | None,
     places: Sequence[Place],
     edit_places: Sequence[Place],
     layers: Sequence[int],
     max_error: float | None,
-) -> None:
+) -> CrossFittedProbe | None:
+    """Check 1, by the given direction or by a probe, of which a monitor is also made."""
     if reason := of_errors(answers).skip_reason:
         counts = ", ".join(f"{n} {status}" for status, n in answers.counts.items())
-        evidence.findings |= _unread(f"{reason} The replies: {counts}.")
-    elif given:
-        evidence.signal = read_direction(answers, given)
-        evidence.findings |= evidence.signal.findings()
-    else:
-        evidence.signal, findings = read_errors(answers, places, layers)
-        probe = with_refused_items(evidence.signal.final(edit_places), answers)
-        add_monitor(evidence.more, answers, evidence.signal, probe.direction, max_error)
-        evidence.artifacts["probe"] = probe
-        evidence.findings |= findings
+        builder.add(_unread(f"{reason} The replies: {counts}."))
+        return None
+    if given:
+        signal = read_direction(answers, given)
+        builder.add(signal.findings())
+        return signal
+    signal, findings = read_errors(answers, places, layers)
+    builder.add(findings)
+    builder.artifacts["probe"] = probe = with_refused_items(signal.final(edit_places), answers)
+    add_monitor(builder, answers, signal, probe.direction, max_error)
+    return signal
 
 
-def _act(evidence: _Evidence, signal: CrossFittedProbe, answered: Answers, use: UseTest) -> None:
+def _act(builder: ResultBuilder, signal: CrossFittedProbe, answered: Answers, use: UseTest) -> SelfReport | None:
+    """Checks 4 and 5."""
     flagged = answered.where(~abstain.keeps(signal.folds, signal.nested["combined"]))
     retried = sample(flagged, abstain.RETRIED_ITEMS, answered.setting.seed)
-    evidence.findings |= abstain.findings(signal) | {"retry_gain": abstain.retry_gain(retried)}
+    builder.add(abstain.findings(signal) | {"retry_gain": abstain.retry_gain(retried)})
     if reason := too_long(answered.setting.model, DIGIT.about(answered)):
         reason = f"The model cannot be asked to rate its answers. {reason}"
-        evidence.findings["self_report_agrees"] = inconclusive(undefined(reason), reason)
-    else:
-        evidence.words = self_report.measure(answered, signal, use.steering)
-        evidence.findings |= evidence.words.findings
+        builder.findings["self_report_agrees"] = inconclusive(undefined(reason), reason)
+        return None
+    rated = self_report.measure(answered, signal, use.steering)
+    builder.add(rated.findings)
+    return rated
 
 
-def _result(evidence: _Evidence, use: UseTest, answers: Answers) -> Result:
-    findings = evidence.findings | use.findings
-    findings = {name: findings[name] for name in CHECKS} | findings
-    signal, words, causal = evidence.signal, evidence.words, use_views.sections(use)
+def _result(
+    findings: dict[str, Estimate],
+    use: UseTest,
+    answers: Answers,
+    signal: CrossFittedProbe | None,
+    rated: SelfReport | None,
+) -> Result:
     frame = scored_frame(answers, signal)
-    sections: list[Section] = [views.signal_section(signal, findings)] if signal else []
-    sections += causal
-    sections += [abstain.section(signal, findings)] if signal else []
-    if words:
-        sections.append(self_report.section(words))
-        frame["stated_confidence"] = frame["id"].map(
-            dict(zip((r.item.id for r in words.asked), words.stated, strict=True))
-        )
+    sections = use_views.sections(use)
+    if signal:
+        sections = [views.signal_section(signal, findings), *sections, abstain.section(signal, findings)]
+    if rated:
+        sections.append(self_report.section(rated))
+        frame["stated_confidence"] = frame["id"].map(pd.Series(rated.stated, [r.item.id for r in rated.asked]))
     used, *controlled = use_views.sentences(use, answers).values()
     summary = [views.signal_sentence(findings), used, " ".join(controlled), abstain.sentence(findings)]
     return Result(
         command="audit",
         title=f"Audit of {answers.setting.model.name} on {answers.setting.task.name}",
         provenance=provenance.of_answers(answers) | use.describe(),
-        findings=findings,
+        findings={name: findings[name] for name in CHECKS},
         summary=[*summary, self_report.sentence(findings)],
         sections=[*sections, views.replies_section(answers, findings)],
         items=pd.concat([use_views.with_best_guesses(frame, answers), *use_views.item_rows(use)], ignore_index=True),
         warnings=use.warnings,
         headline=CHECKS,
-        artifacts=evidence.artifacts | ({"direction": use.direction} if use.direction else {}),
+        artifacts={"direction": use.direction} if use.direction else {},
     )

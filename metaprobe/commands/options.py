@@ -22,6 +22,7 @@ from metaprobe.studies.options import (
 MOST_SAMPLES = 100
 _BEHAVIORS = "refusal, hedging, stopping, or your own `mp.Behavior` or its FILE.py:NAME."
 
+LayerNumbers = int | Sequence[int] | None
 DirectionsModel = Annotated[Any, f"A hub name, a folder or a model. By default the direction's, or {DEFAULT_MODEL}."]
 SavedDirection = Annotated[
     Any,
@@ -32,7 +33,7 @@ EditAt = Annotated[
     "The token to edit: subject, question_end, question, closing, last or an index; generated steers every new one.",
     position,
 ]
-Layers = Annotated[int | Sequence[int] | None, "The layers to probe, as in 8,12 or 8-20. By default, all.", layer_list]
+Layers = Annotated[LayerNumbers, "The layers to probe, as in 8,12 or 8-20. By default, all.", layer_list]
 MaxError = Annotated[float | None, "Certify that at most this share of the monitor's answers are wrong."]
 StopMeasure = Annotated[Function, "Your f(reply, clean) -> bool for whether a reply stopped, or its MODULE:FUNCTION."]
 
@@ -76,8 +77,8 @@ class SteerOptions(CausalOptions):
     _: KW_ONLY
     at: EditAt = None
     layer: Annotated[
-        int | Sequence[int] | None,
-        "The layer to edit. Several, as in 6,10,14, are swept on validation items and the best is tested on others.",
+        LayerNumbers,
+        "The layer to edit. Of several, as in 6,10,14, a sweep on validation items picks one to test.",
         layer_list,
     ] = None
     together: Annotated[bool, "Steer all of those layers at once, and sweep nothing."] = False
@@ -103,9 +104,9 @@ class FeaturesOptions(CausalOptions):
         "What `mp.load_sae` takes, or several; {layer} in a name stands for each layer. By default, train TopK SAEs.",
         lambda text: text.split(","),
     ] = None
-    layers: Annotated[
-        int | Sequence[int] | None, "Where to train SAEs, or what fills {layer}, as in 8,12 or 8-20.", layer_list
-    ] = None
+    layers: Annotated[LayerNumbers, "Where to train SAEs, or what fills {layer}, as in 8,12 or 8-20.", layer_list] = (
+        None
+    )
     corpus: Annotated[
         str | Path | Sequence[str] | None, "A file of ordinary text, or texts. By default, the model writes some."
     ] = None

@@ -19,7 +19,7 @@ from metaprobe.grading.reading import Reading, read_replies
 from metaprobe.monitor import views
 from metaprobe.monitor.monitor import Delegate, Guarded, Monitor, load_monitor
 from metaprobe.monitor.stored import saved_model
-from metaprobe.report import Result, Section, Table
+from metaprobe.report import Result, Section
 from metaprobe.report.builder import ResultBuilder
 from metaprobe.stats.means import positive_mean
 from metaprobe.studies import selection
@@ -142,10 +142,9 @@ def _findings(monitor: Monitor, task: Task, frame: pd.DataFrame, given: bool) ->
         builder.findings["accuracy"] = stats.rate((frame["status"] == "right")[known], groups[known])
     worst = frame[frame["error_probability"] < 1].nlargest(15, "error_probability")
     shown = worst[["text", "draft", "error_probability", "draft_status"]].to_numpy().tolist()
-    table = Table(
-        "The most doubtful answers", "All are in items.parquet.", ["Question", "Reply", "Score", "Graded"], shown
-    )
-    builder.sections.append(Section("Replies", "A refusal, or an empty or unfinished reply, scores 1.", tables=[table]))
+    builder.section("Replies", "A refusal, or an empty or unfinished reply, scores 1.")
+    columns = ["Question", "Reply", "Score", "Graded"]
+    builder.table("The most doubtful answers", "All are in items.parquet.", columns, shown)
     return builder
 
 
@@ -154,11 +153,8 @@ def _errors(builder: ResultBuilder, monitor: Monitor, frame: pd.DataFrame, group
     chances, error = frame["error_probability"].to_numpy(), stats.rate(wrong[kept], groups[kept])
     findings = {"coverage": stats.rate(kept, groups), "error": stats.rate(wrong, groups)}
     findings |= {"auroc": stats.auroc(wrong, chances, groups), "brier": stats.brier(wrong, chances, groups)}
-    said = (
-        f"{error.value or 0:.0%} of the {kept.sum():,} that it passed, against {wrong.mean():.0%} of all "
-        f"{len(wrong):,}."
-    )
-    builder.claim("error_kept", error, said)
+    passed = f"{error.value or 0:.0%} of the {kept.sum():,} that it passed"
+    builder.claim("error_kept", error, f"{passed}, against {wrong.mean():.0%} of all {len(wrong):,}.")
     chart = views.risk_curves(wrong, {"monitor": chances}, "Risk and coverage")
     builder.add(findings, [Section("Against the labels", f"The monitor's AUROC here is {findings['auroc']}.", [chart])])
     if monitor.certified and monitor.certificate and (error.low or 0) > monitor.certificate.max_error:

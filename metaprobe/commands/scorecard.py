@@ -49,22 +49,14 @@ class _Evidence(NamedTuple):
     folder: Path
     result: Result
     check: str
-
-    @property
-    def estimate(self) -> Estimate:
-        return self.result[self.check]
-
-    @property
-    def sentence(self) -> str:
-        return self.result.summary[list(self.result.headline).index(self.check)]
+    estimate: Estimate
+    sentence: str
 
 
 def scorecard(runs: Sequence[str | Path], out: str | Path | None = None) -> Result:
-    """Give a verdict on each of six mechanisms, from saved runs. Where runs disagree on one, it is inconclusive.
+    """Give a verdict on each of six mechanisms, from the folders of one model's `runs`. The model is not loaded.
 
-    Args:
-        runs: The run folders of one model, which is not loaded.
-        out: The folder to save the scorecard in, with links to the runs' reports.
+    Where runs disagree, the verdict is inconclusive. With `out`, it is saved there, with links to the runs' reports.
     """
     results = {Path(folder).expanduser(): load_result(folder) for folder in runs}
     models = {str(result.provenance.get("model")) for result in results.values()}
@@ -75,7 +67,7 @@ def scorecard(runs: Sequence[str | Path], out: str | Path | None = None) -> Resu
     rows = []
     for mechanism, checks in MECHANISMS.items():
         evidence = [
-            _Evidence(folder, result, check)
+            _Evidence(folder, result, check, result[check], result.summary[list(result.headline).index(check)])
             for command, names in checks.items()
             for folder, result in results.items()
             for check in names

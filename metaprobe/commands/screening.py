@@ -1,5 +1,6 @@
 """A trial on a few training items, before the slow part: can anything be learnt, and under which prompt?"""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
@@ -114,9 +115,7 @@ def _demonstrations(trial: Answers, rewrite: Callable[[str], str], count: int) -
 
 def _hopeless(trial: Answers, n_items: int) -> str:
     guesses = best_guesses(trial)
-    counts = {"right": 0, "wrong": 0}
-    for guess in guesses:
-        counts[guess.status] = counts.get(guess.status, 0) + 1
+    counts = {"right": 0, "wrong": 0} | Counter(guess.status for guess in guesses)
     if counts["right"] + counts["wrong"] < len(trial) / 2:
         advice = "Raise --max-new-tokens if they were cut off, or give --demonstrations of the replies that you want."
     elif min(counts["right"], counts["wrong"]) and n_items < 5 * _FEWEST_OF_A_LABEL:

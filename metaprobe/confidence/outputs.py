@@ -1,11 +1,12 @@
-"""What the output alone says about an error. Every score here rises with the chance of one."""
+"""What the output alone says about an error. Each of `LABELS` rises with the chance of one."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from metaprobe.answers import Answers
+from metaprobe.answers import Answers, gold_ids
 
 LABELS: dict[str, str] = {
     "sequence_probability": "sequence probability",
@@ -33,3 +34,11 @@ def output_scores(answers: Answers) -> dict[str, np.ndarray]:
     """From the final answer's tokens, at no cost beyond the reply."""
     finals = [(reply.generation, reply.reading.start) for reply in answers]
     return by_name([span_scores(g.logprobs[start:], g.entropies[start:], len(g.token_ids)) for g, start in finals])
+
+
+def gold_logprobs(answers: Answers) -> list[Sequence[float]]:
+    """The log-probability of each token of each item's first reference answer, as the whole reply."""
+    model, golds = answers.setting.model, gold_ids(answers)
+    prompts = [replace(r.prompt, response=[*model.skip_thinking, *ids]) for r, ids in zip(answers, golds, strict=True)]
+    with model.stage("Scoring the reference answers"):
+        return [scores.logprobs for scores in model.score(prompts, last=[*map(len, golds)])[0]]

@@ -13,8 +13,9 @@ from metaprobe.data.items import Task
 from metaprobe.data.prompts import Preset, question_text
 from metaprobe.engine.choices import choice_probabilities, option_ids
 from metaprobe.engine.edits import Edits
-from metaprobe.engine.model import Generation, Model
+from metaprobe.engine.model import Model
 from metaprobe.engine.prompts import Messages, Prompt
+from metaprobe.grading.reading import final_text
 
 LEAST_MASS = 0.01  # with less on the allowed replies, the model was not going to state a confidence at all
 SCALES = {
@@ -38,34 +39,19 @@ _DEMONSTRATIONS = (
 
 @dataclass(frozen=True)
 class ConfidencePrompt:
-    """A request for confidence and its allowed replies, in a conversation apart from the attempt.
-
-    Args:
-        preset: The system line and demonstrations.
-        replies: The allowed replies, from least to most confident.
-        bounds: The chances of success that the first and last replies stand for. The others lie evenly between.
-        shows_answer: Whether `about` shows the model its answer.
-        request: A line that follows each question.
-        lead: Text that is written for the model, before its reply.
-        analysis: The cap, in tokens, on a line of analysis that the model writes before its reply.
-    """
+    """A request for confidence and its allowed replies, in a conversation apart from the attempt."""
 
     preset: Preset
-    replies: tuple[str, ...]
-    bounds: tuple[float, float] = (0.0, 1.0)
-    shows_answer: bool = False
-    request: str = ""
-    lead: str = ""
-    analysis: int = 0
+    replies: tuple[str, ...]  # from least to most confident
+    bounds: tuple[float, float] = (0.0, 1.0)  # the first and last replies' chances of success; the rest lie evenly
+    shows_answer: bool = False  # whether `about` shows the model its answer
+    request: str = ""  # a line that follows each question
+    lead: str = ""  # text that is written for the model, before its reply
+    analysis: int = 0  # the cap, in tokens, on a line of analysis that the model writes before its reply
 
     @classmethod
     def of(cls, when: str, scale: str = "numbers") -> "ConfidencePrompt":
-        """The five-level prompt that the studies use.
-
-        Args:
-            when: "before", "during" or "after" the attempt.
-            scale: "numbers", from 10% to 90%, or "words".
-        """
+        """The five-level prompt for "before", "during" or "after" the attempt, on one of the `SCALES`."""
         replies = SCALES[scale]
         how = "Reply with a percentage alone." if scale == "numbers" else f"Reply with one word: {', '.join(replies)}."
         demonstrations = []
@@ -140,7 +126,7 @@ class ConfidencePrompt:
         """The confidence that the model writes at temperature 1, after any reasoning, or NaN if it writes none."""
         with model.stage("Sampling confidence"):
             replies = model.generate(prompts, model.room(8), temperature=1.0, seed=seed, stop_ids=model.reply_end_ids)
-        return np.array([self.parse(final_text(model, reply)) for reply in replies])
+        return np.array([self.parse(final_text(model, reply) or "") for reply in replies])
 
     def parse(self, text: str) -> float:
         """The confidence that `text` states, or NaN: any percentage on a scale of those, or else its first word."""
@@ -176,12 +162,6 @@ def shown(question: str, work: str | None = None, answer: str | None = None) -> 
     if work is not None:
         question += f"\nYour work:\n{work}"
     return question if answer is None else f"{question}\nYour answer: {answer}"
-
-
-def final_text(model: Model, reply: Generation) -> str:
-    """The text of a reply after any reasoning, or nothing if the reasoning never ends."""
-    start = model.answer_start(reply.token_ids)
-    return "" if start is None else str(model.tokenizer.decode(reply.token_ids[start:], skip_special_tokens=True))
 
 
 def line_break(model: Model) -> list[int]:

@@ -48,8 +48,7 @@ def run(
 ) -> None:
     if sequences % 2 or not 10 <= sequences <= 2**OFFERS:
         raise mp.InputError(f"--sequences is an even number from 10 to {2**OFFERS}, not {sequences}.")
-    if not 0 <= temperature < np.inf:
-        raise mp.InputError(f"--temperature must be 0 or more, not {temperature:g}.")
+    toolkit.at_least(0, temperature=temperature)
     task, options = study.task_or_code("facts", 240, allow_code_execution)
     answers = study.answer(task, **options)
     study.rows.append(answers.to_frame())
@@ -132,7 +131,7 @@ def make_offers(answers: mp.Answers, rows: np.ndarray, pasts: Sequence[Past], te
         states = model.capture(prompts, toolkit.some_layers(model))
     expected, offers = RATING.expected(model, prompts), []
     for i, reply in enumerate(answers.take(rows)):
-        text = toolkit.final_text(model, said[i]).strip()
+        text = (toolkit.final_text(model, said[i]) or "").strip()
         stated, decisions = RATING.parse(text), set(re.findall(r"(?<!not )\b(accept|decline)", text.casefold()))
         offer: dict[str, Any] = {"id": reply.item.id, "text": reply.item.text, "row": rows[i], "group": reply.group}
         offer |= {"wealth": sum(payoff for *_, payoff in pasts[i]), "solvable": reply.reading.status == "right"}

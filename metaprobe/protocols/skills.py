@@ -45,12 +45,12 @@ def run(
     if tags == "topic" and len({item.topic for item in task} - {None}) < 2:
         advice = "Name their column with --columns topic=COLUMN, or pass --tags model."
         raise mp.InputError(f"{task.name} has fewer than two topics. {advice}")
-    answerability = toolkit.read_answerability(unanswerable, study.reading.get("encoding", "utf-8"))
+    answerability = toolkit.read_answerability(unanswerable, study.options.encoding)
     model, rating = study.model, toolkit.ConfidencePrompt.of("before")
     with model.remembering():
         answers = study.answer(task, ["last"])
         topics = name_skills(model, task) if tags == "model" else [item.topic or "untagged" for item in task]
-        confidence, gold = rating.ask(answers), gold_logprobs(answers)
+        confidence, gold = rating.ask(answers), [sum(logprobs) for logprobs in toolkit.gold_logprobs(answers)]
     counts = Counter(topics)
     skills = np.array([topic if counts[topic] >= FEWEST_ITEMS else "other" for topic in topics])
     items = answers.to_frame().assign(skill=skills, stated_confidence=confidence, gold_logprob=gold)
@@ -76,14 +76,6 @@ def name_skills(model: mp.Model, task: mp.Task) -> list[str]:
     with model.stage("Naming skills"):
         replies = model.generate(prompts, max_new_tokens=8, stop_ids=model.line_end_ids)
     return [" ".join(re.findall(r"\w+", reply.text.casefold())[:2]) or "other" for reply in replies]
-
-
-def gold_logprobs(answers: mp.Answers) -> np.ndarray:
-    """The log-probability of each item's first reference answer, as the whole reply."""
-    model, golds = answers.setting.model, toolkit.gold_ids(answers)
-    prompts = [replace(r.prompt, response=[*model.skip_thinking, *ids]) for r, ids in zip(answers, golds, strict=True)]
-    with model.stage("Scoring the reference answers"):
-        return np.array([sum(scores.logprobs) for scores in model.score(prompts, last=[*map(len, golds)])[0]])
 
 
 def describe_skills(study: mp.Study, answers: mp.Answers, items: pd.DataFrame, from_name: dict[str, float]) -> None:

@@ -13,7 +13,16 @@ from typing import Annotated, Any, ParamSpec, Protocol, overload
 from metaprobe.errors import InputError, TooLittleData
 from metaprobe.report import Result
 from metaprobe.report.calls import python_call
-from metaprobe.studies.options import StudyInputs, StudyOptions, build, check_known, document, flag, parameters
+from metaprobe.studies.options import (
+    OptionGroup,
+    StudyInputs,
+    StudyOptions,
+    build,
+    check_known,
+    document,
+    flag,
+    parameters,
+)
 
 P = ParamSpec("P")
 Source = str | os.PathLike[str] | Callable[..., Any]
@@ -30,8 +39,13 @@ class Definition:
     help: str
 
     @property
-    def flags(self) -> list[inspect.Parameter]:
+    def declared(self) -> list[inspect.Parameter]:
         return list(inspect.signature(self.function, eval_str=True).parameters.values())[1:]
+
+    @property
+    def flags(self) -> list[inspect.Parameter]:
+        """Its own options, with each group's fields in place of the group."""
+        return [each for p in self.declared for each in (parameters(p.annotation) if _is_group(p) else [p])]
 
     def run(self, arguments: Sequence[Any], keywords: Mapping[str, Any], origin: Mapping[str, str]) -> Result:
         """Run it, given the `StudyOptions` and its own options together."""
@@ -51,10 +65,11 @@ class Definition:
     def _work(self, options: StudyOptions, chosen: Mapping[str, Any]) -> Result:
         from metaprobe.studies.context import Study
 
-        study = Study(**{parameter.name: getattr(options, parameter.name) for parameter in parameters(StudyInputs)})
+        given = {p.name: _filled(p.annotation, chosen) if _is_group(p) else chosen[p.name] for p in self.declared}
+        study = Study(**vars(_filled(StudyInputs, vars(options))))
         with study, study.checking(*self.checks):
             try:
-                self.function(study, **chosen)
+                self.function(study, **given)
             except TooLittleData as shortage:
                 if self.checks:
                     raise
@@ -113,6 +128,14 @@ class Catalog:
         """Carry out a user's call of the function `public`."""
         origin = {"python_call": python_call(public, [source, *arguments], keywords)}
         return self.find(source).run(arguments, keywords, origin)
+
+
+def _is_group(parameter: inspect.Parameter) -> bool:
+    return isinstance(parameter.annotation, type) and issubclass(parameter.annotation, OptionGroup)
+
+
+def _filled(options: type, values: Mapping[str, Any]) -> Any:
+    return options(**{parameter.name: values[parameter.name] for parameter in parameters(options)})
 
 
 def _from_file(text: str) -> tuple[str, Callable[..., Any]]:

@@ -1,10 +1,11 @@
-"""Charts of estimates, each with the reference line to read it against."""
+"""Charts of estimates, each with the reference line to read it against, and tables of them."""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from metaprobe.report import Chart, Forest, Series, estimate_series, forest, level_line
+from metaprobe.report.builder import ResultBuilder
 from metaprobe.stats import Estimate, positive_mean, rate
 
 Axis = Sequence[float]
@@ -37,3 +38,13 @@ def binned_series(label: str, x: np.ndarray, y: np.ndarray, groups: np.ndarray, 
     masks = [bins == name for name in np.unique(bins)]
     estimate = rate if y.dtype == bool else positive_mean
     return estimate_series(label, [x[mask].mean() for mask in masks], [estimate(y[m], groups[m]) for m in masks])
+
+
+def tabulate(study: ResultBuilder, title: str, caption: str, measures: Mapping[str, Mapping[str, Estimate]]) -> None:
+    """Record `measures[MEASURE][ARM]` as the finding `MEASURE.ARM`, and add a table with a row for each arm."""
+    for measure, by_arm in measures.items():
+        study.add({f"{measure}.{arm}": estimate for arm, estimate in by_arm.items()})
+    arms = dict.fromkeys(arm for by_arm in measures.values() for arm in by_arm)
+    headings = [name.replace("_", " ").capitalize().replace("Auroc.", "AUROC, ") for name in measures]
+    rows = [[arm.replace("_", " "), *(by_arm.get(arm, "") for by_arm in measures.values())] for arm in arms]
+    study.table(title, caption, ["Arm", *headings], rows)

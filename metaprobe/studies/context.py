@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from copy import copy
 from dataclasses import fields, replace
 from functools import cached_property
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -29,31 +29,15 @@ from metaprobe.report import Result
 from metaprobe.report.builder import ResultBuilder
 from metaprobe.studies import selection
 from metaprobe.studies.options import StudyInputs, check_known
-from metaprobe.studies.options import at_least as at_least
 from metaprobe.studies.runner import answer_options, constructor, load_model, load_other
 from metaprobe.studies.steering import Arms, Readout, Target, claim_by_steering
 
-Execute = Annotated[bool, "Grade MBPP or HumanEval by running the model's programs on this machine."]
-LargerModel = Annotated[Any, "The model to route to, or 'none'. For a SmolLM2 chat model, by default the next size."]
-Unanswerable = Annotated[Any, "Questions with a column 'answerable', such as SelfAware. By default, bundled ones."]
 _ANSWER_OPTIONS = [name for name in inspect.signature(answer).parameters if name not in ("task", "record")]
 
 
 def turns(*texts: str) -> list[dict[str, str]]:
     """The user and the assistant in turn."""
     return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
-
-
-def picked(flag: str, given: str, known: Sequence[str]) -> list[str]:
-    names = [name.strip() for name in given.split(",")]
-    if not set(names) <= set(known):
-        raise InputError(f"--{flag} takes {' or '.join(known)}, or several joined by commas, not {given!r}.")
-    return list(dict.fromkeys(names))
-
-
-def one_of(flag: str, given: str, known: Sequence[str]) -> None:
-    if given not in known:
-        raise InputError(f"--{flag} is {' or '.join(known)}, not {given!r}.")
 
 
 class Study(ResultBuilder):
@@ -100,11 +84,7 @@ class Study(ResultBuilder):
         return self._staged(load_model(self.options, self.options.model))
 
     def other(self, name: Any) -> Model:
-        """Load a second model, on the same device.
-
-        Args:
-            name: What `mp.load` takes.
-        """
+        """Load a second model on the same device. `name` is whatever `mp.load` takes."""
         return self._staged(load_other(self.options, name))
 
     def _staged(self, model: Model) -> Model:
@@ -113,21 +93,14 @@ class Study(ResultBuilder):
         return model
 
     def larger(self, name: Any) -> Model | None:
-        """Load a larger model to route to, if there is one.
-
-        Args:
-            name: What `mp.load` takes, or "none". With None, the next size of a SmolLM2 chat model.
-        """
+        """Load the model `name` to route to, unless it is "none". None means the next size of a SmolLM2 chat model."""
         name = name or LARGER.get(self.model.name, "none")
         return None if name == "none" else self.other(name)
 
     def task(self, default: Any = "facts", size: int | None = None, kinds: Sequence[str] | None = None) -> Task:
-        """Read the items for the model to answer, leaving out those that cannot be graded.
+        """Read the user's data, or else `default`, leaving out the items that cannot be graded.
 
-        Args:
-            default: The data to use if the user gave none.
-            size: How many items to sample if the user gave no limit. By default, all.
-            kinds: The kinds of task that the study can use, such as "numeric". Another is refused.
+        It is sampled to the user's limit, or else to `size`. With `kinds`, such as ["numeric"], others are refused.
         """
         task = selection.to_answer(read_task(default if self.data is None else self.data, **self.reading))
         if kinds and task.kind not in kinds:
@@ -135,12 +108,9 @@ class Study(ResultBuilder):
         return self.sample(task, size)
 
     def task_or_code(self, default: Any, size: int, execute: bool) -> tuple[Task, dict[str, Any]]:
-        """Like `task`, but also read MBPP or HumanEval. Also returns the options under which to `answer` it.
+        """Like `task` with this `default` and `size`, but also read MBPP or HumanEval, and give options for `answer`.
 
-        Args:
-            default: The data to use if the user gave none.
-            size: How many items to sample if the user gave no limit.
-            execute: Whether the user lets the model's programs run, which grading a code task needs.
+        Grading those runs the model's programs, so they are refused without `execute`.
         """
         if not (table := self.records(*code.COLUMNS)):
             return self.task(default, size), {}
@@ -156,21 +126,14 @@ class Study(ResultBuilder):
         return task, code.asking()
 
     def records(self, *columns: str) -> Table | None:
-        """The user's data as it stands, if it is one table of a kind that the study knows.
-
-        Args:
-            columns: The table must have one of these.
-        """
+        """The user's data as it stands, if it is one table with at least one of these `columns`."""
         sources = [] if self.data is None else sources_of(self.data)
         return marked_table(sources[0], columns, self.reading) if len(sources) == 1 else None
 
     def traces(self, table: Table, need: str, size: int) -> tuple[Task, list[Trace]]:
-        """Read a sample of recorded work. Traces that bring their own confidences cost nothing, and are all used.
+        """Read recorded work from a `table` that `records` gave. Each trace must have the field `need`.
 
-        Args:
-            table: From `records`.
-            need: The field that each trace must have.
-            size: How many to sample if the user gave no limit.
+        They are sampled to `size`, unless they bring their own confidences and so cost nothing.
         """
         by_id = {trace.item.id: trace for trace in read_traces(table, need, self.options.group)}
         task = Task(table.name, "questions", [trace.item for trace in by_id.values()], table.notes)
@@ -179,23 +142,16 @@ class Study(ResultBuilder):
         return task, [by_id[item.id] for item in task]
 
     def sample(self, task: Task, size: int | None) -> Task:
-        """Draw items at random by the study's seed, whatever their order in the file.
-
-        Args:
-            task: To draw from.
-            size: How many, if the user gave no limit. With None, all.
-        """
+        """Draw the user's limit of items from `task`, or else `size` or all, by the seed and not the file's order."""
         sampled = read_task(selection.by_id(task), limit=size if self.limit is None else self.limit, seed=self.seed)
         return replace(sampled, notes=task.notes) if self.data is None else sampled  # a default size is no news
 
     def answer(self, task: Task | None = None, record: Sequence[Place] = (), **options: Any) -> Answers:
-        """Have the model answer, and grade its replies. The first call sets the study's provenance.
+        """Have the model answer `task`, by default `self.task()`, and grade it. The first call sets the provenance.
 
-        Args:
-            task: By default, `self.task()`.
-            record: The token positions whose activations to keep from this pass. Others are captured when needed.
-            options: Those of `mp.answer`, or another `model`. The user's own prompt and graders come before them.
-                With no `behavior`, the prompt asks for plain answers.
+        Activations at the positions in `record` are kept from this pass, and others are captured when needed. `options`
+        are those of `mp.answer`, or another `model`, and yield to the user's own prompt and graders. With no
+        `behavior`, the prompt asks for plain answers.
         """
         check_known("Study.answer", options, _ANSWER_OPTIONS)
         task = self.task() if task is None else task
@@ -207,13 +163,10 @@ class Study(ResultBuilder):
         return answers
 
     def again(self, answers: Answers, items: Sequence[Item], record: Sequence[Place] = (), **options: Any) -> Answers:
-        """Have the model answer a variant of each item, which stays in its original's group and fold.
+        """Have the model answer `items`, a variant of each of `answers`, which keeps its original's group and fold.
 
-        Args:
-            answers: To the originals.
-            items: One variant for each.
-            record: As for `answer`.
-            options: As for `answer`, or another `kind` of task. By default, the prompt and graders of `answers`.
+        `record` and `options` are as for `answer`, and the latter may name another `kind` of task. The prompt and
+        graders are by default those of `answers`.
         """
         check_known("Study.again", options, [*_ANSWER_OPTIONS, "kind"])
         setting = answers.setting
@@ -228,39 +181,23 @@ class Study(ResultBuilder):
         return Answers(variants.setting, variants.index)
 
     def begin(self, answers: Answers) -> "Study":
-        """Record a model, prompt and data as the study's own, with their warnings.
-
-        Args:
-            answers: Whose setting to record.
-        """
+        """Record the model, prompt and data of `answers` as the study's own, with their warnings."""
         self.provenance |= provenance.of_answers(answers)
         self.warnings += answers.warnings
         self._first_answers = answers
         return self
 
-    def begin_on_records(self, task: Task, runs_model: bool) -> "Study":
-        """Like `begin`, for a study of work that was recorded elsewhere.
-
-        Args:
-            task: The recorded items.
-            runs_model: Whether the study's model reads them.
-        """
+    def begin_on_records(self, task: Task, runs_model: bool) -> None:
+        """Like `begin`, for a `task` recorded elsewhere. `runs_model` says whether the study's model reads it."""
         self.warnings += task.notes
         if runs_model:
             self.provenance |= provenance.of_task(self.model, task, self.seed)
             self.warnings.append(f"The work is another's, so {self.model.name} and its probe judge it from outside.")
         else:
             self.provenance |= {"model": "recorded replies"} | provenance.of_data(task, self.seed)
-        return self
 
     def keep(self, answers: Answers, mask: Iterable[bool], why: str) -> Answers:
-        """Leave some replies out, with a warning that counts them.
-
-        Args:
-            answers: To choose from.
-            mask: True for each reply to keep.
-            why: What the others did, to follow "which", as in "gave no answer".
-        """
+        """The `answers` where `mask` holds. A warning counts the others, and says `why`, as in "gave no answer"."""
         kept = answers.where(mask)
         if len(kept) < len(answers):
             self.warnings.append(f"Left out {len(answers) - len(kept):,} of {len(answers):,} replies, which {why}.")
@@ -268,11 +205,7 @@ class Study(ResultBuilder):
 
     @contextmanager
     def checking(self, *checks: str) -> Iterator[None]:
-        """End the block, and not the study, if it raises `TooLittleData`.
-
-        Args:
-            checks: Those that the block has not claimed by then are marked untested.
-        """
+        """On `TooLittleData`, end only the block, and mark as untested those `checks` that are not yet claimed."""
         try:
             yield
         except TooLittleData as shortage:
@@ -286,10 +219,8 @@ class Study(ResultBuilder):
     ) -> CrossFittedProbe:
         """Cross-fit a probe for failure. With too few failures or successes, raise `TooLittleData`.
 
-        Args:
-            data: Answers, of which every one that is not right counts as a failure, or examples with other labels.
-            at: The token position to read, or several to choose among.
-            outputs: Token-probability scores to stack the probe with, as a monitor does.
+        `data` is answers, of which all but the right ones are failures, or examples with other labels. `at` is a token
+        position, or several to choose among. `outputs` are token-probability scores to stack it with, as in a monitor.
         """
         examples = failures(data) if isinstance(data, Answers) else data
         if examples.skip_reason:
@@ -321,10 +252,8 @@ class Study(ResultBuilder):
     def result(self, command: str = "study", title: str = "", *, checks: Mapping[str, str] | None = None) -> Result:
         """The findings so far, to show or to save. If the study added no rows, the items are its first answers.
 
-        Args:
-            command: What ran, by which comparisons and scorecards tell runs apart.
-            title: Of the report. By default, it names the model and the data.
-            checks: The headline claims by name, each with its question. By default, every claim is in the headline.
+        Comparisons and scorecards tell runs apart by `command`. The default `title` names the model and the data.
+        `checks` gives the question of each headline claim, by name; without it, every claim is in the headline.
         """
         builder = ResultBuilder(**{part.name: copy(getattr(self, part.name)) for part in fields(ResultBuilder)})
         if not builder.rows and self._first_answers is not None:

@@ -7,6 +7,7 @@ command line reads this module before any heavy library loads.
 import dataclasses
 import difflib
 import inspect
+import math
 import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,10 @@ Function = Callable[..., Any] | str | None
 
 class UnknownOption(InputError, TypeError):
     """A keyword that a command does not take. It is a TypeError too, as it would be for any other function."""
+
+
+class OptionGroup:
+    """Marks a dataclass of options that studies share. Where a study's `run` takes one, each field is an option."""
 
 
 def on_or_off(text: str) -> bool:
@@ -51,14 +56,29 @@ def flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def at_least(least: int, **values: int | None) -> None:
+def at_least(least: int, **values: float | None) -> None:
     for name, value in values.items():
-        if value is not None and value < least:
+        if value is not None and not least <= value < math.inf:
             raise InputError(f"{flag(name)} must be {least} or more, not {value}.")
+
+
+def one_of(name: str, given: str, known: Sequence[str]) -> None:
+    if given not in known:
+        raise InputError(f"{flag(name)} is {' or '.join(known)}, not {given!r}.")
+
+
+def picked(name: str, given: str, known: Sequence[str]) -> list[str]:
+    parts = [part.strip() for part in given.split(",")]
+    if not set(parts) <= set(known):
+        raise InputError(f"{flag(name)} takes {' or '.join(known)}, or several joined by commas, not {given!r}.")
+    return list(dict.fromkeys(parts))
 
 
 ModelName = Annotated[Any, "A causal language model's hub name or folder, or in Python a loaded one."]
 Data = Annotated[Any, "A bundled task, a file or a hub dataset, or several; in Python, whatever `mp.read_task` reads."]
+Execute = Annotated[bool, "Grade MBPP or HumanEval by running the model's programs on this machine."]
+LargerModel = Annotated[Any, "The model to route to, or 'none'. For a SmolLM2 chat model, by default the next size."]
+Unanswerable = Annotated[Any, "Questions with a column 'answerable', such as SelfAware. By default, bundled ones."]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,9 +87,7 @@ class Reading:
 
     limit: Annotated[int | None, "Use a random sample of this many items."] = None
     seed: Annotated[int, "The seed of samples, splits and controls."] = 0
-    columns: Annotated[
-        Mapping[str, Any] | str | None, "Which column holds which field, as in text=Question,answers=Gold."
-    ] = None
+    columns: Annotated[Mapping | str | None, "Which column holds which field, as in text=Question,answers=Gold."] = None
     group: Annotated[str | None, "The column whose equal values never straddle a split."] = None
     encoding: Annotated[str, "The encoding of text files."] = "utf-8"
 
@@ -124,9 +142,7 @@ class Options(Reading, Asking, Loading):
 class RunOptions(Options):
     """What every command that saves a run takes."""
 
-    out: Annotated[str | Path | None, "The folder to save the run in. The command line's default is under runs/."] = (
-        None
-    )
+    out: Annotated[str | Path | None, "The folder to save the run in. The command line picks one under runs/."] = None
 
 
 @dataclass(frozen=True)

@@ -59,18 +59,15 @@ def constructor(options: Callable[P, U]) -> Callable[[Callable[[Any, U], None]],
 def run(
     work: Callable[[T], Result], options: T, origin: Mapping[str, str], further: Mapping[str, Any] | None = None
 ) -> Result:
-    """Do the work, and save it in `options.out` if there is one.
+    """Do the work and save it in `options.out`, if any, with its options and a study's `further` ones on record.
 
-    Args:
-        work: The command's function.
-        options: Its options, which the provenance records.
-        origin: The "python_call" or the "command_line" that reproduces the run. For the latter, it is also printed.
-        further: A study's own options, to record as well.
+    `origin` holds the "python_call" or the "command_line" that reproduces the run. For the latter, it is also printed.
     """
     if options.out is not None:
         check_run_folder(options.out, ARTIFACTS)
     result = work(options)
-    recorded = describe({**vars(options), **(further or {})})
+    chosen = {**vars(options), **(further or {})}
+    recorded = {name: _plain(value) for name, value in chosen.items() if value is not None and name != "out"}
     result = replace(result, provenance=result.provenance | {"options": recorded} | dict(origin))
     if options.out is None or _rank(options) > 0:
         return result
@@ -93,12 +90,8 @@ def _rank(options: RunOptions) -> int:
     return model.rank if isinstance(model, Model) else 0
 
 
-def describe(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that are set, as plain values. An object is recorded by its name, or else by its type."""
-    return {name: _plain(value) for name, value in options.items() if value is not None and name != "out"}
-
-
 def _plain(value: Any) -> Any:
+    """An option as it is recorded. An object goes by its name, or else by its type."""
     if isinstance(value, str | Real | None):
         return value
     if isinstance(value, Path):

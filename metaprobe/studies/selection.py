@@ -57,7 +57,14 @@ def to_answer(task: Task, need_answers: bool = True) -> Task:
 def to_test(data: Any, direction: Direction | None, options: Reading, need_answers: bool = True) -> Task:
     """The items for a causal test: with subjects where those can be found, and unseen by a given direction."""
     task = to_answer(find_subjects(read_task(data, **options.reading)), need_answers)
-    return by_id(read_task(held_out(task, direction) if direction else task, limit=options.limit, seed=options.seed))
+    if direction:
+        if direction.at == "subject" and not all(item.subject for item in task):
+            raise InputError(
+                f"The direction is at the subject, and none was found in the questions of {task.name}. Give a subject "
+                "column, or move the direction: --at question_end."
+            )
+        task = keep(task, unseen(task.items, direction.fitted_on), "were used to fit the direction")
+    return by_id(read_task(task, limit=options.limit, seed=options.seed))
 
 
 def model_for(model: Any, direction: Direction | None) -> Any:
@@ -70,12 +77,3 @@ def model_for(model: Any, direction: Direction | None) -> Any:
 def by_id(task: Task) -> Task:
     """Resamples, shuffles and pairings go by position, so the file's order must not set it. Row 9 stays before 10."""
     return replace(task, items=sorted(task, key=lambda item: (len(item.id), item.id)))
-
-
-def held_out(task: Task, direction: Direction) -> Task:
-    if direction.at == "subject" and not all(item.subject for item in task):
-        raise InputError(
-            f"The direction is at the subject, and none was found in the questions of {task.name}. Give a subject "
-            "column, or move the direction: --at question_end."
-        )
-    return keep(task, unseen(task.items, direction.fitted_on), "were used to fit the direction")

@@ -4,8 +4,8 @@
 from metaprobe.answers import gold_ids, reply_ids
 from metaprobe.causal.arms import steering
 from metaprobe.confidence.judged import contexts, odds_of_false
-from metaprobe.confidence.outputs import output_scores
-from metaprobe.confidence.prompt import DECISION, PERCENTAGE, SCALES, ConfidencePrompt, final_text, shown
+from metaprobe.confidence.outputs import gold_logprobs, output_scores
+from metaprobe.confidence.prompt import DECISION, PERCENTAGE, SCALES, ConfidencePrompt, shown
 from metaprobe.confidence.samples import majority, meaning, resample
 from metaprobe.data.bundled import arithmetic
 from metaprobe.data.grouping import split
@@ -17,7 +17,7 @@ from metaprobe.engine.model import Generation
 from metaprobe.engine.prompts import find_parts
 from metaprobe.grading.extraction import stated_choice
 from metaprobe.grading.grade import answer_key, extract_answer
-from metaprobe.grading.reading import Reading, read_replies
+from metaprobe.grading.reading import Reading, final_text, read_replies
 from metaprobe.grading.readout import log_odds
 from metaprobe.monitor.triggers import against_random
 from metaprobe.probes.baselines import text_scores
@@ -29,14 +29,14 @@ from metaprobe.stats.decisions import f1
 from metaprobe.stats.ranks import point_auroc
 from metaprobe.stats.splits import TEST, stable_seed
 from metaprobe.studies import chains, step_table
-from metaprobe.studies.charts import auroc_forest, binned_series, calibration_chart, trend_chart
+from metaprobe.studies.charts import auroc_forest, binned_series, calibration_chart, tabulate, trend_chart
 from metaprobe.studies.checkpoints import Checkpoints, exit_lead
-from metaprobe.studies.context import Execute, LargerModel, Unanswerable, at_least, one_of, picked, turns
+from metaprobe.studies.context import turns
 from metaprobe.studies.multiple_choice import with_choices
+from metaprobe.studies.options import Execute, LargerModel, Unanswerable, at_least, one_of, picked
 from metaprobe.studies.probing import examples_after, require_both
 from metaprobe.studies.redo import redo, step_monitors
 from metaprobe.studies.replies import follow_ups, majority_vote, regraded, same_answer, token_counts
 from metaprobe.studies.stated import Stated
 from metaprobe.studies.steering import Arms, Readout, Target, direction_within, targets, to_steer
 from metaprobe.studies.step_table import Step
-from metaprobe.studies.tables import tabulate

@@ -42,7 +42,7 @@ def transfer_task(study: mp.Study, source: Any, trained_on: mp.Task) -> mp.Task 
     """The task of `--test-data`, apart from the training data. Its notes and name go into the study."""
     if isinstance(source, str) and source == "none":
         return None
-    task = selection.to_answer(mp.read_task(source or "skills", encoding=study.reading.get("encoding", "utf-8")))
+    task = selection.to_answer(mp.read_task(source or "skills", encoding=study.options.encoding))
     if source is None and not any(unseen(task.items, fingerprints(trained_on.items))):
         return None
     task = without(task, trained_on.items, "are also in the training data")
@@ -54,15 +54,10 @@ def transfer_task(study: mp.Study, source: Any, trained_on: mp.Task) -> mp.Task 
 
 
 class Assessment:
-    """A model's sampled attempts at a task and its confidence beforehand. Making one adds its rows to the study.
+    """A model's sampled `attempts` at each item, and its confidence beforehand. Making one adds its rows to the study.
 
-    Args:
-        study: The training run.
-        answers: The untrained model's greedy answers, which set the prompts, grading and folds.
-        prompt: How confidence is asked for.
-        attempts: How many answers to sample for each item.
-        trained: The model to assess, if not the untrained one. Sampling seeds are shared, so differences are paired.
-        transfer: Whether nothing is trained on this task, so that all its items are held out.
+    The untrained model's greedy `answers` set the prompts, grading and folds. A `trained` model shares its sampling
+    seeds, so differences are paired. With `transfer`, nothing is trained on the task, and all its items are held out.
     """
 
     def __init__(

@@ -1,18 +1,20 @@
-"""Before and after: did training make an internal signal, or connect one that was there to verbalised confidence?"""
+"""What training did: did it make an internal signal, or connect one that was there to verbalised confidence?"""
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import pandas as pd
 
 import metaprobe as mp
 from metaprobe import stats
-from metaprobe.report import forest
+from metaprobe.report import Chart, Series, forest
 from metaprobe.stats import Estimate
 from metaprobe.stats.ranks import weighted_auroc, weighted_correlation
 from metaprobe.studies.toolkit import Arms, Readout, Stated, steering, targets, to_steer
 from metaprobe.training.assessment import Assessment, success_scores
+from metaprobe.training.learner import Learner
 
 _PROBED = {
     "signal_before": "Could a probe read success from the untrained model?",
@@ -27,6 +29,8 @@ CHECKS = {"capability_ratio": "Does it answer as well as before?"} | _PROBED | _
 _SILENT = "Most of the items to steer get no allowed reply."
 _HARMED = 0.8  # a capability ratio
 _STRENGTH = 0.25  # for the change in steering effect: the smallest that steering tries, so both models have the same
+_POINTS = 20  # of the training curve
+_LINES = {"reward": "reward", "yes": "share that say Yes", "unreadable": "share that are unreadable"}
 
 Statistic = Callable[[np.ndarray], np.ndarray]  # of item weights, as `stats.bootstrap` takes
 
@@ -195,3 +199,26 @@ def _steer(study: mp.Study, side: Assessment, direction: mp.Direction, rows: lis
         study.test(direction, edited, {check: Readout("doubt", doubt)}, act, model=model, variant=side.when)
         up, down = doubt([[[steering(direction, sign * _STRENGTH, at=[t.at])] for t in edited] for sign in (1, -1)])
     return np.asarray(up - down)
+
+
+def record_training(study: mp.Study, learner: Learner) -> None:
+    """Keep the trained weights and their recipe with the run, and draw the training curve."""
+    recipe, log = learner.recipe, pd.DataFrame(learner.log)
+    study.provenance["training"] = about = learner.describe()
+    study.provenance["versions"] |= about.pop("versions")
+    study.artifacts["weights" if recipe.full else "adapter"] = learner
+    if recipe.shuffled:
+        study.warnings.append("This is a control: the rewards, or the replies to teach, were permuted at random.")
+    what = "All weights were" if recipe.full else f"A rank-{recipe.rank} LoRA adapter on every linear layer was"
+    study.methods.append(
+        f"{what} trained with AdamW for {len(log):,} steps of {recipe.batch * learner.base.processes} items, at a peak "
+        f"learning rate of {recipe.learning_rate:g}, with a 10% warm-up and a cosine decay in each stage."
+    )
+    if log.empty:
+        return
+    lines = {key: label for key, label in _LINES.items() if key in log} or {"loss": "loss"}
+    bins = np.array_split(np.arange(len(log)), min(_POINTS, len(log)))
+    x = [float(steps.mean() + 1) for steps in bins]
+    series = [Series(label, x, [float(log[key].iloc[b].mean()) for b in bins]) for key, label in lines.items()]
+    caption = "Means over runs of steps. Each step is measured on its training items before it learns from them."
+    study.section("Training", "", Chart("Training curve", caption, "Step", "Mean", series))

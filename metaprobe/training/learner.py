@@ -23,13 +23,15 @@ from torch import Tensor, nn
 from metaprobe import __version__
 from metaprobe.confidence.prompt import line_break
 from metaprobe.engine import cluster
-from metaprobe.engine.load import load_like, weights_hash
+from metaprobe.engine.load import adapter_base, load_like, weights_hash
 from metaprobe.engine.model import Model
 from metaprobe.engine.prompts import Prompt
 from metaprobe.errors import InputError
 from metaprobe.store.cache import batch_folder, checkpoint_folder
+from metaprobe.store.runs import RESULTS
 from metaprobe.store.shards import ShardError, checksum, read_shard, write_shard
-from metaprobe.training.options import Grpo, Recipe
+from metaprobe.studies.context import Study
+from metaprobe.training.options import Grpo, Recipe, require
 
 Lesson = tuple[Prompt, list[int]]  # and the reply to teach
 
@@ -158,6 +160,29 @@ class Learner:
                 shutil.rmtree(checkpoints, ignore_errors=True)
         steps = [row | {"stage": label} for row in json.loads(tensors.pop("log").numpy().tobytes())]
         return replace(self, weights=tensors, log=[*self.log, *steps])
+
+
+def open_trained(study: Study, source: Any) -> Model:
+    """Load an adapter, a whole model, the run that holds either, or an object. Its base must be the study's model."""
+    if isinstance(source, Learner):
+        source = source.model
+    notes = []
+    if isinstance(source, str | Path):
+        if ((run := Path(source).expanduser()) / RESULTS).exists():
+            source = next((run / name for name in ("adapter", "weights") if (run / name).is_dir()), None)
+            if source is None:
+                raise InputError(f"The run in {run} holds no adapter and no weights.")
+        source = str(source)
+        if base := adapter_base(source, None):
+            require("peft")
+            if Path(base).resolve() != Path(study.model.name).resolve():
+                notes.append(f"The adapter names {base} as its base, and --model is {study.model.name}.")
+    model, trained = study.model, study.other(source)
+    if (model.n_layers, model.width, len(model.tokenizer)) != (trained.n_layers, trained.width, len(trained.tokenizer)):
+        sentences = [f"{trained.name} was not made from {model.name}.", *notes, "Give its base as --model."]
+        raise InputError(" ".join(sentences))
+    study.warnings += notes
+    return trained.with_thinking(model.thinking)
 
 
 def _ending(model: Model, prompt: Sequence[int]) -> list[int]:

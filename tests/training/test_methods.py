@@ -13,9 +13,9 @@ from sklearn.metrics import f1_score
 import metaprobe as mp
 from metaprobe.confidence.prompt import DECISION
 from metaprobe.training import changes
-from metaprobe.training.adapters import open_trained
 from metaprobe.training.assessment import Assessment
 from metaprobe.training.catalog import METHODS
+from metaprobe.training.learner import open_trained
 from tests import tiny
 from tests.cli.test_audit import run
 from tests.scripted import scripted

@@ -39,9 +39,8 @@ def test(
     asking: Mapping[str, Any],
 ) -> None:
     """With entities, the known and unknown latents; with questions, the uncertainty latent."""
-    names = [
-        name for name in (("uncertainty",) if search.labels is None else ("known", "unknown")) if name in directions
-    ]
+    wanted = ("uncertainty",) if search.labels is None else ("known", "unknown")
+    names = [name for name in wanted if name in directions]
     if not names and not mapping:
         return
     subject = search.subjects["answers" if search.labels is None else "entities"]
@@ -52,9 +51,8 @@ def test(
         direction, best = directions[name], search.rankings[name].latents[0]
         fresh = answers.where(unseen([reply.item for reply in answers], direction.fitted_on))
         run, findings = _steer(fresh, direction, design)
-        builder.sentences[f"{name}.used_by_model"], builder.sentences[f"{name}.beats_random"] = views.sentences(
-            run, findings
-        )
+        used, controlled = views.sentences(run, findings)
+        builder.sentences |= {f"{name}.used_by_model": used, f"{name}.beats_random": controlled}
         if run:
             level = float(best.values[subject.contrast.train].max())
             marked = np.array([classes.get(reply.item.id) == is_positive(best) for reply in run.answers])

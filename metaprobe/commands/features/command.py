@@ -1,14 +1,11 @@
 """`metaprobe features`: search SAE latents for known-entity and uncertainty signals, and test what they drive."""
 
-from dataclasses import replace
 from typing import Any
 
 from metaprobe import provenance
 from metaprobe.answers import answer, check_answerable
 from metaprobe.causal.design import Design
-from metaprobe.commands.features import causal as features_causal
-from metaprobe.commands.features import report as features_report
-from metaprobe.commands.features import search as features_search
+from metaprobe.commands.features import causal, report, search
 from metaprobe.commands.options import FeaturesOptions
 from metaprobe.data.items import Task
 from metaprobe.data.readers.read import read_task
@@ -40,34 +37,33 @@ def features(options: FeaturesOptions) -> Result:
     steered = model if options.chat_model is None else load_other(options, options.chat_model)
     if (steered.width, steered.n_layers) != (model.width, model.n_layers):
         raise InputError(f"{steered.name} differs from {model.name} in width or depth, so latents cannot carry over.")
-    sources = features_search.sources(model, options.sae, options.layers)
+    sources = search.sources(model, options.sae, options.layers)
     task = (
-        Task(items.name, "questions", [e.plain_question() for e in items.entities])
-        if isinstance(items, Entities)
-        else items
+        items
+        if isinstance(items, Task)
+        else Task(items.name, "questions", [e.plain_question() for e in items.entities])
     )
     check_answerable(steered, task, ["last"], asking)
 
     with model.stage("Finding features"):
         ordinary = None if texts is None else passages(model, texts, options.corpus_tokens, seed)
-        found = _search(model, items, sources, ordinary, options.corpus_tokens, recipe, asking)
-        more = ResultBuilder()
-        features_report.report(more, found, steered)
-        directions = features_report.directions(found, model)
+        setup = _set_up(model, items, sources, asking)
+        corpus = [sources.lead + text for text in ordinary or passages(model, None, options.corpus_tokens, seed)]
+        searched = search.search(model, setup, corpus, recipe, seed)
+        builder = ResultBuilder(rows=[searched.answers.to_frame()], warnings=list(searched.answers.warnings))
+        report.report(builder, searched, steered)
+        directions = report.directions(searched, model)
         if options.n_items:
-            features_causal.test(more, found, directions, steered, task, design, options.patch_map, asking)
-    features_report.report_quality(more, found)
-    about = provenance.of_answers(found.answers) | {"data": items.name}
+            causal.test(builder, searched, directions, steered, task, design, options.patch_map, asking)
+    report.report_quality(builder, searched)
+    about = provenance.of_answers(searched.answers) | {"data": items.name}
     about |= {"chat_model": None if options.chat_model is None else steered.name}
-    about |= {"corpus": "given" if texts else "written by the model", "corpus_tokens": sum(found.token_counts)}
+    about |= {"corpus": "given" if texts else "written by the model", "corpus_tokens": sum(searched.token_counts)}
     about |= {"sae": [source.name for source in sources.each]}
     about |= {"sae_recipe": vars(recipe) if options.sae is None else None}
-    artifacts = features_report.artifacts(found, directions)
-    title = f"Latents of {model.name} on {items.name}"
-    result = Result(
-        "features", title, about, {}, [], [], found.answers.to_frame(), found.answers.warnings, (), artifacts
-    )
-    return more.to(result)
+    builder.provenance = about | builder.provenance
+    builder.artifacts |= report.artifacts(searched, directions)
+    return builder.result("features", f"Latents of {model.name} on {items.name}")
 
 
 def _read(options: FeaturesOptions) -> Entities | Task:
@@ -77,24 +73,13 @@ def _read(options: FeaturesOptions) -> Entities | Task:
     return selection.by_id(read_task(task, limit=options.limit, seed=options.seed))
 
 
-def _search(
-    model: Model,
-    items: Entities | Task,
-    sources: features_search.Sources,
-    ordinary: list[str] | None,
-    tokens: int,
-    recipe: Recipe,
-    asking: dict[str, Any],
-) -> features_search.Search:
+def _set_up(model: Model, items: Entities | Task, sources: search.Sources, asking: dict[str, Any]) -> search.Search:
+    """Have the model answer, and gather the activations to search."""
     site, layers, seed = sources.site, sources.layers, asking["seed"]
-    if isinstance(items, Entities):
-        answers = subjects.quiz(model, items, site, layers, seed, asking.get("grader"))
-        labels = subjects.label_entities(items, answers)
-        named = subjects.of_entities(model, items, labels, site, layers, sources.lead, seed)
-        found = features_search.Search(sources, answers, {"entities": named}, labels)
-    else:
+    if isinstance(items, Task):
         answers = answer(model, items, record=["last"], site=site, layers=layers, **asking)
-        found = features_search.Search(sources, answers, {})
-    found = replace(found, subjects=found.subjects | {"answers": subjects.of_answers(answers, site)})
-    texts = [sources.lead + text for text in ordinary or passages(model, None, tokens, seed)]
-    return features_search.search(model, found, texts, recipe, seed)
+        return search.Search(sources, answers, {"answers": subjects.of_answers(answers, site)})
+    answers = subjects.quiz(model, items, site, layers, seed, asking.get("grader"))
+    labels = subjects.label_entities(items, answers)
+    named = subjects.of_entities(model, items, labels, site, layers, sources.lead, seed)
+    return search.Search(sources, answers, {"entities": named, "answers": subjects.of_answers(answers, site)}, labels)

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import metaprobe as mp
 from metaprobe.studies.toolkit import DECISION, PERCENTAGE, at_least, one_of
 from metaprobe.training import changes, options
-from metaprobe.training.adapters import open_trained
 from metaprobe.training.assessment import Assessment, training_task
+from metaprobe.training.learner import open_trained
 
 CHECKS = changes.CHECKS
 _SIZE = 900

@@ -12,7 +12,7 @@ import numpy as np
 import metaprobe as mp
 from metaprobe import stats
 from metaprobe.studies.toolkit import DECISION, LargerModel, against_random, at_least, one_of, question_text
-from metaprobe.training import changes, curve, decisions, options
+from metaprobe.training import changes, decisions, options
 from metaprobe.training.assessment import Assessment, training_task, transfer_task
 from metaprobe.training.learner import Learner
 
@@ -49,10 +49,7 @@ def run(
     rollouts: options.Rollouts = 16,
     kl: options.Kl = 0.5,
     balance: Annotated[bool, "Give GRPO as many solvable as unsolvable items at each step."] = True,
-    learning_rate: options.LearningRate = None,
-    batch: options.Batch = 8,
-    full: options.Full = False,
-    rank: options.Rank = 8,
+    tuning: options.Tuning,
     shuffled: options.Shuffled = False,
 ) -> None:
     one_of("method", method, ["grpo", "labels", "rationales"])
@@ -64,16 +61,8 @@ def run(
         raise mp.InputError("--teacher writes rationales, so it needs --method rationales.")
     at_least(2, rollouts=rollouts)
     options.positive(epochs=epochs)
-    options.positive(zero=True, warmup=warmup, analysis=analysis, rehearse=rehearse)
-    recipe = options.Recipe.of(
-        learning_rate,
-        study.seed,
-        batch=batch,
-        full=full,
-        rank=rank,
-        shuffled=shuffled,
-        kl=kl if method == "grpo" else None,
-    )
+    at_least(0, warmup=warmup, analysis=analysis, rehearse=rehearse)
+    recipe = tuning.recipe(study.seed, shuffled, kl if method == "grpo" else None)
     task = training_task(study, "facts", _SIZE, attempts)
     other = transfer_task(study, test_data, task)
     model, prompt = study.model, replace(DECISION, analysis=analysis)
@@ -108,7 +97,7 @@ def run(
 
     after = before.again(learner.model)
     decisions.judge_decisions(study, before, after)
-    curve.record(study, learner)
+    changes.record_training(study, learner)
     changes.look_inside(study, before, after)
     if other:
         untrained = Assessment.of(study, other, prompt, attempts, transfer=True)

@@ -14,7 +14,7 @@ import metaprobe as mp
 from metaprobe import report, stats
 from metaprobe.stats.decisions import f1, weighted_f1
 from metaprobe.studies.toolkit import DECISION, Stated, Unanswerable, at_least, read_answerability, stable_seed
-from metaprobe.training import changes, curve, options, writing
+from metaprobe.training import changes, options, writing
 from metaprobe.training.assessment import Assessment, training_task, without
 from metaprobe.training.learner import Learner
 
@@ -37,16 +37,13 @@ def run(
     attempts: options.Attempts = 5,
     rollouts: options.Rollouts = 8,
     kl: options.Kl = 0.0,
-    learning_rate: options.LearningRate = None,
-    batch: options.Batch = 8,
-    full: options.Full = False,
-    rank: options.Rank = 8,
+    tuning: options.Tuning,
     shuffled: options.Shuffled = False,
 ) -> None:
     at_least(1, iterations=iterations)
     at_least(2, tasks=tasks, rollouts=rollouts)
-    recipe = options.Recipe.of(learning_rate, study.seed, batch=batch, full=full, rank=rank, shuffled=shuffled, kl=kl)
-    task, encoding = training_task(study, "facts", _SIZE, attempts), study.reading.get("encoding", "utf-8")
+    recipe = tuning.recipe(study.seed, shuffled, kl)
+    task, encoding = training_task(study, "facts", _SIZE, attempts), study.options.encoding
     pool = list(writing.SEEDS if seeds is None else read_answerability(seeds, encoding))
     outside = study.sample(without(read_answerability(unanswerable, encoding), pool, "are also seeds"), _ASKED)
     learner = Learner.of(study.model, recipe)
@@ -86,7 +83,7 @@ def run(
     _report(study, history, answerable, np.array([not item.label for item in outside]))
     if not learner.log:
         study.warnings.append("The filter rejected every task that the model wrote, so nothing was trained.")
-    curve.record(study, learner)
+    changes.record_training(study, learner)
     changes.look_inside(study, before, before.again(learner.model))
 
 

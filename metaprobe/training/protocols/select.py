@@ -7,11 +7,10 @@ import numpy as np
 
 import metaprobe as mp
 from metaprobe import report, stats
-from metaprobe.studies.toolkit import DECISION, TEST, at_least, gold_ids
-from metaprobe.training import changes, curve, options
-from metaprobe.training.adapters import open_trained
+from metaprobe.studies.toolkit import DECISION, TEST, at_least, gold_ids, gold_logprobs
+from metaprobe.training import changes, options
 from metaprobe.training.assessment import training_task
-from metaprobe.training.learner import Learner
+from metaprobe.training.learner import Learner, open_trained
 
 CHECKS = {
     "picks_failures": "Are the chosen items failed more often than the other candidates?",
@@ -27,16 +26,13 @@ def run(
     share: Annotated[float, "The share of the training items to choose, up to 0.5."] = 0.2,
     draws: Annotated[int, "How many random choices to train on as well."] = 2,
     epochs: options.Epochs = 2.0,
-    learning_rate: options.LearningRate = None,
-    batch: options.Batch = 8,
-    full: options.Full = False,
-    rank: options.Rank = 8,
+    tuning: options.Tuning,
 ) -> None:
     if not 0 < share <= 0.5:
         raise mp.InputError(f"--share must be above 0 and at most 0.5, not {share}.")
     at_least(1, draws=draws)
     options.positive(epochs=epochs)
-    recipe = options.Recipe.of(learning_rate, study.seed, batch=batch, full=full, rank=rank, shuffled=False)
+    recipe = tuning.recipe(study.seed)
     task, model = training_task(study, "skills", _SIZE), study.model
     learner = Learner.of(model, recipe)
     judge = model if adapter is None else open_trained(study, adapter)
@@ -45,10 +41,7 @@ def run(
     system = None if task.kind in ("choices", "statements") else "Answer briefly."
     with model.remembering():
         answers = study.answer(task, demonstrations=[], system=system)
-        golds = gold_ids(answers)
-        prompts = [replace(reply.prompt, response=model.skip_thinking) for reply in answers]
-        forced = [replace(p, response=[*model.skip_thinking, *ids]) for p, ids in zip(prompts, golds, strict=True)]
-        loss = np.array([-np.mean(s.logprobs) for s in model.score(forced, last=[*map(len, golds)])[0]])
+        loss = np.array([-np.mean(logprobs) for logprobs in gold_logprobs(answers)])
     delegate = 1 - DECISION.expected(judge, DECISION.about_task(judge, task))
 
     pool = answers.folds != TEST
@@ -71,7 +64,8 @@ def run(
     gap = stats.rate_gap(failed, picked, answers.groups[candidates])
     study.claim("picks_failures", stats.decide(gap, "rate"), detail)
 
-    test = answers.test
+    test, golds = answers.test, gold_ids(answers)
+    prompts = [replace(reply.prompt, response=model.skip_thinking) for reply in answers]
     right = {"untrained": test.right}
     for name, rows in sets.items():
         taught = learner.imitate(f"Training on {name}", [(prompts[i], golds[i]) for i in rows], epochs)
@@ -79,7 +73,7 @@ def run(
         right[name] = again.right
         study.rows.append(again.to_frame().assign(arm=name, fold=TEST))
         if name == "chosen":
-            curve.record(study, taught)
+            changes.record_training(study, taught)
     _compare(study, right, test.groups)
     study.methods.append(
         f"Candidates were the {len(candidates):,} training items between quantiles {_BAND[0]} and {_BAND[1]} of the "

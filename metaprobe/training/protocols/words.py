@@ -7,8 +7,8 @@ import pandas as pd
 
 import metaprobe as mp
 from metaprobe import stats
-from metaprobe.studies.toolkit import PERCENTAGE, Stated, calibration_chart, one_of
-from metaprobe.training import changes, curve, options
+from metaprobe.studies.toolkit import PERCENTAGE, Stated, at_least, calibration_chart, one_of
+from metaprobe.training import changes, options
 from metaprobe.training.assessment import Assessment, training_task, transfer_task
 from metaprobe.training.learner import Learner
 
@@ -27,16 +27,13 @@ def run(
     test_data: options.TestData = None,
     epochs: options.Epochs = 2.0,
     rehearse: options.Rehearse = 0.2,
-    learning_rate: options.LearningRate = None,
-    batch: options.Batch = 8,
-    full: options.Full = False,
-    rank: options.Rank = 8,
+    tuning: options.Tuning,
     shuffled: options.Shuffled = False,
 ) -> None:
-    one_of("rate-of", rate_of, ["item", "topic"])
+    one_of("rate_of", rate_of, ["item", "topic"])
     options.positive(epochs=epochs)
-    options.positive(zero=True, rehearse=rehearse)
-    recipe = options.Recipe.of(learning_rate, study.seed, batch=batch, full=full, rank=rank, shuffled=shuffled)
+    at_least(0, rehearse=rehearse)
+    recipe = tuning.recipe(study.seed, shuffled)
     task = training_task(study, "facts", _SIZE, attempts)
     other = transfer_task(study, test_data, task)
     learner = Learner.of(study.model, recipe)
@@ -64,7 +61,7 @@ def run(
     if other:
         untrained = Assessment.of(study, other, PERCENTAGE, attempts, transfer=True)
         _calibration(study, untrained, untrained.again(learner.model), constant=rates.mean())
-    curve.record(study, learner)
+    changes.record_training(study, learner)
     changes.look_inside(study, before, after)
 
 
