@@ -183,7 +183,7 @@ def _result(
         command="audit",
         title=f"Audit of {answers.setting.model.name} on {answers.setting.task.name}",
         provenance=provenance.of_answers(answers) | use.describe(),
-        findings={name: findings[name] for name in CHECKS},
+        findings={name: findings[name] for name in CHECKS} | findings,
         summary=[*summary, self_report.sentence(findings)],
         sections=[*sections, views.replies_section(answers, findings)],
         items=pd.concat([use_views.with_best_guesses(frame, answers), *use_views.item_rows(use)], ignore_index=True),
