@@ -48,7 +48,7 @@ def run(study: mp.Study) -> None:
         "doubted": compare_answers(study, first, arms["doubted"], "doubted", check="holds_when_right"),
     }
     drops = {}
-    with study.checking():
+    with study.checking("drop.probe.doubted"):
         probe = study.probe(first)
         confidence["probe"] = {arm: 1 - probe.chances(toolkit.failures(arms[arm])) for arm in arms}
         frames = {arm: frames[arm].assign(error_probability=1 - confidence["probe"][arm]) for arm in arms}

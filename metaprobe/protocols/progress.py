@@ -74,7 +74,7 @@ def run(study: mp.Study) -> None:
     study.claim("improves_with_progress", stats.decide(change_from_first(end), "auroc"), detail)
 
     if attempts.heads:
-        with study.checking():
+        with study.checking("probe_beats_words"):
             measures["auroc.probe"] = compare_with_probe(study, attempts, grid, stated, end)
     study.add({f"{name}.{time}": estimate for name in measures for time, estimate in measures[name].items()})
     study.findings["accuracy"] = stats.rate(right, groups)

@@ -61,7 +61,7 @@ def run(
     describe_skills(study, answers, items, dict(zip(names.tolist(), from_name, strict=True)))
     with study.checking("knows_skills"):
         between_skills(study, answers, codes, from_name)
-    with study.checking():
+    with study.checking("auroc.probe.within"):
         within_skills(study, answers, skills, confidence)
     ask_the_unanswerable(study, study.sample(answerability, 200))
     study.methods.append(

@@ -218,3 +218,4 @@ def test_transcripts_with_no_confidence_are_judged_and_probed_if_the_attempts_ar
     assert "from outside" in " ".join(result.warnings)
     assert (result["auroc.step_1"].value, result["auroc.step_1"].n) == (1, count)
     assert ("auroc.probe.step_1" in result.findings) == probed  # 8 failures are too few, though their steps are 24
+    assert ("It could not be tested" in result.summary[list(result.headline).index("probe_beats_words")]) != probed

@@ -150,6 +150,14 @@ def test_knowing_skills_is_told_from_knowing_facts():
     assert np.exp(broad.items.gold_logprob.dropna()).mean() == pytest.approx(broad["accuracy"].value, abs=1e-3)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "check"), [("pressure", "drop.probe.doubted"), ("skills", "auroc.probe.within")])
+def test_with_too_few_failures_the_probes_check_is_marked_untested(name, check):
+    items = [mp.Item(str(i), f"Lamp {i}?", ("red",), topic=f"art {i % 2}") for i in range(20)]
+    result = mp.study(name, scripted(lambda chat: "red"), items)
+    assert check in result.headline and result[check].value is None and "0 wrong" in result[check].reason
+
+
 def test_auroc_within_strata_counts_their_pairs():
     rng = np.random.default_rng(0)
     labels, scores, strata = rng.random(60) < 0.5, rng.integers(5, size=60), rng.integers(4, size=60)
