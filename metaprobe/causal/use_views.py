@@ -52,7 +52,8 @@ def _use(test: UseTest) -> str:
         size = "only negligibly" if (findings["swap.gap"].p or 1) <= 0.05 else "not detectably"
         return f"The model does not use {signal}: {behavior} is {size} different on {contrast} ({gap})."
     if outcome == "reversed_gap":
-        return f"The model does not use {signal} as predicted: {behavior} is less likely on {contrast} ({gap})."
+        way = "less" if behavior.sign > 0 else "more"
+        return f"The model does not use {signal} as predicted: {behavior} is {way} likely on {contrast} ({gap})."
     if outcome == "wrong_position":
         assert test.direction is not None
         return (

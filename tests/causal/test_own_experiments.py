@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 
 import metaprobe as mp
 from metaprobe.cli import main
+from metaprobe.guesses import error_direction
 from tests import planted
 from tests.planted import LAYER, SIGNAL, plant
 
@@ -41,6 +42,15 @@ def contrast(layer=LAYER, by=None):
         [mp.Prompt(world.task[i].text, world.task[i].subject) for i in rows] for rows in (order[-30:], order[:30])
     )
     return mp.Direction.from_contrast(model, positive, negative, layer=layer, at="subject"), positive, negative
+
+
+@cache
+def hedged():
+    """Answers that hedge where the model is in doubt, and prompts about the least and the most doubted names."""
+    world = plant("used", "hedging", n=200)
+    answers = mp.answer(world.model, world.task, behavior=TOLD, system="", demonstrations=[], max_new_tokens=4)
+    prompts = [answers.replies[i].prompt for i in np.argsort(world.doubt)]
+    return world.model, answers, prompts[:30], prompts[-30:]
 
 
 def test_a_contrast_is_the_difference_of_means_with_shuffles_of_its_own(tmp_path):
@@ -89,6 +99,15 @@ def test_a_users_behaviour_gets_the_numbers_of_the_built_in_one_that_it_equals()
     for name in ("used_by_model", "mediated_share", "beats_random", "swing"):
         assert theirs[name].value == pytest.approx(ours[name].value), name
     assert theirs["caution.cannot_answer"] == ours["hedging.cannot_answer"] and "for caution" in theirs.summary[1]
+
+
+@pytest.mark.slow
+def test_a_reversed_gap_is_reported_the_way_that_it_goes():
+    model, answers, *_ = hedged()
+    direction = error_direction(answers, "subject", LAYER)
+    result = mp.intervene(model, answers.test, direction, [0.5], behavior=replace(TOLD, sign=-1), n_items=24)
+    assert result.provenance["outcome"] == "reversed_gap" and result["swap.gap"].low > 0
+    assert "caution is more likely on questions that it cannot answer" in result.summary[0]
 
 
 @pytest.mark.slow
