@@ -22,7 +22,7 @@ from metaprobe.causal.pairs import Pairs
 from metaprobe.causal.scale import tracks_errors, with_scale
 from metaprobe.direction import Direction, moved
 from metaprobe.engine.prompts import OPEN_ENDED
-from metaprobe.grading.behaviors import Behavior
+from metaprobe.grading.behaviors import BUILT_IN, Behavior
 from metaprobe.guesses import best_guesses, labelled, not_demonstrated
 from metaprobe.stats.estimate import Estimate
 
@@ -128,10 +128,12 @@ def run_use_test(
         control_pairs=design.n_items or CONTROL_PAIRS,
         seed=design.seed,
     )
+    # A user's sign is about their direction. Only for an error direction does it also say what errors should do.
+    predicted = tracks_errors(direction) or behavior in BUILT_IN.values()
     decision = decide_use(
         interchange,
         _gap(tested, interchange, everything, readout, design.seed),
-        sign=behavior.sign,
+        sign=behavior.sign if predicted else 0,
         void_reason=verdicts.one_sided_reason(everything, behavior),
         scale=readout.scale,
     )

@@ -111,6 +111,15 @@ def test_a_reversed_gap_is_reported_the_way_that_it_goes():
 
 
 @pytest.mark.slow
+def test_the_sign_of_a_contrast_predicts_nothing_about_errors():
+    """More certainty lowers caution, as the sign says, and more error raises it."""
+    model, answers, sure, doubted = hedged()
+    certainty = mp.Direction.from_contrast(model, sure, doubted, layer=LAYER, at="subject")
+    result = mp.intervene(model, answers, certainty, [0.5], behavior=replace(TOLD, sign=-1), n_items=24)
+    assert result.provenance["outcome"] == "used" and result["drives_behavior"].verdict == "supported"
+
+
+@pytest.mark.slow
 def test_a_sweep_chooses_on_some_items_and_confirms_on_others():
     """Doubt is added to the name's state in layer 1, and the last layer's output there is read by nothing."""
     model, world = reticent()
