@@ -21,7 +21,7 @@ from metaprobe.causal.measure import BehaviorReadout, readable
 from metaprobe.causal.pairs import Pairs
 from metaprobe.causal.scale import tracks_errors, with_scale
 from metaprobe.direction import Direction, moved
-from metaprobe.engine.prompts import OPEN_ENDED
+from metaprobe.engine.prompts import MANY_TOKENS, OPEN_ENDED
 from metaprobe.grading.behaviors import BUILT_IN, Behavior
 from metaprobe.guesses import best_guesses, labelled, not_demonstrated
 from metaprobe.stats.estimate import Estimate
@@ -204,6 +204,8 @@ def _no_swap_reason(answers: Answers, direction: Direction, behavior: Behavior) 
     """Why a swap between items that the model can and cannot answer makes no sense here, if so."""
     if direction.at in OPEN_ENDED:
         return "A swap needs a fixed token position, and this edit goes on while the model writes."
+    if direction.at in MANY_TOKENS and len(direction.band) > 1:
+        return "Spans differ in length, so they can be swapped at one layer only. Choose it with --layer."
     if not answers.gradable:
         return "The items have no reference answers, so nothing says which of them the model can answer."
     return None if tracks_errors(direction) else verdicts.one_sided_reason(answers, behavior)

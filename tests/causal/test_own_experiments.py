@@ -120,6 +120,14 @@ def test_the_sign_of_a_contrast_predicts_nothing_about_errors():
 
 
 @pytest.mark.slow
+def test_a_span_at_several_layers_is_steered_and_not_swapped():
+    model, answers, sure, doubted = hedged()
+    direction = mp.Direction.from_contrast(model, doubted, sure, layer=[1, 2], at="question")
+    result = mp.intervene(model, answers, direction, [0.25], n_items=6)
+    assert "one layer only" in result["used_by_model"].reason and result["swing"].value is not None
+
+
+@pytest.mark.slow
 def test_a_sweep_chooses_on_some_items_and_confirms_on_others():
     """Doubt is added to the name's state in layer 1, and the last layer's output there is read by nothing."""
     model, world = reticent()
