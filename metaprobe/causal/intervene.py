@@ -97,7 +97,8 @@ def intervene(
     about, frame = provenance.of_answers(answers.whole) | test.describe(), answers.to_frame()
     if sweep:
         about["sweep"] = {"layers": [*sweep.effects], "best": sweep.best, "items": len(sweep.validation)}
-        frame["split"] = np.where(np.isin(answers.index, sweep.test.index), "test", "validation")
+        split = dict.fromkeys(sweep.test.index, "test") | dict.fromkeys(sweep.validation.index, "validation")
+        frame["split"] = [split.get(i) for i in answers.index]
     return Result(
         command="steer",
         title=f"Steering {model.name} on {answers.setting.task.name}",

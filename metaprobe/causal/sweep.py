@@ -40,8 +40,8 @@ class LayerSweep:
     def section(self) -> Section:
         text = (
             f"Each layer was steered on {len(self.validation)} validation items, and layer {self.best} had the largest "
-            "effect. Only that layer was then tested against the controls, on other items. These figures chose it, so "
-            "quote the test's."
+            "effect of the predicted sign, if there is one. Layers with no strength within the KL budget rank last. "
+            "Only that layer was then tested, on other items. These figures chose it, so quote the test's."
         )
         rows = {f"layer {layer}, strength ±{self.doses[layer]:g}": effect for layer, effect in self.effects.items()}
         axis = f"Steering effect on the {self.readout.unit} of {self.readout.behavior}"

@@ -135,7 +135,8 @@ def test_a_sweep_chooses_on_some_items_and_confirms_on_others():
     assert result["sweep.layer_1"].low > 10 and result["sweep.layer_2"].value == pytest.approx(0, abs=1e-3)
     assert result.provenance["sweep"]["best"] == 1 and verdicts(result) == ["supported"] * 2
     clean = result.items.query("arm == 'clean'").set_index("id")
-    assert set(clean.split[result.items.query("arm == 'steer@+1'").id]) == {"test"} < set(clean.split)
+    assert set(clean.split[result.items.query("arm == 'steer@+1'").id]) == {"test"}
+    assert (clean.split == "validation").sum() == result["sweep.layer_1"].n == 12
 
 
 @pytest.mark.slow
