@@ -135,11 +135,12 @@ def claim_by_steering(
         figures.append(
             forest(title, caption, axis, {direction.label: effect} | controls, controls=[*controls], reference=0)
         )
+    budget = "the largest within the KL budget" if plan.within_budget else "the smallest tried, and past the KL budget"
     text = (
         f"The {direction.label}, at layer {direction.layer}, was fitted without the {len(targets)} steered items. The "
-        f"steering strength, {dose:g} mean activation norms, is the largest within the KL budget: on neutral text its "
-        f"KL is {plan.divergences[dose]}. Beating the controls shows that the direction can drive the behaviour, not "
-        "that the model uses it."
+        f"steering strength, {dose:g} mean activation norms, is {budget}: on neutral text its KL is "
+        f"{plan.divergences[dose]}. Beating the controls shows that the direction can drive the behaviour, not that "
+        "the model uses it."
     )
     table = Table("Generated under each arm", "Shares of the steered items.", ["Arm", *flags], rows)
     builder.section(f"Steering the {direction.label}{note}", text, *figures, table)

@@ -115,7 +115,7 @@ def test_the_sign_of_a_contrast_predicts_nothing_about_errors():
     """More certainty lowers caution, as the sign says, and more error raises it."""
     model, answers, sure, doubted = hedged()
     certainty = mp.Direction.from_contrast(model, sure, doubted, layer=LAYER, at="subject")
-    result = mp.intervene(model, answers, certainty, [0.5], behavior=replace(TOLD, sign=-1), n_items=24)
+    result = mp.intervene(model, answers, certainty, [0.5], behavior=replace(TOLD, sign=-1))
     assert result.provenance["outcome"] == "used" and result["drives_behavior"].verdict == "supported"
 
 
