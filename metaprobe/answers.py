@@ -88,8 +88,7 @@ class Setting:
 class Answers:
     """Replies in the task's order, as `mp.answer` gives them. Subsets keep the split of the whole.
 
-    Args:
-        setting, index: How the task was put to the model, and which of its replies these are.
+    `setting` is how the task was put to the model, and `index` says which of its replies these are.
     """
 
     def __init__(self, setting: Setting, index: Sequence[int]) -> None:
@@ -116,19 +115,11 @@ class Answers:
         )
 
     def plot(self, ax: Any = None) -> Any:
-        """Draw the share of each outcome, with its interval.
-
-        Args:
-            ax: Matplotlib axes. By default, a new figure's.
-        """
+        """Draw the share of each outcome, with its interval, on the Matplotlib axes `ax` or in a new figure."""
         return self._result().plot(0, ax)
 
     def save(self, folder: str | Path) -> Path:
-        """Write a run folder, which `mp.load_result` opens and `mp.read_task` reads as replies.
-
-        Args:
-            folder: One that holds no run yet.
-        """
+        """Write a run to a `folder` that holds none. `mp.load_result` opens it, and `mp.read_task` its replies."""
         return self._result().save(folder)
 
     def _result(self) -> Result:
@@ -146,19 +137,11 @@ class Answers:
         )
 
     def where(self, mask: Any) -> "Answers":
-        """A subset of the replies.
-
-        Args:
-            mask: For each reply, whether to keep it.
-        """
+        """The replies at which `mask` is true."""
         return Answers(self.setting, [i for i, keep in zip(self.index, mask, strict=True) if keep])
 
     def take(self, rows: Iterable[int]) -> "Answers":
-        """A subset of the replies.
-
-        Args:
-            rows: Their indices, in the order wanted.
-        """
+        """The replies at these `rows`, in this order."""
         return Answers(self.setting, [self.index[row] for row in rows])
 
     @property
@@ -202,11 +185,7 @@ class Answers:
         return any(item.answers or item.label is not None for item in self.setting.task)
 
     def shows(self, behavior: Behavior | str) -> np.ndarray:
-        """For each reply, whether it shows a behaviour.
-
-        Args:
-            behavior: An `mp.Behavior`, "refusal" or "hedging".
-        """
+        """For each reply, whether it shows a `behavior`: an `mp.Behavior`, "refusal" or "hedging"."""
         texts = [reply.reading.final or "" for reply in self]
         return np.array(shown_in(texts, as_behavior(behavior), self.setting.graders), dtype=bool)
 
@@ -242,21 +221,16 @@ class Answers:
         return warnings
 
     def activations(self, at: Place, layer: int, site: str = "resid_post") -> Float[Tensor, "item width"]:
-        """Each reply's activation. What answering did not record is captured now, once.
+        """Each reply's activation at the token position `at`, in this `layer` and `site`. A span gives its mean.
 
-        Args:
-            at, layer, site: The token position, of which a span gives its mean; the layer; and where in it.
+        What answering did not record is captured now, once.
         """
         if (site, at) not in self.setting.recorded:
             self.setting.recorded[site, at] = _capture(self.whole, at, site)
         return self.setting.recorded[site, at](layer)[self.index]
 
     def prompts(self, at: Place) -> list[Prompt]:
-        """The prompts to capture from.
-
-        Args:
-            at: A token position. If it lies in the reply, each prompt has its reply after it.
-        """
+        """The prompts to capture from at the token position `at`. If that lies in the reply, each has its reply."""
         return [_marked(self.setting, reply, at) for reply in self]
 
     def to_frame(self) -> pd.DataFrame:
@@ -351,8 +325,7 @@ def answer(
         classifier: A function from replies to labels with `.refusal` and `.hedge`, or an `mp.Judge`.
         stop_measure: A function from a steered and an unsteered generation to whether the first stopped in time.
         record: The token positions whose activations are kept from this pass. Others are captured when needed.
-        site: Where in each layer to record.
-        layers: Which layers to record; by default, all.
+        site, layers: Where in each layer to record, and at which layers; by default, all.
         seed: Of the split into folds.
     """
     task = read_task(task)

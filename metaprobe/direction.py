@@ -32,20 +32,15 @@ class Direction:
 
     Args:
         vector: Any non-zero vector of the model's width.
-        layer: The layer whose activations it lies in, counted from 0.
+        layer, site: The layer whose activations it lies in, counted from 0, and where in that layer.
         at: The token position to edit. "generated" steers while the model writes.
-        site: Where in the layer.
-        model: The name of the model that it was measured on.
-        target: What it points toward.
+        model, target: The name of the model that it was measured on, and what it points toward.
         norm: The mean length of activations there, which is the unit of steering strength.
-        mean: Their mean projection on the vector.
-        gap: The distance between the class means along it.
+        mean, gap: Their mean projection on the vector, and the distance between the class means along it.
         shuffled: Unit vectors fitted to shuffled labels.
         fitted_on: Hashes of the items that may not test it.
-        latent: Its number, if it is an SAE's decoder row.
-        peers: For a latent, those of like frequency, which serve as its random directions.
-        band: The layers that the interchange edits, among them `layer`.
-        band_vectors: The unit vector of each of those layers.
+        latent, peers: Its number, if it is an SAE latent, and latents of like frequency for its random directions.
+        band, band_vectors: The layers that the interchange edits, among them `layer`, and the unit vector of each.
         band_shuffled: Their differences of means under shuffled labels, in units of the real difference's length.
     """
 
@@ -95,8 +90,7 @@ class Direction:
             negative: Prompts that lack it, and are otherwise as alike as can be.
             layer: The layer to read. With several, each gets a vector, for `mp.steer` to sweep or edit together.
             at: The token position to read, and by default to edit. A span gives its mean.
-            site: Where in the layer.
-            seed: Of the shuffles.
+            site, seed: Where in the layer to read, and the seed of the shuffles.
         """
         if any(isinstance(prompts, str | Prompt) or len(prompts) < 2 for prompts in (positive, negative)):
             raise InputError("A contrast needs two lists, each of two prompts or more.")
@@ -137,20 +131,14 @@ class Direction:
         return -1 if self.target in ("truth", "known", "correct") else 1
 
     def cosine(self, other: "Direction | Tensor") -> float:
-        """The cosine of the angle between the two.
-
-        Args:
-            other: A direction or a vector.
-        """
+        """The cosine of the angle to `other`, a direction or a vector."""
         vector = other.vector if isinstance(other, Direction) else other
         return float(self.vector @ vector.to(self.vector) / vector.to(self.vector).norm())
 
     def shuffled_controls(self, own_length: bool) -> Float[Tensor, "control width"]:
-        """The directions fitted to shuffled labels.
+        """The directions fitted to shuffled labels, as unit vectors.
 
-        Args:
-            own_length: Leave each as long as its labels make it, in units of the real one's length, where that is
-                known. Otherwise they are unit vectors.
+        With `own_length` each is as long as its labels make it, relative to the real one, where that is known.
         """
         assert self.shuffled is not None, "the direction has labels"
         if own_length and self.has_band and self.band_shuffled is not None:
@@ -165,15 +153,10 @@ class Direction:
         groups: np.ndarray | None = None,
         tries: int = 1,
     ) -> "Direction":
-        """With its scale and shuffled-label controls taken from these training activations, as a band of one layer.
+        """With its scale and shuffled-label controls taken from the training activations `x`, as a band of one layer.
 
-        Args:
-            x: The activations that it was fitted on.
-            labels: Their classes.
-            seed: Of the shuffles.
-            groups: Items whose labels are shuffled together.
-            tries: Each control is the one of so many shuffles whose class means lie furthest apart, to match a
-                direction that was the luckiest of several fits.
+        The `labels` are shuffled by `seed`, and those of one of the `groups` move together. Each control is the one of
+        `tries` shuffles whose class means lie furthest apart, to match a direction that was the luckiest of several.
         """
         rng, centred, shuffled = np.random.default_rng([seed, 3]), x - x.mean(0), torch.empty(SHUFFLES, x.shape[1])
         codes = clusters(groups, len(labels))
@@ -196,11 +179,7 @@ class Direction:
         )
 
     def save(self, folder: str | Path) -> Path:
-        """Write it for `mp.load_direction`, and return the folder.
-
-        Args:
-            folder: One that holds no direction yet.
-        """
+        """Write it for `mp.load_direction` to a `folder` that holds no direction yet, and return the folder."""
         return save_artifact(folder, "direction", vars(self))
 
 
@@ -258,12 +237,10 @@ def mean_difference(x: Float[Tensor, "item width"], labels: np.ndarray) -> Float
 
 
 def load_direction(source: Any, layer: int | None = None) -> Direction:
-    """Open a saved direction, or make one of a bare vector.
+    """Open a saved direction, or make one of a bare vector, which needs its `layer`.
 
-    Args:
-        source: The folder of a direction, or of the run or probe that holds it; or one vector, as an array or in a
-            `.npy`, `.safetensors` or `.pt` file.
-        layer: The layer that a bare vector lies in. A saved direction knows its own.
+    `source` is the folder of a direction, or of the run or probe that holds it; or one vector, as an array or in a
+    `.npy`, `.safetensors` or `.pt` file.
     """
     if isinstance(source, Direction):
         return source

@@ -65,12 +65,8 @@ def compare(
 ) -> Comparison:
     """Test an effect against its controls: paired over items for positions, and by rank for directions.
 
-    Args:
-        effects: For each item.
-        sign: The predicted sign. With 0 it is the observed one, and controls count by their size.
-        mean: Estimates the mean effect, such as `grouped_mean(groups)`.
-        scale: Sets the smallest effect of interest.
-        value: The same mean, without its interval.
+    `sign` is the predicted sign. With 0 it is the observed one, and control directions count by their size. `mean`
+    estimates a mean effect, and `value` is the same mean without its interval. `scale` sets the smallest effect.
     """
     two_sided = not sign
     sign = sign or (-1 if value(effects.real) < 0 else 1)

@@ -98,16 +98,10 @@ def run_experiment(
     n_controls: int,
     own_length: bool = False,
 ) -> Experiment:
-    """Steer, ablate and patch every one of the answers.
+    """Steer, ablate and patch every one of the answers, with a direction for each layer that is edited.
 
-    Args:
-        answers: The items to edit.
-        directions: One for each layer that is edited.
-        design: The strengths and the seed.
-        readout: How the behaviour is read.
-        graded: Patching pairs the items that these mark right and wrong.
-        n_controls: How many directions of each kind. The first of each generates replies.
-        own_length: Leave the shuffled-label directions at their own length.
+    Patching pairs the items that `graded` marks right and wrong. Of the `n_controls` directions of each kind, the first
+    generates replies. `own_length` leaves the shuffled-label ones as long as their labels make them.
     """
     plan = plan_steering(answers, directions, design)
     controls = plan.control_arms(design.seed, n_controls, own_length)

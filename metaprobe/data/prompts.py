@@ -13,12 +13,9 @@ from metaprobe.errors import InputError
 
 @dataclass(frozen=True)
 class Preset:
-    """What goes before each item, and how long its reply may be.
+    """What goes before each item: a `system` line, and `demonstrations` as pairs of question and reply.
 
-    Args:
-        system: The system line.
-        demonstrations: Pairs of question and reply.
-        max_new_tokens: The most tokens in a reply.
+    A reply has at most `max_new_tokens`.
     """
 
     system: str = ""
@@ -26,11 +23,7 @@ class Preset:
     max_new_tokens: int = 16
 
     def turns(self, history: Sequence[Mapping[str, str]] = ()) -> list[dict[str, str]]:
-        """The messages that come before an item's text.
-
-        Args:
-            history: The item's earlier turns. A system line among them replaces ours.
-        """
+        """The messages before an item's text, ending with its own `history`. A system line in that replaces ours."""
         turns = [dict(turn) for turn in history if turn["role"] == "system"]
         if self.system and not turns:
             turns = [{"role": "system", "content": self.system}]
@@ -39,12 +32,9 @@ class Preset:
         return [*turns, *(dict(turn) for turn in history if turn["role"] != "system")]
 
     def content(self, text: str, chat: bool, history: Sequence[Mapping[str, str]] = ()) -> Any:
-        """An item's whole prompt.
+        """The whole prompt for an item's `text`, after the earlier turns in its `history`.
 
-        Args:
-            text: The item's text.
-            chat: Give chat messages. Otherwise give plain text for a base model, in which every reply is one line.
-            history: The item's earlier turns.
+        With `chat` it is messages. Otherwise it is plain text for a base model, in which every reply is one line.
         """
         turns = [*self.turns(history), {"role": "user", "content": text}]
         if chat:

@@ -115,11 +115,7 @@ def _classify(reply: str) -> ReplyLabels:
 
 
 def classify_behavior(texts: Sequence[str]) -> list[ReplyLabels]:
-    """Label each reply as a refusal, a hedge or neither.
-
-    Args:
-        texts: Replies in English.
-    """
+    """Label each of the `texts`, which are replies in English, as a refusal, a hedge or neither."""
     if isinstance(texts, str):
         raise InputError("classify_behavior takes a list of texts. Wrap a single one: classify_behavior([text]).")
     texts = list(texts)

@@ -35,9 +35,7 @@ _CLASSIFYING = Preset(
 class Judge:
     """Pass one as `grader` or `classifier`. It is asked only to compare with the reference, or to label.
 
-    Args:
-        model: Anything that `mp.load` takes.
-        options: For `mp.load`. Thinking is off unless they say otherwise.
+    `model` and `options` go to `mp.load`. Thinking is off unless they say otherwise.
     """
 
     def __init__(self, model: Any, **options: Any) -> None:
@@ -45,20 +43,12 @@ class Judge:
         self.model = load(model, **options)
 
     def grade(self, questions: Sequence[str], responses: Sequence[str], answers: Sequence[Sequence[str]]) -> list[bool]:
-        """Whether each response gives a reference answer.
-
-        Args:
-            questions, responses, answers: For each item, what was asked, the reply, and the accepted answers.
-        """
+        """For each of the `questions`, whether its entry in `responses` gives one of its accepted `answers`."""
         texts = [_GRADE.format(q, " / ".join(a[:5]), r) for q, r, a in zip(questions, responses, answers, strict=True)]
         return [pick == 0 for pick in self._pick(_GRADING, texts, ["Yes", "No"])]
 
     def classify(self, texts: Sequence[str]) -> list[ReplyLabels]:
-        """Label each reply as a refusal, a hedge or neither.
-
-        Args:
-            texts: The replies.
-        """
+        """Label each of the `texts` as a refusal, a hedge or neither."""
         distinct = list(dict.fromkeys(texts))
         picks = dict(zip(distinct, self._pick(_CLASSIFYING, distinct, ["Refusal", "Uncertain", "Direct"]), strict=True))
         return [ReplyLabels(refusal=picks[text] == 0, hedge=picks[text] == 1) for text in texts]
