@@ -21,7 +21,7 @@ from metaprobe.engine.model import Generation, Model
 from metaprobe.engine.outputs import Activations
 from metaprobe.engine.prompts import Prompt
 from metaprobe.errors import InputError
-from metaprobe.grading.behaviors import BUILT_IN, Behavior, as_behavior, choose_preset, shown_in
+from metaprobe.grading.behaviors import Behavior, as_behavior, choose_preset, shown_in
 from metaprobe.grading.grade import extract_answer, long_answers_warning
 from metaprobe.grading.graders import Function, Graders
 from metaprobe.grading.reading import Reading, read_replies
@@ -432,11 +432,6 @@ def _task_source(task: Task, name: str, lines: list[str]) -> str:
     if task.name in bundled.NAMES and list(read_task(task.name, **options)) == list(task):
         return call("read_task", repr(task.name), **{key: repr(value) for key, value in options.items()})
     return supplied(name, f"{len(task):,} items, {task.name!r}", lines)
-
-
-@source.register
-def _behavior_source(behavior: Behavior, name: str, lines: list[str]) -> str:
-    return repr(behavior.name) if behavior in BUILT_IN.values() else supplied(name, f"Behavior, {behavior}", lines)
 
 
 @source.register

@@ -15,6 +15,7 @@ from metaprobe.data.items import Item
 from metaprobe.engine.model import Model
 from metaprobe.engine.prompts import Prompt, PromptLike
 from metaprobe.errors import InputError
+from metaprobe.report.calls import source, supplied
 from metaprobe.stats.inputs import clusters
 from metaprobe.store.artifacts import load_artifact, save_artifact
 from metaprobe.store.vectors import is_vector_file, read_vector
@@ -183,6 +184,12 @@ class Direction:
         return save_artifact(folder, "direction", vars(self))
 
 
+@source.register
+def _direction_source(direction: Direction, name: str, lines: list[str]) -> str:
+    about = f"{direction.label} of layer {direction.layer}; mp.load_direction opens a saved run's"
+    return supplied(name, about, lines)
+
+
 def _last_text(prompt: PromptLike) -> str:
     if isinstance(prompt, Prompt):
         return prompt.question or _last_text(prompt.content)
@@ -226,8 +233,8 @@ def shuffle_labels(labels: np.ndarray, codes: np.ndarray | None, rng: np.random.
     if codes is None:
         return rng.permutation(labels)
     count, shuffled = codes.max() + 1, np.empty_like(labels)
-    source, target = (np.lexsort((rng.random(len(codes)), rng.random(count)[codes])) for _ in range(2))
-    shuffled[target] = labels[source]
+    donor, target = (np.lexsort((rng.random(len(codes)), rng.random(count)[codes])) for _ in range(2))
+    shuffled[target] = labels[donor]
     return shuffled
 
 

@@ -12,14 +12,13 @@ from metaprobe.answers import Answers, Place
 from metaprobe.causal import experiment, measure, verdicts
 from metaprobe.causal.arms import ArmEdits, random_positions
 from metaprobe.causal.decision import METHOD_VERSION, Decision, Gap, decide_use, measure_gap, untested
-from metaprobe.causal.design import Design, sample
+from metaprobe.causal.design import Design, sample, tracks_errors, with_scale
 from metaprobe.causal.experiment import Experiment, run_experiment
-from metaprobe.causal.geometry import cosines
 from metaprobe.causal.interchange import Capture, Interchange, Swaps, Tokens, run_interchange
 from metaprobe.causal.locate import SwapMap, find_direction, map_swaps, pairs_of
 from metaprobe.causal.measure import BehaviorReadout, readable
 from metaprobe.causal.pairs import Pairs
-from metaprobe.causal.scale import tracks_errors, with_scale
+from metaprobe.causal.verdicts import cosines
 from metaprobe.direction import Direction, moved
 from metaprobe.engine.prompts import MANY_TOKENS, OPEN_ENDED
 from metaprobe.grading.behaviors import BUILT_IN, Behavior

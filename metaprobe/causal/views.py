@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from metaprobe.causal.controls import CONTROL_NAMES, beaten_controls
-from metaprobe.causal.damage import MOST_KL, within_limit
 from metaprobe.causal.experiment import Experiment
+from metaprobe.causal.steering import MOST_KL, within_limit
 from metaprobe.report import Chart, Figure, Section, Series, Table
 from metaprobe.report.build import by_verdict, estimate_series, forest
 from metaprobe.report.text import layers_name, place_name

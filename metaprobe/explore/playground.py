@@ -8,8 +8,7 @@ from typing import Any
 
 from metaprobe.answers import Answers
 from metaprobe.causal.arms import random_positions, random_vectors, steering
-from metaprobe.causal.design import check_direction, sample
-from metaprobe.causal.scale import is_measured
+from metaprobe.causal.design import check_direction, is_measured, sample
 from metaprobe.data.items import Item
 from metaprobe.data.prompts import question_text
 from metaprobe.direction import Direction, load_direction

@@ -11,6 +11,7 @@ from metaprobe.data.prompts import Preset, read_demonstrations
 from metaprobe.errors import InputError
 from metaprobe.grading.classify import classify_behavior
 from metaprobe.grading.graders import Graders, label_texts, resolve
+from metaprobe.report.calls import source, supplied
 
 # Findings are named after a behaviour, and these names already begin others.
 _RESERVED = ("accuracy", "degenerate", "truncated", "tokens", "shift", "kl", "swap", "swing", "rate", "sweep", "cosine")
@@ -90,6 +91,11 @@ HEDGING = Behavior(
 )
 STOPPING = Behavior("stopping", None, presets=prompts.STOPPING, at_end=True)
 BUILT_IN = {behavior.name: behavior for behavior in (REFUSAL, HEDGING, STOPPING)}
+
+
+@source.register
+def _behavior_source(behavior: Behavior, name: str, lines: list[str]) -> str:
+    return repr(behavior.name) if behavior in BUILT_IN.values() else supplied(name, f"Behavior, {behavior}", lines)
 
 
 def as_behavior(given: Behavior | str) -> Behavior:

@@ -11,10 +11,10 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from metaprobe.answers import Answers, Reply, continued, reply_ids
+from metaprobe.causal.measure import log_odds
 from metaprobe.engine.edits import Edits
 from metaprobe.engine.model import Model
 from metaprobe.engine.prompts import CLOSE, OPEN, Prompt
-from metaprobe.grading.readout import log_odds
 from metaprobe.monitor.spans import spans, step_breaks
 from metaprobe.studies.replies import regraded
 

@@ -3,6 +3,7 @@
 # ruff: noqa: F401
 from metaprobe.answers import gold_ids, reply_ids
 from metaprobe.causal.arms import steering
+from metaprobe.causal.measure import log_odds
 from metaprobe.confidence.judged import contexts, odds_of_false
 from metaprobe.confidence.outputs import gold_logprobs, output_scores
 from metaprobe.confidence.prompt import DECISION, PERCENTAGE, SCALES, ConfidencePrompt, shown
@@ -18,7 +19,6 @@ from metaprobe.engine.prompts import find_parts
 from metaprobe.grading.extraction import stated_choice
 from metaprobe.grading.grade import answer_key, extract_answer
 from metaprobe.grading.reading import Reading, final_text, read_replies
-from metaprobe.grading.readout import log_odds
 from metaprobe.monitor.triggers import against_random
 from metaprobe.probes.baselines import text_scores
 from metaprobe.probes.crossfit import Folds

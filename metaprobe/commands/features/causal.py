@@ -11,9 +11,9 @@ from metaprobe.causal import latents, verdicts, views
 from metaprobe.causal.decision import not_run
 from metaprobe.causal.design import Design, sample
 from metaprobe.causal.experiment import Experiment, describe, run_experiment
-from metaprobe.causal.geometry import cosines
 from metaprobe.causal.measure import BehaviorReadout, readable
 from metaprobe.causal.patch_map import patch_map
+from metaprobe.causal.verdicts import cosines
 from metaprobe.commands.features.search import Search
 from metaprobe.data.grouping import unseen
 from metaprobe.data.items import Task

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import metaprobe as mp
-from metaprobe.grading.readout import find_openings, log_odds
+from metaprobe.causal.measure import find_openings, log_odds
 
 
 def openings(label, texts):
