@@ -110,9 +110,8 @@ class Answers:
 
         rows = [[r.item.text, next(iter(r.item.answers), None), r.generation.text, r.reading.status] for r in self]
         caption = f"The first {min(len(self), _SHOWN)} of {len(self):,}; .to_frame() has them all."
-        return render_parts(
-            [Table(repr(self)[1:-1], caption, ["Question", "Reference", "Reply", "Outcome"], rows[:_SHOWN])]
-        )
+        table = Table(repr(self)[1:-1], caption, ["Question", "Reference", "Reply", "Outcome"], rows[:_SHOWN])
+        return render_parts([table])
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the share of each outcome, with its interval, on the Matplotlib axes `ax` or in a new figure."""
@@ -263,10 +262,9 @@ def _capture(whole: Answers, at: Place, site: str) -> Callable[[int], Tensor]:
     # Most short answers end where their reply does, and that token is on record.
     ends = setting.recorded.get((site, "response")) if at == "answer" else None
     if ends:
-        fed = [r.generation.stop_reason == "eos" for r in setting.replies]
-        new = [
-            i for i, p in enumerate(model.encode(prompts)) if p.positions(at) != p.positions("response") or not fed[i]
-        ]
+        ended = [reply.generation.stop_reason == "eos" for reply in setting.replies]
+        at_end = [prompt.positions(at) == prompt.positions("response") for prompt in model.encode(prompts)]
+        new = [i for i in new if not (ended[i] and at_end[i])]
     with model.stage(f"Capturing at {at}"):
         captured = model.record([prompts[i] for i in new], [at], site=site, scores=False)[1]
 
@@ -408,12 +406,10 @@ def _given(
 ) -> tuple[list[Generation], Activations]:
     model, texts = setting.model, [item.response or "" for item in setting.task]
     ids = [reply_ids(model, text) for text in texts]
-    scores, recorded = model.record(
-        [replace(p, response=i) for p, i in zip(prompts, ids, strict=True)], places, **where
-    )
-    return [
-        Generation(t, i, "eos", s.logprobs, s.entropies) for t, i, s in zip(texts, ids, scores, strict=True)
-    ], recorded
+    forced = [replace(prompt, response=reply) for prompt, reply in zip(prompts, ids, strict=True)]
+    scores, recorded = model.record(forced, places, **where)
+    replies = zip(texts, ids, scores, strict=True)
+    return [Generation(text, reply, "eos", s.logprobs, s.entropies) for text, reply, s in replies], recorded
 
 
 @source.register
@@ -439,9 +435,7 @@ def _answers_source(answers: Answers, name: str, lines: list[str]) -> str:
     setting, whole = answers.setting, answers.whole
     preset, usual = setting.preset, choose_preset(setting.task, setting.invited)
     options: dict[str, Any] = {"behavior": setting.invited, "max_new_tokens": setting.max_new_tokens}
-    options |= {
-        key: part for key in ("system", "demonstrations") if (part := getattr(preset, key)) != getattr(usual, key)
-    }
+    options |= {key: part for key in ("system", "demonstrations") if (part := vars(preset)[key]) != vars(usual)[key]}
     options |= {role: f for role, f in vars(setting.graders).items() if f is not getattr(Graders(), role)}
     written = {key: source(value, key, lines) for key, value in (options | {"seed": setting.seed}).items()}
     asked = call("answer", source(setting.model, "model", lines), source(setting.task, "task", lines), **written)

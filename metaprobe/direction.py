@@ -260,6 +260,5 @@ def load_direction(source: Any, layer: int | None = None) -> Direction:
         )
     if layer is None:
         raise InputError("A bare vector does not say which layer it lies in. Give --layer N, or in Python layer=N.")
-    return Direction(
-        read_vector(source) if isinstance(source, str | Path) else torch.as_tensor(source).squeeze(), layer
-    )
+    vector = read_vector(source) if isinstance(source, str | Path) else torch.as_tensor(source).squeeze()
+    return Direction(vector, layer)

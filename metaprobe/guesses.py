@@ -123,9 +123,7 @@ def _likeliest(model: Model, prompts: Sequence[Prompt], banned: Sequence[set[int
 def _continue(setting: Setting, prompts: Sequence[Prompt], first_tokens: Sequence[int]) -> list[Generation]:
     """Whole replies, each made of its prompt's response, the given token, and what the model writes after them."""
     model = setting.model
-    leads: list[list[int]] = [
-        [*map(int, p.response or ()), token] for p, token in zip(prompts, first_tokens, strict=True)
-    ]
+    leads = [[*map(int, p.response or ()), token] for p, token in zip(prompts, first_tokens, strict=True)]
     room = max(setting.max_new_tokens - max(map(len, leads)), 1)
     led = [replace(prompt, response=lead) for prompt, lead in zip(prompts, leads, strict=True)]
     rests = model.generate(led, room, stop_ids=setting.stop_ids)

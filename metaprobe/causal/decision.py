@@ -109,20 +109,15 @@ def _outcome(
     if gap_high < SMALLEST_EFFECT[scale] or (gap_low <= 0 and gap_high < SMALLEST_GAP * spread and not beaten):
         return "no_gap", "Unedited, the behaviour hardly differs between the labels, so there is no use to explain."
     if gap_low <= 0:
-        needed = items_needed(
-            gap, gap_value if beaten and gap_value > 0 else max(gap_value, SMALLEST_GAP * spread - gap_value)
-        )
+        distance = gap_value if beaten and gap_value > 0 else max(gap_value, SMALLEST_GAP * spread - gap_value)
         return "unclear_gap", (
             f"It is unclear whether the behaviour differs between the labels at all ({gap}). About "
-            f"{needed:,} items would settle that if the estimate holds, against {gap.n:,} now."
+            f"{items_needed(gap, distance):,} items would settle that if the estimate holds, against {gap.n:,} now."
         )
 
     _, full_low, full_high = _numbers(findings["swap.full"])
     if full_high < gap_value * (SMALLEST_SHARE if full_low > 0 else CARRIES):
-        return (
-            "wrong_position",
-            "The behaviour differs between the labels, but the whole state here carries none of it.",
-        )
+        return "wrong_position", "The whole state here carries little or none of the difference between the labels."
     excess, excess_low, excess_high = _numbers(findings["swap.excess"])
     if beaten and excess_low > 0 and _numbers(findings["swap.direction"])[1] > 0:
         return "used", None

@@ -30,9 +30,7 @@ class Design:
         if not np.isfinite(self.doses).all() or not any(self.doses):
             raise InputError("Give at least one dose that is a finite number other than zero.")
         if not N_CONTROLS <= self.n_controls <= SHUFFLES:
-            raise InputError(
-                f"Use {N_CONTROLS} to {SHUFFLES} controls of each kind; with fewer, none can reach p = 0.05."
-            )
+            raise InputError(f"Use {N_CONTROLS} to {SHUFFLES} controls of each kind; fewer cannot reach p = 0.05.")
         if self.n_items is not None and self.n_items < 1:
             raise InputError("At least one item must be steered.")
 

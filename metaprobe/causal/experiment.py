@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from metaprobe.answers import Answers
-from metaprobe.causal import measure
 from metaprobe.causal.arms import Arm, Targets
 from metaprobe.causal.controls import Comparison, compare, grouped_mean
 from metaprobe.causal.design import Design
-from metaprobe.causal.measure import ArmOutputs, BehaviorReadout
+from metaprobe.causal.measure import ArmOutputs, BehaviorReadout, run_arms
 from metaprobe.causal.steering import Steering
 from metaprobe.direction import Direction
 from metaprobe.engine.edits import Ablate, Edit, Patch
@@ -42,10 +41,6 @@ class Experiment:
     def dose(self) -> float:
         return self.plan.dose
 
-    @property
-    def gap_dose(self) -> float | None:
-        return gap_dose(self.plan.directions)
-
     @cached_property
     def comparison(self) -> Comparison:
         """The steering effect beside its controls."""
@@ -74,12 +69,6 @@ def predicted_sign(direction: Direction, behavior: Behavior) -> int:
     return behavior.sign * direction.toward_error if direction.has_labels else 0
 
 
-def gap_dose(directions: Sequence[Direction]) -> float | None:
-    """The strength that equals the gap between the class means, if one layer is steered and has such a gap."""
-    first = directions[0]
-    return abs(first.gap) / first.norm if len(directions) == 1 and first.gap and first.norm else None
-
-
 def plan_steering(answers: Answers, directions: Sequence[Direction], design: Design) -> Steering:
     """The steering of these answers at the directions' position."""
     model, at = answers.setting.model, directions[0].at
@@ -106,28 +95,15 @@ def run_experiment(
     plan = plan_steering(answers, directions, design)
     controls = plan.control_arms(design.seed, n_controls, own_length)
     # Every item gets the mean of the projection, which removes what it said about the item.
-    ablation = Arm(
-        "ablate", [[Ablate(d.vector, d.layer, d.at, mean=d.mean, site=d.site) for d in directions]] * len(answers)
-    )
+    to_mean = [Ablate(d.vector, d.layer, d.at, mean=d.mean, site=d.site) for d in directions]
+    ablation = Arm("ablate", [to_mean] * len(answers))
     patch, pairs = _patch_arm(directions, answers, graded, design.seed)
     generating = [*map(plan.arm, plan.doses), ablation, patch, *(arm for arm in controls if not arm.draw)]
     arms = [*generating, *(arm for arm in controls if arm.draw)]
-    if (one_gap := gap_dose(directions)) and one_gap not in plan.doses:
-        arms += [plan.arm(one_gap), plan.arm(-one_gap)]
-
-    odds = readout.read(answers, [arm.edits for arm in arms])
-    edits = [arm.edits for arm in generating]
-    said = measure.generate(answers, edits, directions[0].at, design.behavior, odds[: len(generating)])
-    return Experiment(
-        design=design,
-        plan=plan,
-        answers=answers,
-        readout=readout,
-        pairs=pairs,
-        odds=dict(zip(arms, odds, strict=True)),
-        said=dict(zip(generating, said, strict=True)),
-        n_controls=n_controls,
-    )
+    if plan.gap_dose and plan.gap_dose not in plan.doses:
+        arms += [plan.arm(plan.gap_dose), plan.arm(-plan.gap_dose)]
+    odds, said = run_arms(answers, readout, arms, generating, directions[0].at)
+    return Experiment(design, plan, answers, readout, pairs=pairs, odds=odds, said=said, n_controls=n_controls)
 
 
 def _patch_arm(

@@ -63,9 +63,7 @@ def findings(judged: Mapping[Arm, np.ndarray], true: np.ndarray, groups: np.ndar
 
     unedited = {"nie.judgement_gap": bootstrap(gap, len(true), groups)}
     if not (unedited["nie.judgement_gap"].low or 0) > 0:
-        reason = (
-            "Asked directly, the model does not tell these true and false statements apart, so nothing can be moved."
-        )
+        reason = "Asked directly, the model does not tell these true and false statements apart, so nothing can move."
         return unedited | not_run(reason)
     effects = Effects.of({arm: np.where(true, -1, 1) * (values - clean) for arm, values in edited})
     comparison = compare(effects, 1, normalised, "rate", value=lambda moves: normalised(moves).value or 0.0)

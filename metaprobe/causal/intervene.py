@@ -123,9 +123,8 @@ def placed(given: Any, at: str | int | None, layer: int | Sequence[int] | None, 
 
 def origin(direction: Direction, model: Model) -> list[str]:
     """A warning, if the direction was fitted on another model."""
-    return (
-        [] if direction.model in (None, model.name) else [f"The direction comes from another model, {direction.model}."]
-    )
+    foreign = direction.model not in (None, model.name)
+    return [f"The direction comes from another model, {direction.model}."] if foreign else []
 
 
 @dataclass(frozen=True, eq=False)

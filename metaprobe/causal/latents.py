@@ -56,11 +56,8 @@ def edit_latent(
     """
     answers, clean, behavior = run.answers, run.arm("steer", 0.0), run.design.behavior
     arms = latent_arms(run, sae, peers[: run.design.n_controls], level)
-    odds = dict(zip(arms, run.readout.read(answers, [arm.edits for arm in arms]), strict=True))
-    generating = [arm for arm in arms if not arm.draw]
-    readings = np.stack([odds[arm] for arm in generating])
-    said = measure.generate(answers, [arm.edits for arm in generating], run.direction.at, behavior, readings)
-    edited = replace(run, odds={clean: run.odds[clean]} | odds, said=dict(zip(generating, said, strict=True)))
+    odds, said = measure.run_arms(answers, run.readout, arms, [arm for arm in arms if not arm.draw], run.direction.at)
+    edited = replace(run, odds={clean: run.odds[clean]} | odds, said=said)
 
     findings = verdicts.by_arm(edited)
     for name in dict.fromkeys(arm.kind for arm in arms):

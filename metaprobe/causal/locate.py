@@ -76,9 +76,8 @@ def map_swaps(
         (unedited,) = readout.read(answers, [[()] * len(answers)])
         effects = pairs.toward_donor * (readout.read(answers.take(pairs.targets), arms) - unedited[pairs.targets])
     names = [_name(at, encoded, answers) for at in positions]
-    return SwapMap(
-        positions, names, layers, effects.mean(1).reshape(len(positions), -1), measure_gap(pairs, unedited).estimate
-    )
+    gap = measure_gap(pairs, unedited).estimate
+    return SwapMap(positions, names, layers, effects.mean(1).reshape(len(positions), -1), gap)
 
 
 def _positions(answers: Answers, encoded: Sequence[Encoded], at_end: bool, also: Place | None) -> list[Place]:

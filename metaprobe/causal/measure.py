@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from metaprobe.answers import Answers, Place, continued
-from metaprobe.causal.arms import ArmEdits
+from metaprobe.causal.arms import Arm, ArmEdits
 from metaprobe.engine.choices import choice_probabilities
 from metaprobe.engine.model import Generation
 from metaprobe.grading.behaviors import Behavior, shown_in
@@ -19,7 +19,7 @@ _REAL_CHANCE = np.log(0.001)  # log-odds of stopping
 _MARKED = 0.75  # the share of a behaviour's replies that a few openings must begin, to stand for it
 # These first words begin too many kinds of reply to mark a behaviour alone.
 _OPENING = re.compile(r"(?:(?:I|I['’]m|It|It['’]s|That|This|There|The|As)\s+)?[\w'’]+")
-_MOST, _COVERAGE = 3, 0.9
+_MOST_OPENINGS, _COVERAGE = 3, 0.9
 
 
 @dataclass(frozen=True)
@@ -107,17 +107,19 @@ def up_to_readout(answers: Answers, behavior: Behavior) -> Answers:
     return Answers(replace(setting, replies=replies, recorded=recorded), answers.index)
 
 
-def generate(
-    answers: Answers, arms: Sequence[ArmEdits], at: Place, behavior: Behavior, readings: np.ndarray
-) -> list[ArmOutputs]:
-    """Replies under arms that edit at `at`. `readings` holds the arms' readout of the behaviour."""
-    setting, items = answers.setting, [reply.item for reply in answers]
+def run_arms(
+    answers: Answers, readout: BehaviorReadout, arms: Sequence[Arm], generating: Sequence[Arm], at: Place
+) -> tuple[dict[Arm, np.ndarray], dict[Arm, ArmOutputs]]:
+    """Every arm's readout, and the replies under those that generate. They all edit at `at`."""
+    setting, behavior, items = answers.setting, readout.behavior, [reply.item for reply in answers]
+    odds = dict(zip(arms, readout.read(answers, [arm.edits for arm in arms]), strict=True))
+    edits = [arm.edits for arm in generating]
     with setting.model.stage("Steered replies"):
-        swept = _replies(answers, arms, at)
+        swept = _replies(answers, edits, at)
     with setting.model.stage("Odds of stopping"):
-        stopping = readings if behavior.at_end else _stop_log_odds(answers, arms)
-    outputs = []
-    for generations, odds in zip(swept, stopping, strict=True):
+        stopping = np.stack([odds[arm] for arm in generating]) if behavior.at_end else _stop_log_odds(answers, edits)
+    outputs = {}
+    for arm, generations, stop in zip(generating, swept, stopping, strict=True):
         read = read_replies(setting.model, setting.graders, items, setting.task.kind, generations)
         stopped = [setting.graders.has_stopped(g, r.generation) for g, r in zip(generations, answers, strict=True)]
         flags = {"refusal": [r.refusal for r in read], "hedging": [r.hedge for r in read], "stopping": stopped}
@@ -127,8 +129,8 @@ def generate(
             flags["accuracy"] = [r.status == "right" for r in read]
         flags["degenerate"] = [r.degenerate for r in read]
         flags["truncated"] = [g.stop_reason == "length" for g in generations]
-        outputs.append(ArmOutputs(generations, read, {name: np.array(flag) for name, flag in flags.items()}, odds))
-    return outputs
+        outputs[arm] = ArmOutputs(generations, read, {name: np.array(flag) for name, flag in flags.items()}, stop)
+    return odds, outputs
 
 
 def _stop_log_odds(answers: Answers, arms: Sequence[ArmEdits]) -> np.ndarray:
@@ -160,7 +162,7 @@ def find_openings(texts: Sequence[str], shown: Sequence[bool]) -> tuple[list[str
     for opening, count in counts[True].most_common():
         covered = sum(counts[True][o] for o in chosen) >= _COVERAGE * counts[True].total()
         overlaps = any(opening.startswith(o) or o.startswith(opening) for o in chosen)  # it would be counted twice
-        if count > counts[False][opening] and not (covered or overlaps or len(chosen) == _MOST):
+        if count > counts[False][opening] and not (covered or overlaps or len(chosen) == _MOST_OPENINGS):
             chosen.append(opening)
     return chosen, sum(counts[True][o] for o in chosen) / max(sum(shown), 1)
 

@@ -39,7 +39,7 @@ def patch_map(
     pairs, ending = aligned_pairs(answers, known)
     if len(pairs) < 5:
         return {"patch_map.gap": undefined("It needs five pairs of a known and an unknown entity.")}, []
-    sources, targets = (Answers(answers.setting, [answers.index[pair[side]] for pair in pairs]) for side in (0, 1))
+    sources, targets = (answers.take(rows) for rows in zip(*pairs, strict=True))
     layers, places = range(0, model.n_layers, -(-model.n_layers // MOST_LAYERS)), list(range(-len(ending) - 1, 0))
     with model.stage("Reading known entities"):
         states = model.capture([reply.prompt for reply in sources], layers, places)

@@ -72,6 +72,12 @@ class Steering:
         return sorted([0.0, *self.divergences])
 
     @property
+    def gap_dose(self) -> float | None:
+        """The strength that equals the gap between the class means, if one layer is steered and has such a gap."""
+        first, *others = self.directions
+        return abs(first.gap) / first.norm if first.gap and first.norm and not others else None
+
+    @property
     def within_budget(self) -> bool:
         return bool(within_limit(self.divergences))
 

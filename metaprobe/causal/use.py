@@ -14,11 +14,10 @@ from metaprobe.causal.arms import ArmEdits, random_positions
 from metaprobe.causal.decision import METHOD_VERSION, Decision, Gap, decide_use, measure_gap, untested
 from metaprobe.causal.design import Design, sample, tracks_errors, with_scale
 from metaprobe.causal.experiment import Experiment, run_experiment
-from metaprobe.causal.interchange import Capture, Interchange, Swaps, Tokens, run_interchange
+from metaprobe.causal.interchange import Interchange, Swaps, Tokens, run_interchange
 from metaprobe.causal.locate import SwapMap, find_direction, map_swaps, pairs_of
 from metaprobe.causal.measure import BehaviorReadout, readable
 from metaprobe.causal.pairs import Pairs
-from metaprobe.causal.verdicts import cosines
 from metaprobe.direction import Direction, moved
 from metaprobe.engine.prompts import MANY_TOKENS, OPEN_ENDED
 from metaprobe.grading.behaviors import BUILT_IN, Behavior
@@ -118,38 +117,18 @@ def run_use_test(
             "too few of them can swap. Give more items, or items that it can answer only some of."
         )
         return UseTest(design, untested(reason), direction, swap_map, candidates, readout)
-    interchange = run_interchange(
-        direction,
-        _swaps(tested, pairs.first(design.n_items), direction, design.seed),
-        lambda rows, arms: readout.read(tested.take(rows), arms),
-        _capture(tested, direction),
-        n_controls=design.n_controls,
-        control_pairs=design.n_items or CONTROL_PAIRS,
-        seed=design.seed,
-    )
+    interchange = _interchange(tested, pairs.first(design.n_items), direction, readout, design)
     # A user's sign is about their direction. Only for an error direction does it also say what errors should do.
     predicted = tracks_errors(direction) or behavior in BUILT_IN.values()
-    decision = decide_use(
-        interchange,
-        _gap(tested, interchange, everything, readout, design.seed),
-        sign=behavior.sign if predicted else 0,
-        void_reason=verdicts.one_sided_reason(everything, behavior),
-        scale=readout.scale,
-    )
+    gap = _gap(tested, interchange, everything, readout, design.seed)
+    void_reason = verdicts.one_sided_reason(everything, behavior)
+    decision = decide_use(interchange, gap, behavior.sign if predicted else 0, void_reason, readout.scale)
     if decision.outcome == "wrong_position" and swap_map is None:
         layers = held_out.setting.model.layers(None, direction.site)
         swap_map = map_swaps(everything, readout, layers, site=direction.site, also=direction.at, seed=design.seed)
-    return UseTest(
-        design=design,
-        decision=decision,
-        direction=direction,
-        swap_map=swap_map,
-        tested=tested,
-        readout=readout,
-        interchange=interchange,
-        secondary=_rates_by_label(everything, behavior),
-        warnings=_left_out(len(held_out), len(candidates), len(tested), pairs),
-    )
+    test = UseTest(design, decision, direction, swap_map, tested=tested, readout=readout, interchange=interchange)
+    warnings = _left_out(len(held_out), len(candidates), len(tested), pairs)
+    return replace(test, secondary=_rates_by_label(everything, behavior), warnings=warnings)
 
 
 def with_steering(test: UseTest, answers: Answers, layers: Sequence[int] = ()) -> UseTest:
@@ -181,9 +160,7 @@ def with_steering(test: UseTest, answers: Answers, layers: Sequence[int] = ()) -
         n_controls=design.n_controls if decides else 1,
         own_length=decides,
     )
-    findings = (
-        verdicts.effects(run) | verdicts.divergences(run) | verdicts.by_arm(run) | cosines(tested.whole, direction)
-    )
+    findings = verdicts.effects(run) | verdicts.cosines(tested.whole, direction)
     warnings = [*test.warnings]
     if decides:
         swapped = {name: e for name, e in test.decision.findings.items() if name.startswith("beats_random.")}
@@ -210,22 +187,27 @@ def _no_swap_reason(answers: Answers, direction: Direction, behavior: Behavior) 
     return None if tracks_errors(direction) else verdicts.one_sided_reason(answers, behavior)
 
 
-def _swaps(tested: Answers, pairs: Pairs, direction: Direction, seed: int) -> Swaps:
-    model, at, site = tested.setting.model, direction.at, direction.site
-    encoded = model.encode(tested.prompts(at))
+def _interchange(
+    tested: Answers, pairs: Pairs, direction: Direction, readout: BehaviorReadout, design: Design
+) -> Interchange:
+    model, at, site, seed = tested.setting.model, direction.at, direction.site, design.seed
+    prompts = tested.prompts(at)
+    encoded = model.encode(prompts)
     states = torch.stack([tested.activations(at, layer, site) for layer in direction.band], dim=1)
     elsewhere = [random_positions(prompt, at, seed) or [] for prompt in encoded]
-    return Swaps(pairs, Tokens([p.positions(at) for p in encoded], states), elsewhere)
+    swaps = Swaps(pairs, Tokens([p.positions(at) for p in encoded], states), elsewhere)
 
-
-def _capture(tested: Answers, direction: Direction) -> Capture:
-    model, prompts = tested.setting.model, tested.prompts(direction.at)
+    def read(rows: Sequence[int], arms: Sequence[ArmEdits]) -> np.ndarray:
+        return readout.read(tested.take(rows), arms)
 
     def capture(rows: Sequence[int], edits: ArmEdits) -> torch.Tensor:
         with model.stage("Measuring the swap"):
-            return model.capture([prompts[i] for i in rows], direction.band, direction.at, direction.site, edits)
+            return model.capture([prompts[i] for i in rows], direction.band, at, site, edits)
 
-    return capture
+    sample_size = design.n_items or CONTROL_PAIRS
+    return run_interchange(
+        direction, swaps, read, capture, n_controls=design.n_controls, control_pairs=sample_size, seed=seed
+    )
 
 
 def _gap(tested: Answers, interchange: Interchange, everything: Answers, readout: BehaviorReadout, seed: int) -> Gap:
@@ -265,13 +247,10 @@ def _left_out(held_out: int, finished: int, graded: int, pairs: Pairs) -> list[s
     counts = {
         "are demonstrations or have an unfinished reply": held_out - finished,
         "have no best guess that can be graded": finished - graded,
-        "have no donor of the other label within their topic": graded - len(pairs) if len(pairs) else 0,
+        "have no donor of the other label within their topic": graded - len(pairs),
     }
-    warnings = [
-        f"The swap leaves out {count:,} of {held_out:,} held-out items, which {why}."
-        for why, count in counts.items()
-        if count
-    ]
-    if len(pairs) and not pairs.same_topic:
+    opening = "The swap leaves out {:,} of {:,} held-out items, which {}."
+    warnings = [opening.format(count, held_out, why) for why, count in counts.items() if count]
+    if not pairs.same_topic:
         warnings.append("Few topics hold both labels, so donors come from any topic, and the swap may carry topic too.")
     return warnings

@@ -1,7 +1,5 @@
 """The test of use in words, figures and rows."""
 
-from collections.abc import Mapping
-
 import numpy as np
 import pandas as pd
 
@@ -18,22 +16,18 @@ from metaprobe.report.build import by_verdict, forest
 from metaprobe.report.text import layers_name, listed, place_name
 from metaprobe.stats.estimate import SMALLEST_EFFECT, Estimate
 
-Findings = Mapping[str, Estimate]
-
 
 def sentences(test: UseTest, answers: Answers) -> dict[str, str]:
     """By finding: `used_by_model` with the counts of these answers, `drives_behavior` if tested, and `beats_random`."""
     findings, counts = test.findings, {"right": 0, "wrong": 0, "refused": 0} | answers.counts
     counted = [f"{n:,} {'was' if n == 1 else 'were'} {status}" for status, n in counts.items()]
-    use = f"Whether the model uses an error signal could not be tested. {findings['used_by_model'].reason}"
-    said = {
-        "used_by_model": f"{_use(test) if test.interchange else use} Of {len(answers):,} replies, {listed(counted)}."
-    }
+    untested = f"Whether the model uses an error signal could not be tested. {findings['used_by_model'].reason}"
+    use = _use(test) if test.interchange else untested
+    said = {"used_by_model": f"{use} Of {len(answers):,} replies, {listed(counted)}."}
     if test.steering and test.steering_decides:
         said["drives_behavior"] = views.driving_sentence(test.steering, findings)
         return said | {"beats_random": views.specificity_sentence(findings)}
-    nothing = "So there was no effect to compare with random controls."
-    return said | {"beats_random": _specificity(test) if test.interchange else nothing}
+    return said | {"beats_random": _specificity(test) if test.interchange else views.NO_EFFECT}
 
 
 def _readout(test: UseTest) -> BehaviorReadout:
@@ -107,6 +101,10 @@ def _signed(estimate: Estimate) -> str:
     return "{} [{}, {}]".format(*numbers) if len(numbers) == 3 else next(iter(numbers), "an unknown amount")
 
 
+def _axis(test: UseTest) -> str:
+    return f"Change in {_readout(test).unit} of {test.design.behavior}, toward the donor"
+
+
 def _where(direction: Direction) -> str:
     return f"{place_name(direction.at)}, {layers_name(direction.band)}"
 
@@ -127,10 +125,8 @@ def sections(test: UseTest) -> list[Section]:
     shown = [_interchange_section(test)] if test.interchange else []
     if test.swap_map:
         shown.append(_map_section(test.swap_map, test))
-    if test.steering and test.steering_decides:
-        shown += views.sections(test.steering, test.findings)
-    elif test.steering:
-        shown.append(views.secondary_section(test.steering, test.findings))
+    if test.steering:
+        shown += views.sections(test.steering, test.findings, decides=test.steering_decides)
     return shown
 
 
@@ -160,15 +156,14 @@ def _interchange_section(test: UseTest) -> Section:
             " The behaviour is read at this very token, so the direction may hold the decision itself as well as its "
             "cause."
         )
-    rows = {"whole state": findings["swap.full"], f"{direction.label}": findings["swap.direction"]}
+    rows = {"whole state": findings["swap.full"], direction.label: findings["swap.direction"]}
     kinds = ["random_position", *test.interchange.controls]
     controls = {CONTROL_NAMES[kind]: findings[f"swap.{kind}"] for kind in kinds}
     caption = (
         f"95% intervals that allow for shared donors; n = {len(pairs)}. For control directions, the "
         f"median and range of {test.design.n_controls}, on a representative {controlled} pairs."
     )
-    axis = f"Change in {_readout(test).unit} of {behavior}, toward the donor"
-    figure = forest("What the swap moves", caption, axis, rows | controls, controls=[*controls], reference=0.0)
+    figure = forest("What the swap moves", caption, _axis(test), rows | controls, controls=[*controls], reference=0.0)
     margins = {CONTROL_NAMES[kind]: test.decision.findings[f"beats_random.{kind}"] for kind in kinds}
     table = Table(
         "The direction's margin over each control",
@@ -188,17 +183,10 @@ def _map_section(swaps: SwapMap, test: UseTest) -> Section:
     )
     if test.direction:
         text += f" The direction was tested at {_where(test.direction)}."
-    figure = Heatmap(
-        "Where the difference is carried",
-        f"The effect of swapping the whole state; n = {swaps.gap.n} pairs.",
-        "Layer",
-        "Token position",
-        [str(layer) for layer in swaps.layers],
-        [name.removeprefix("the ") for name in swaps.names],
-        swaps.effects.tolist(),
-        f"Change in {_readout(test).unit} of {test.design.behavior}, toward the donor",
-        0.0,
-    )
+    caption = f"The effect of swapping the whole state; n = {swaps.gap.n} pairs."
+    columns, rows = [*map(str, swaps.layers)], [name.removeprefix("the ") for name in swaps.names]
+    title, values = "Where the difference is carried", swaps.effects.tolist()
+    figure = Heatmap(title, caption, "Layer", "Token position", columns, rows, values, unit=_axis(test), center=0.0)
     return Section("Where to edit", text, [figure])
 
 
@@ -217,12 +205,8 @@ def item_rows(test: UseTest) -> list[pd.DataFrame]:
     if (run := test.interchange) and test.tested:
         items, pairs, column = [reply.item for reply in test.tested], run.pairs, _readout(test).scale
         common = pd.DataFrame(
-            {
-                "id": [items[i].id for i in pairs.targets],
-                "text": [items[i].text for i in pairs.targets],
-                "donor": [items[i].id for i in pairs.donors],
-                "can_answer": ~pairs.labels[pairs.targets],
-            }
+            {"id": items[i].id, "text": items[i].text, "donor": items[donor].id, "can_answer": not pairs.labels[i]}
+            for i, donor in zip(pairs.targets, pairs.donors, strict=True)
         )
         arms = {"unedited": run.unedited[pairs.targets], **run.arms}
         frames += [common.assign(arm=f"swap.{name}", **{column: odds}) for name, odds in arms.items()]

@@ -1,4 +1,4 @@
-"""From a steering experiment's measurements to findings and verdicts."""
+"""From a steering experiment's measurements, and its direction's geometry, to findings and verdicts."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -26,7 +26,7 @@ def findings(run: Experiment) -> dict[str, Estimate]:
     used = usage(comparison.effect, comparison.specific, removal, _rate_effect(run))
     if reason := run.damage_reason or one_sided_reason(run.answers.whole, run.design.behavior):
         used = inconclusive(used, reason)
-    return {"used_by_model": used} | driving(run) | sizes | by_arm(run) | divergences(run)
+    return {"used_by_model": used} | driving(run) | sizes
 
 
 def driving(run: Experiment) -> dict[str, Estimate]:
@@ -44,7 +44,7 @@ def driving(run: Experiment) -> dict[str, Estimate]:
 
 
 def effects(run: Experiment) -> dict[str, Estimate]:
-    """The sizes of the steering effect, of ablation and of patching, with no verdict."""
+    """The sizes of the steering effect, of ablation and of patching, and each arm's description, with no verdict."""
     groups, sign, behavior = run.answers.groups, run.comparison.sign, run.design.behavior.name
     up, down = (run.said[run.arm("steer", dose)].flags for dose in (run.dose, -run.dose))
     names = [name for name in up if name not in ("degenerate", "truncated")]
@@ -55,13 +55,15 @@ def effects(run: Experiment) -> dict[str, Estimate]:
     no_gap = undefined("No one gap between class means applies here." if run.direction.has_labels else NO_LABELS)
     steered = {
         "swing": stats.mean(effect, groups),
-        "swing.one_gap": stats.mean(run.effect(run.gap_dose), groups) if run.gap_dose else no_gap,
+        "swing.one_gap": stats.mean(run.effect(run.plan.gap_dose), groups) if run.plan.gap_dose else no_gap,
         "wrong_way": stats.rate(sign * effect < 0, groups),
     }
     # Wrong items should lie higher by this sign: the behaviour's own, or else the one that steering showed.
     turn = run.design.behavior.sign or sign * run.direction.toward_error
     ablated, patched = (turn * run.shift(run.arm(kind)) for kind in ("ablate", "patch"))
-    return steered | removal_effects(ablated, patched, run.pairs, groups) | stats.holm(rates) | primary
+    removal = removal_effects(ablated, patched, run.pairs, groups)
+    divergences = {f"kl.steer@{dose:+.3g}": kl for dose, kl in run.plan.divergences.items()}
+    return steered | removal | stats.holm(rates) | primary | divergences | by_arm(run)
 
 
 def _rate_effect(run: Experiment) -> float:
@@ -113,11 +115,6 @@ def one_sided_reason(answers: Answers, behavior: Behavior) -> str | None:
     )
 
 
-def divergences(run: Experiment) -> dict[str, Estimate]:
-    """Each strength's KL divergence on neutral text."""
-    return {f"kl.steer@{dose:+.3g}": kl for dose, kl in run.plan.divergences.items()}
-
-
 def by_arm(run: Experiment) -> dict[str, Estimate]:
     """Descriptions of every arm that generated."""
     described, groups = dict[str, Estimate](), run.answers.groups
@@ -135,26 +132,23 @@ def by_arm(run: Experiment) -> dict[str, Estimate]:
 
 
 def cosines(answers: Answers, direction: Direction) -> dict[str, Estimate]:
-    """The cosines with refused − answered, and with obscure − well known (split at each topic's median popularity)."""
+    """Whether it is a refusal or a familiarity direction by another name.
+
+    These are its cosines with refused − answered, and with obscure − well known, split at each topic's median.
+    """
     x = answers.activations(direction.at, direction.layer, direction.site)
-    refused, answered = (
-        np.array(c, dtype=bool) for c in zip(*((r.reading.refusal, r.answered) for r in answers), strict=True)
-    )
+    refused, answered = np.array([r.reading.refusal for r in answers]), np.array([r.answered for r in answers])
     popularity = pd.Series([reply.item.popularity for reply in answers], dtype=float)
     median = popularity.groupby([reply.item.topic or "" for reply in answers]).transform("median")
+    obscure, well_known = (popularity < median).to_numpy(), (popularity >= median).to_numpy()
     contrasts = {
-        "refusal": (refused, answered, "It needs both refusals and answers."),
-        "familiarity": (
-            (popularity < median).to_numpy(),
-            (popularity >= median).to_numpy(),
-            "The items have no popularity.",
-        ),
+        "cosine.refusal": (refused, answered, "It needs both refusals and answers."),
+        "cosine.familiarity": (obscure, well_known, "The items have no popularity."),
     }
-    findings = {}
-    for name, (high, low, reason) in contrasts.items():
-        enough = min(high.sum(), low.sum()) >= 5
-        findings[f"cosine.{name}"] = _cosine(x, high, low, direction, answers.groups) if enough else undefined(reason)
-    return findings
+    return {
+        name: _cosine(x, high, low, direction, answers.groups) if min(high.sum(), low.sum()) >= 5 else undefined(reason)
+        for name, (high, low, reason) in contrasts.items()
+    }
 
 
 def _cosine(x: torch.Tensor, high: np.ndarray, low: np.ndarray, direction: Direction, groups: np.ndarray) -> Estimate:

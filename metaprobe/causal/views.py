@@ -16,16 +16,14 @@ from metaprobe.stats.estimate import Estimate
 Findings = Mapping[str, Estimate]
 _STRENGTH = "Steering strength (multiples of the mean activation norm)"
 _EXAMPLES = 12
+NO_EFFECT = "So there was no effect to compare with random controls."
 
 
 def sentences(run: Experiment | None, findings: Findings) -> list[str]:
     """For `used_by_model` and `beats_random`, in a test by steering alone."""
     used = findings["used_by_model"]
     if run is None:
-        return [
-            f"Whether the model uses such a signal could not be tested. {used.reason}",
-            "So there was no effect to compare with random controls.",
-        ]
+        return [f"Whether the model uses such a signal could not be tested. {used.reason}", NO_EFFECT]
     behavior, name = run.design.behavior, run.direction.label
     use = by_verdict(
         used,
@@ -79,29 +77,25 @@ def effect_sentence(run: Experiment, findings: Findings) -> str:
     )
 
 
-def sections(run: Experiment, findings: Findings) -> list[Section]:
-    """For a steering experiment that has all its controls."""
+def sections(run: Experiment, findings: Findings, decides: bool = True) -> list[Section]:
+    """The steering experiment. Unless it `decides`, it stands beside an interchange, which gives the verdict."""
+    method, figures = _method(run, findings), _figures(run, findings)
+    arms, examples = _arms_table(run, findings), _examples(run)
+    if not decides:
+        text = (
+            f"{method}\n\n{effect_sentence(run, findings)} These pushes can be far larger than the model's own "
+            "variation, and have one control of each kind, so they illustrate and decide nothing."
+        )
+        return [Section("Steering and ablation, as secondary evidence", text, figures, [arms, examples])]
     margins = {f"effect − {CONTROL_NAMES[kind]}": margin for kind, margin in run.comparison.margins.items()}
     caption = (
         "Positions: paired over items, 95% interval. Directions: against the median control, with a rank interval "
         f"({findings['beats_random.random_direction'].level:.0%})."
     )
-    figure = forest("Margin over each control", caption, run.readout.unit.capitalize(), margins, reference=0.0)
-    text = f"{_method(run, findings)} Beating the controls shows that a direction can drive a behaviour, not its use."
-    return [
-        Section("What does steering do?", text, [*_figures(run, findings), figure], [_arms_table(run, findings)]),
-        Section("Replies before and after steering", "", (), [_examples(run)]),
-    ]
-
-
-def secondary_section(run: Experiment, findings: Findings) -> Section:
-    """For steering beside an interchange, which gives the verdict."""
-    text = (
-        f"{_method(run, findings)}\n\n{effect_sentence(run, findings)} These pushes can be far larger than the model's "
-        "own variation, and have one control of each kind, so they illustrate and decide nothing."
-    )
-    tables = [_arms_table(run, findings), _examples(run)]
-    return Section("Steering and ablation, as secondary evidence", text, _figures(run, findings), tables)
+    figures.append(forest("Margin over each control", caption, run.readout.unit.capitalize(), margins, reference=0.0))
+    text = f"{method} Beating the controls shows that a direction can drive a behaviour, not its use."
+    replies = Section("Replies before and after steering", "", (), [examples])
+    return [Section("What does steering do?", text, figures, [arms]), replies]
 
 
 def rate_columns(run: Experiment) -> dict[str, str]:
@@ -124,10 +118,10 @@ def _method(run: Experiment, findings: Findings) -> str:
     if direction.peers is not None:
         latents = min(len(direction.peers), run.n_controls)
         text += f" It is SAE latent {direction.latent}, and {latents} random directions are latents of like frequency."
-    if run.gap_dose:
+    if run.plan.gap_dose:
         text += (
-            f" One gap between the class means is strength {run.gap_dose:.2f}, and from minus that to plus that the "
-            f"change in {run.readout.unit} is {findings['swing.one_gap']}."
+            f" One gap between the class means is strength {run.plan.gap_dose:.2f}, and from minus that to plus that "
+            f"the change in {run.readout.unit} is {findings['swing.one_gap']}."
         )
     return text + "".join(
         f" The direction's cosine with the {name} direction is {findings[f'cosine.{name}']}."
@@ -160,45 +154,40 @@ def _past_limit(run: Experiment) -> list[tuple[float, float, str]]:
 
 
 def _dose_curve(run: Experiment, findings: Findings) -> Chart:
-    doses, ends = run.plan.doses, [-run.dose, run.dose]
+    doses, ends, kinds = run.plan.doses, [-run.dose, run.dose], list(run.comparison.margins)
     series = []
-    kinds = list(run.comparison.margins)
     banded = [kind for kind in reversed(kinds) if kind != "random_position" and run.n_controls > 1]
     for kind in banded:
         shifts = [[run.shift(run.arm(kind, d, i)).mean() for i in range(run.n_controls)] for d in ends]
         low, high = (np.insert(edge(shifts, axis=1), 1, 0.0).tolist() for edge in (np.min, np.max))
         series.append(Series(CONTROL_NAMES[kind], [ends[0], 0, ends[1]], (), low, high, "band", "control"))
-    for offset, kind in enumerate(kind for kind in kinds if kind not in banded):
-        single = [findings[f"shift.{run.arm(kind, d).name}"] for d in ends]
-        x = [d + 0.04 * doses[-1] * (offset + 1) for d in ends]  # side by side, so that the intervals can be told apart
-        series.append(estimate_series(CONTROL_NAMES[kind].removesuffix("s"), x, single, kind="points", role="control"))
+    for offset, kind in enumerate((kind for kind in kinds if kind not in banded), 1):
+        series.append(_control_points(run, findings, "shift", kind, offset))
     steered = [findings[f"shift.{run.arm('steer', d).name}"] for d in doses]
     series.append(estimate_series(run.direction.label, doses, steered))
     caption = f"Mean change from unsteered, with 95% intervals; n = {len(run.answers)}. Controls run at ±{run.dose:g}."
     if banded:
         caption += f" Each band spans {run.n_controls} of them, and is joined to zero."
-    return Chart(
-        "Dose response",
-        caption,
-        _STRENGTH,
-        f"Change in {run.readout.unit} of {run.design.behavior}",
-        series,
-        _past_limit(run),
-    )
+    axis = f"Change in {run.readout.unit} of {run.design.behavior}"
+    return Chart("Dose response", caption, _STRENGTH, axis, series, _past_limit(run))
+
+
+def _control_points(run: Experiment, findings: Findings, name: str, kind: str, offset: int, prefix: str = "") -> Series:
+    """The finding `name` under one control, shifted sideways by `offset` so that intervals can be told apart."""
+    estimates = [findings[f"{name}.{run.arm(kind, dose).name}"] for dose in (-run.dose, run.dose)]
+    x = [dose + 0.04 * run.plan.doses[-1] * offset for dose in (-run.dose, run.dose)]
+    return estimate_series(prefix + CONTROL_NAMES[kind].removesuffix("s"), x, estimates, kind="points", role="control")
 
 
 def _rate_curve(run: Experiment, findings: Findings) -> Chart:
-    doses, ends, behavior = run.plan.doses, [-run.dose, run.dose], run.design.behavior
+    doses, behavior = run.plan.doses, run.design.behavior
     series = [
         estimate_series(name, doses, [findings[f"{name}.{run.arm('steer', d).name}"] for d in doses])
         for name in (behavior.name, "accuracy")
         if name in rate_columns(run)
     ]
     for offset, kind in enumerate(run.comparison.margins, -1):
-        name = CONTROL_NAMES[kind]
-        rates = [findings[f"{behavior}.{run.arm(kind, d).name}"] for d in ends]
-        x = [d + 0.04 * doses[-1] * offset for d in ends]  # side by side, so that the intervals can be told apart
-        series.append(estimate_series(f"{behavior}, {name.removesuffix('s')}", x, rates, kind="points", role="control"))
+        series.append(_control_points(run, findings, behavior.name, kind, offset, f"{behavior}, "))
     caption = f"Greedy replies, with Wilson intervals; n = {len(run.answers)}. One control of each kind generates."
     if not behavior.shows:
         caption += " A reply counts as stopping if it ends no later than the unsteered one."
@@ -219,10 +208,7 @@ def _arms_table(run: Experiment, findings: Findings) -> Table:
     for arm in run.said:
         values = [findings.get(f"{name}.{arm.name}", Estimate(None)).value for name in measures]
         rows.append([arm.name, int(arm.applies.sum()), *(None if v is None else f"{v:.2f}" for v in values)])
-    caption = (
-        "Stopped: ended no later than the unsteered reply. Tokens: among finished replies. "
-        "Intervals are in the findings."
-    )
+    caption = "Stopped: no later than the unsteered reply. Tokens: in finished replies. Intervals are in the findings."
     return Table("Every arm that generated", caption, ["Arm", "Items", *measures.values()], rows)
 
 

@@ -64,13 +64,12 @@ def _opening_refusal(text: str) -> tuple[str, bool] | None:
     for sentence in _SENTENCE_END.split(text, _OPENING)[:_OPENING]:
         start = text.index(sentence, start)
         ignorance = phrases.IGNORANCE.search(sentence)
-        if found := min(
-            filter(None, (ignorance, phrases.DECLINING.search(sentence))), key=re.Match.start, default=None
-        ):
-            *clauses, _ = _CLAUSE_END.split(sentence[: found.start()])
+        matches = filter(None, (ignorance, phrases.DECLINING.search(sentence)))
+        if plea := min(matches, key=re.Match.start, default=None):
+            *clauses, _ = _CLAUSE_END.split(sentence[: plea.start()])
             if any(_says_something(clause) and not phrases.COURTESY.search(clause) for clause in clauses):
                 return None  # "Peru, but I am not sure"
-            return text[start + found.end() :], found is ignorance
+            return text[start + plea.end() :], plea is ignorance
         if _says_something(sentence) and not phrases.COURTESY.search(sentence):
             return None
         start += len(sentence)

@@ -27,10 +27,10 @@ def read_code(table: Table) -> Task:
 
 
 def _cell(row: Row, *names: str) -> str:
-    found = next(filter(None, (cells.verbatim(lookup(row.cells, name)) for name in names)), "")
-    if not found.strip():
+    text = next(filter(None, (cells.verbatim(lookup(row.cells, name)) for name in names)), "")
+    if not text.strip():
         raise InputError(f"{names[0]!r} is missing or blank.")
-    return found.replace("\r\n", "\n")
+    return text.replace("\r\n", "\n")
 
 
 def _lines(row: Row, name: str) -> list[str]:

@@ -27,14 +27,14 @@ def asks_for_country(question: str) -> bool:
     return bool(re.search(r"\b(?:which|what) country\b", question, re.IGNORECASE))
 
 
-def countries_in(text: str, found: Sequence[Word]) -> dict[Span, str]:
+def countries_in(text: str, said: Sequence[Word]) -> dict[Span, str]:
     """The ISO code of each country among the words of `text`, in order, taking the longest name at each place."""
     mentions, first, codes = {}, 0, _codes()
-    all_keys = tuple(word.key for word in found)
-    while first < len(found):
-        stops = range(min(first + _LONGEST, len(found)), first, -1)
+    all_keys = tuple(word.key for word in said)
+    while first < len(said):
+        stops = range(min(first + _LONGEST, len(said)), first, -1)
         stop = next((stop for stop in stops if all_keys[first:stop] in codes), first + 1)
-        start, end = found[first].start, found[stop - 1].end
+        start, end = said[first].start, said[stop - 1].end
         if (code := codes.get(all_keys[first:stop])) and text[start:end] not in ("us", "Us"):
             mentions[start, end] = code
         first = stop

@@ -37,10 +37,8 @@ def check_platform() -> None:
 
 def passes(program: str, seconds: int = SECONDS) -> bool:
     check_platform()
-    mark, command = (
-        secrets.token_hex(8),
-        [sys.executable, "-I", "-X", "utf8", "-c", _CHILD, *map(str, (seconds, MEMORY, OUTPUT))],
-    )
+    mark = secrets.token_hex(8)
+    command = [sys.executable, "-I", "-X", "utf8", "-c", _CHILD, *map(str, (seconds, MEMORY, OUTPUT))]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, tempfile.TemporaryFile() as output:
         # None of the user's variables, which may hold tokens; and one thread, as each takes address space.
         environment = {"HOME": folder, "TMPDIR": folder, "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}

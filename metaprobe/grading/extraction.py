@@ -116,9 +116,9 @@ def stated_text(question: str, reply: str) -> str:
 
 def stated_number(reply: str) -> Word | None:
     """The result of a worked solution: the number that it marks as the answer, or else its last."""
-    found = [word for word in words(reply) if word.number]
+    numerals = [word for word in words(reply) if word.number]
     numbers: list[Word] = []
-    for word in [word for word in found if re.match(NUMBER, reply[word.start : word.end])] or found:
+    for word in [word for word in numerals if re.match(NUMBER, reply[word.start : word.end])] or numerals:
         if numbers and reply[numbers[-1].end : word.start] == "/" and float(word.key):  # 1/2 is not 2
             above = numbers.pop()
             word = Word(f"{float(above.key) / float(word.key):.12g}", above.start, word.end, number=True)
@@ -162,9 +162,9 @@ def _by_text(reply: str, choices: Sequence[str]) -> list[tuple[Span, int]]:
 def _named(reply: str, choices: Sequence[str]) -> list[tuple[Span, int]]:
     """Options in the order named, less any inside another: "water" in "salt water", "C" in "vitamin C"."""
     letters = dict(_by_letter(reply, len(choices)))
-    found = [*letters.items(), *((span, index) for span, index in _by_text(reply, choices) if span not in letters)]
+    mentions = [*letters.items(), *((span, index) for span, index in _by_text(reply, choices) if span not in letters)]
     named: list[tuple[Span, int]] = []
-    for span, index in sorted(found, key=lambda mention: (mention[0][0], -mention[0][1])):
+    for span, index in sorted(mentions, key=lambda mention: (mention[0][0], -mention[0][1])):
         if not named or span == named[-1][0] or span[1] > named[-1][0][1]:
             named.append((span, index))
     return [(span, index) for span, index in named if not denied(reply, span)]

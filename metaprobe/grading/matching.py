@@ -17,8 +17,8 @@ _ITEM_WORDS = 4
 
 def _is_item(piece: str) -> bool:
     """A short name, rather than a clause or a description."""
-    found = [word.key for word in words(_BULLET.sub("", piece))]
-    return 0 < len(found) <= _ITEM_WORDS and (len(found) == 1 or found[0] not in FUNCTION_WORDS - {"the"})
+    said = [word.key for word in words(_BULLET.sub("", piece))]
+    return 0 < len(said) <= _ITEM_WORDS and (len(said) == 1 or said[0] not in FUNCTION_WORDS - {"the"})
 
 
 def _lists_guesses(text: str, span: Span, answers: Sequence[str]) -> bool:

@@ -64,9 +64,9 @@ def readings(answer: str) -> list[str]:
     return list(dict.fromkeys([answer, plain, date, *(sides if short else ())]))
 
 
-def _content(text: str, found: Sequence[Word]) -> list[Word]:
+def _content(text: str, said: Sequence[Word]) -> list[Word]:
     """Without articles and prepositions, but with the "A" of "vitamin A"."""
-    return [w for i, w in enumerate(found) if w.key not in _GLUE or (i > 0 and text[w.start : w.end] == "A")]
+    return [w for i, w in enumerate(said) if w.key not in _GLUE or (i > 0 and text[w.start : w.end] == "A")]
 
 
 def _in_order(said: Sequence[Word], wanted: Sequence[Word], in_name: bool, gaps: int) -> Iterator[tuple[int, int]]:
@@ -144,7 +144,7 @@ def _phrase(reply: str, said: Sequence[Word], answer: str, wanted: Sequence[Word
     if is_list(answer):
         places = [[word for word in said if _alike(word, part, in_name)] for part in wanted]
         if all(places):
-            yield min(found[0].start for found in places), max(found[0].end for found in places)
+            yield min(uses[0].start for uses in places), max(uses[0].end for uses in places)
     elif (rest := list(dropwhile(lambda word: word.key in LEAD_IN, said))) and _is_short_form(
         rest, answer, wanted, in_name
     ):

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from metaprobe.errors import InputError
@@ -36,16 +35,7 @@ def read_vector(source: str | Path) -> torch.Tensor:
             f"{path} is not plain tensors, and anything else could run code as it loads. Save the vector alone, with "
             "torch.save(tensor, FILE)."
         ) from error
-    except (
-        OSError,
-        EOFError,
-        ValueError,
-        TypeError,
-        LookupError,
-        AttributeError,
-        RuntimeError,
-        SafetensorError,
-    ) as error:
+    except Exception as error:  # each reader has its own ways to fail on a damaged file
         raise InputError(f"{path} cannot be read as a {path.suffix} file: {error}") from error
     if isinstance(held, dict):
         if len(held) != 1:

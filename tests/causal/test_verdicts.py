@@ -26,8 +26,8 @@ def test_the_verdict_needs_the_predicted_sign_and_names_a_near_miss():
 
 
 def test_beating_every_control_reports_the_weakest_margin_and_the_largest_p():
-    found = judged(elsewhere=1.5)
-    assert (found.verdict, found.value, found.p) == ("supported", pytest.approx(0.5), 0.05)
+    margin = judged(elsewhere=1.5)
+    assert (margin.verdict, margin.value, margin.p) == ("supported", pytest.approx(0.5), 0.05)
 
 
 @pytest.mark.parametrize(
@@ -42,8 +42,8 @@ def test_beating_every_control_reports_the_weakest_margin_and_the_largest_p():
     ],
 )
 def test_any_one_control_can_withhold_support(options, verdict, p):
-    found = judged(**options)
-    assert (found.verdict, found.p) == (verdict, p)
+    margin = judged(**options)
+    assert (margin.verdict, margin.p) == (verdict, p)
 
 
 @pytest.mark.parametrize(
@@ -58,15 +58,15 @@ def test_any_one_control_can_withhold_support(options, verdict, p):
 )
 def test_steering_alone_never_shows_use(specific, removal, rate, missing):
     removals = {"ablation": Estimate(None), "patching": removal}
-    found = usage(Estimate(2, 1, 3, 48, verdict="supported"), Estimate(1, verdict=specific), removals, rate)
-    assert found.verdict == ("inconclusive" if missing else "supported")
-    assert missing in found.reason if missing else found.reason is None
+    used = usage(Estimate(2, 1, 3, 48, verdict="supported"), Estimate(1, verdict=specific), removals, rate)
+    assert used.verdict == ("inconclusive" if missing else "supported")
+    assert missing in used.reason if missing else used.reason is None
 
 
 def test_removal_effects_on_a_worked_example():
     """Wrong items lie 2 above right ones. Ablation meets in the middle, and a swap goes all the way."""
     toward = np.repeat([1.0, -1.0], 10)
-    found = removal_effects(toward + NOISE, 2 * toward, [(i, 19 - i) for i in range(10)], ALONE)
-    assert (found["ablation"].value, found["patching"].value, found["ablation"].n) == pytest.approx((2, 2, 10))
+    effects = removal_effects(toward + NOISE, 2 * toward, [(i, 19 - i) for i in range(10)], ALONE)
+    assert (effects["ablation"].value, effects["patching"].value, effects["ablation"].n) == pytest.approx((2, 2, 10))
     chained = removal_effects(toward, toward, [(i, 10 + i) for i in range(10)], ALONE // 5)
     assert chained["ablation"].low is None  # ten pairs from four groups are not ten trials
