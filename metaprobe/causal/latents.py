@@ -68,6 +68,9 @@ def edit_latent(
         effects = Effects.of({arm: np.where(judged, edited.shift(arm), np.nan) for arm in arms if arm.kind == name})
         sign = predicted_sign(run.direction, behavior) * (1 if name == "clamp" else -1)
         comparison = compare(effects, sign, grouped_mean(answers.groups), run.readout.scale)
+        if not len(peers):  # a control that cannot run is not thereby beaten
+            untested = decide(undefined("There is no other latent to compare with.", judged.sum()), run.readout.scale)
+            comparison = replace(comparison, margins=comparison.margins | {"random_latent": untested})
         findings |= {f"{name}.beats.{kind}": margin for kind, margin in comparison.margins.items()}
         findings[name] = comparison.verdict
     rows = views.item_rows(edited)

@@ -106,6 +106,9 @@ def test_uncertainty_latents_need_no_entities():
     assert result.provenance["latent.uncertainty"]["index"] == 5
     assert result["auroc.uncertainty"].verdict == "supported"
     assert "separation.known" not in result.findings
+    for edit in ("clamp", "zero", "remove"):  # no other latent of this SAE can serve as a control
+        assert result[f"uncertainty.{edit}.beats.random_latent"].verdict == "inconclusive"
+        assert result[f"uncertainty.{edit}"].verdict != "supported"
     clean = result.items.query("arm == 'clean'").set_index("id")
     assert set(clean.fold[result.items.query("arm == 'uncertainty.clamp'").id]) == {0, 1}
 
