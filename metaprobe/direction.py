@@ -253,6 +253,8 @@ def load_direction(source: Any, layer: int | None = None) -> Direction:
         return source
     if isinstance(source, str | Path) and not is_vector_file(source):
         return load_artifact(source, "direction", Direction)
+    if source is None:
+        raise InputError("The direction is None. A probe has none if it is non-linear, or reads only the reply.")
     if not isinstance(source, str | Path | Tensor | np.ndarray):
         raise InputError(
             "Give a Direction, such as probe.direction or mp.Direction(vector, layer), a saved one's folder, or a "

@@ -61,12 +61,19 @@ class Comparison:
 
 
 def compare(
-    effects: Effects, sign: int, mean: Mean, scale: str = "log_odds", value: Callable[..., float] = np.nanmean
+    effects: Effects,
+    sign: int,
+    mean: Mean,
+    scale: str = "log_odds",
+    *,
+    value: Callable[..., float] = np.nanmean,
+    tries: int = 1,
 ) -> Comparison:
     """Test an effect against its controls: paired over items for positions, and by rank for directions.
 
     `sign` is the predicted sign. With 0 it is the observed one, and control directions count by their size. `mean`
     estimates a mean effect, and `value` is the same mean without its interval. `scale` sets the smallest effect.
+    Where the real edit was the best of several `tries`, each control is the best of as many directions.
     """
     two_sided = not sign
     sign = sign or (-1 if value(effects.real) < 0 else 1)
@@ -81,7 +88,8 @@ def compare(
         level = (len(means) - 1) / (len(means) + 1)
         controls[kind] = Estimate(np.median(means), means.min(), means.max(), ran.sum(), level=level)
         observed = value(np.where(ran, real, np.nan))
-        margins[kind] = _against_directions(observed, np.abs(means) if two_sided else means, ran.sum(), kind, scale)
+        rivals = (np.abs(means) if two_sided else means).reshape(-1, tries).max(1)
+        margins[kind] = _against_directions(observed, rivals, ran.sum(), kind, scale)
     return Comparison(sign, decide(mean(real), scale), margins, controls)
 
 

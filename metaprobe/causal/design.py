@@ -25,6 +25,7 @@ class Design:
     n_controls: int = N_CONTROLS
     n_items: int | None = None  # None is every held-out item
     seed: int = 0
+    tries: int = 1  # the tested layer was the best of so many, so each control direction is too
 
     def __post_init__(self) -> None:
         if not np.isfinite(self.doses).all() or not any(self.doses):
@@ -70,8 +71,8 @@ def is_measured(direction: Direction, model: Model) -> bool:
 
 
 def tracks_errors(direction: Direction) -> bool:
-    """Whether it was fitted to labels that say what the model gets right."""
-    return direction.has_labels and direction.target != CONTRAST
+    """Whether it was fitted to labels that say what the model gets right, or is a latent that they chose."""
+    return (direction.has_labels or direction.latent is not None) and direction.target != CONTRAST
 
 
 def with_scale(direction: Direction, answers: Answers, seed: int) -> Direction:

@@ -1,7 +1,7 @@
 """A steering experiment on a model's answers, with ablation and patching: what is run, and what came back."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -31,6 +31,7 @@ class Experiment:
     odds: Mapping[Arm, np.ndarray]
     said: Mapping[Arm, ArmOutputs]
     n_controls: int  # directions of each control kind
+    chosen_on: int = 0  # how many other items chose the strength; with none it is the largest within the KL budget
 
     @property
     def direction(self) -> Direction:
@@ -45,7 +46,8 @@ class Experiment:
     def comparison(self) -> Comparison:
         """The steering effect beside its controls."""
         sign = predicted_sign(self.direction, self.design.behavior)
-        return compare(self.plan.effects(self.odds), sign, grouped_mean(self.answers.groups), self.readout.scale)
+        effects, mean = self.plan.effects(self.odds), grouped_mean(self.answers.groups)
+        return compare(effects, sign, mean, self.readout.scale, tries=self.design.tries)
 
     @property
     def damage_reason(self) -> str | None:
@@ -86,13 +88,16 @@ def run_experiment(
     graded: Sequence[Reading],
     n_controls: int,
     own_length: bool = False,
+    dose: float | None = None,
 ) -> Experiment:
     """Steer, ablate and patch every one of the answers, with a direction for each layer that is edited.
 
     Patching pairs the items that `graded` marks right and wrong. Of the `n_controls` directions of each kind, the first
-    generates replies. `own_length` leaves the shuffled-label ones as long as their labels make them.
+    generates replies. `own_length` leaves the shuffled-label ones as long as their labels make them. The
+    tested strength is `dose`, or else the largest within the KL budget.
     """
     plan = plan_steering(answers, directions, design)
+    plan = replace(plan, dose=dose or plan.dose)
     controls = plan.control_arms(design.seed, n_controls, own_length)
     # Every item gets the mean of the projection, which removes what it said about the item.
     to_mean = [Ablate(d.vector, d.layer, d.at, mean=d.mean, site=d.site) for d in directions]
@@ -131,6 +136,7 @@ def describe(run: Experiment | None, design: Design) -> dict[str, Any]:
         "direction": describe_direction(run.direction),
         "steered_layers": [direction.layer for direction in run.plan.directions],
         "primary_dose": run.dose,
+        "dose_chosen_on": run.chosen_on,
         "openings": list(run.readout.openings),
         "readout": run.readout.unit,
     }

@@ -1,33 +1,27 @@
-"""`mp.intervene`: test a direction against controls, at a layer that is given or is chosen on other items."""
+"""`mp.intervene`: test a direction against controls."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from metaprobe import provenance, stats
+from metaprobe import provenance
 from metaprobe.answers import Answers
 from metaprobe.causal import use_views
-from metaprobe.causal.design import Design, check_direction, sample, tracks_errors, with_scale
-from metaprobe.causal.experiment import plan_steering, predicted_sign
-from metaprobe.causal.measure import BehaviorReadout, readable
+from metaprobe.causal.design import Design, check_direction, tracks_errors
+from metaprobe.causal.tuning import sweep_layers
 from metaprobe.causal.use import run_use_test, with_steering
 from metaprobe.data.grouping import unseen
 from metaprobe.defaults import DOSES, N_CONTROLS
-from metaprobe.direction import Direction, load_direction, moved
+from metaprobe.direction import SHUFFLES, Direction, load_direction, moved
 from metaprobe.engine.model import Model
 from metaprobe.errors import InputError
 from metaprobe.grading.behaviors import REFUSAL, Behavior, as_behavior
 from metaprobe.guesses import not_demonstrated
-from metaprobe.report import Result, Section
-from metaprobe.report.build import forest
+from metaprobe.report import Result
 from metaprobe.report.calls import reproducible
-from metaprobe.stats.estimate import Estimate
-from metaprobe.stats.splits import stable_seed
-
-_SWEPT_ITEMS = 24  # unless `n_items` is given
 
 
 @reproducible
@@ -55,7 +49,7 @@ def intervene(
         model: The model that gave the answers.
         answers: The items to test, usually `answers.test`.
         direction: A `Direction`, or anything that `mp.load_direction` opens.
-        doses: Steering strengths, in mean activation norms. The largest within the KL budget is the one tested.
+        doses: Steering strengths, in mean activation norms. One that is within the KL budget is tested.
         behavior: "refusal", "hedging", "stopping" or an `mp.Behavior`. By default, the one that the prompt invites.
         at: Edit at this token position, not the direction's own. "generated" steers while the model writes.
         layer: Edit this layer. Several are swept on a third of the items, and the best is tested on the rest.
@@ -88,6 +82,7 @@ def intervene(
         elif layers:
             sweep = sweep_layers(not_demonstrated(held_out), direction, layers, design)
             direction, layers, held_out = moved(direction, layer=sweep.best), [sweep.best], sweep.test
+            design = replace(design, tries=min(len(sweep.strengths), SHUFFLES // n_controls))
         test = with_steering(run_use_test(held_out, direction, design, skip_reason=skip_reason), answers, layers)
 
     claims = use_views.sentences(test, answers)
@@ -96,7 +91,7 @@ def intervene(
         claims |= {"used_by_model": use} if tracks_errors(direction) else {}
     about, frame = provenance.of_answers(answers.whole) | test.describe(), answers.to_frame()
     if sweep:
-        about["sweep"] = {"layers": [*sweep.effects], "best": sweep.best, "items": len(sweep.validation)}
+        about["sweep"] = {"layers": [*sweep.strengths], "best": sweep.best, "items": len(sweep.validation)}
         split = dict.fromkeys(sweep.test.index, "test") | dict.fromkeys(sweep.validation.index, "validation")
         frame["split"] = [split.get(i) for i in answers.index]
     return Result(
@@ -125,56 +120,3 @@ def origin(direction: Direction, model: Model) -> list[str]:
     """A warning, if the direction was fitted on another model."""
     foreign = direction.model not in (None, model.name)
     return [f"The direction comes from another model, {direction.model}."] if foreign else []
-
-
-@dataclass(frozen=True, eq=False)
-class LayerSweep:
-    """Each layer's steering effect on the validation items, at the strength that the KL budget allows there."""
-
-    effects: dict[int, Estimate]
-    doses: dict[int, float]
-    best: int
-    readout: BehaviorReadout
-    validation: Answers
-    test: Answers  # the items that are left to confirm it
-
-    @property
-    def findings(self) -> dict[str, Estimate]:
-        return {f"sweep.layer_{layer}": effect for layer, effect in self.effects.items()}
-
-    @property
-    def section(self) -> Section:
-        text = (
-            f"Each layer was steered on {len(self.validation)} validation items, and layer {self.best} had the largest "
-            "effect of the predicted sign, if there is one. Layers with no strength within the KL budget rank last. "
-            "Only that layer was then tested, on other items. These figures chose it, so quote the test's."
-        )
-        rows = {f"layer {layer}, strength ±{self.doses[layer]:g}": effect for layer, effect in self.effects.items()}
-        axis = f"Steering effect on the {self.readout.unit} of {self.readout.behavior}"
-        return Section("Which layer?", text, [forest("Layer sweep", "95% intervals.", axis, rows, reference=0.0)])
-
-
-def sweep_layers(answers: Answers, direction: Direction, layers: Sequence[int], design: Design) -> LayerSweep:
-    """Steer each layer alone on a third of these answers' groups, and choose the one with the largest effect."""
-    names = {reply.group: reply.item.id for reply in sorted(answers, key=lambda reply: reply.item.id)}
-    choosing = sorted(names, key=lambda group: stable_seed(design.seed, "sweep", names[group]))[: len(names) // 3]
-    held_back = np.isin(answers.groups, choosing)
-    validation = sample(
-        readable(answers.where(held_back), design.behavior), design.n_items or _SWEPT_ITEMS, design.seed
-    )
-    if len(validation) < 2:
-        raise InputError("A sweep of layers chooses on a third of the items, and there are too few. Give more.")
-    readout = BehaviorReadout.of(answers, design.behavior)
-    effects, doses, within_budget = {}, {}, {}
-    for layer in layers:
-        scaled = with_scale(moved(direction, layer=layer), answers.whole, design.seed)
-        plan = plan_steering(validation, [scaled], design)
-        up, down = readout.read(validation, [plan.arm(plan.dose).edits, plan.arm(-plan.dose).edits])
-        effects[layer] = replace(stats.mean(up - down, validation.groups), p=None)
-        doses[layer], within_budget[layer] = plan.dose, plan.within_budget
-
-    def merit(layer: int) -> tuple[bool, float]:
-        effect, sign = effects[layer].value or 0.0, predicted_sign(direction, design.behavior)
-        return within_budget[layer], sign * effect if sign else abs(effect)
-
-    return LayerSweep(effects, doses, max(layers, key=merit), readout, validation, answers.where(~held_back))

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy.special import expit
 
 from metaprobe.answers import Answers, Place, continued
 from metaprobe.causal.arms import Arm, ArmEdits
@@ -49,6 +50,10 @@ class BehaviorReadout:
     @property
     def unit(self) -> str:
         return self.scale.replace("_", "-")
+
+    def probability(self, readings: np.ndarray) -> np.ndarray:
+        """The chance of the behaviour, from what `read` gave."""
+        return readings if self.scale == "rate" else np.asarray(expit(readings))
 
     def __str__(self) -> str:
         if self.behavior.at_end:

@@ -41,12 +41,12 @@ _NEUTRAL = (
 
 @dataclass(frozen=True, eq=False)
 class Steering:
-    """A direction at one layer or several, with the strength fixed before any effect is seen."""
+    """A direction at one layer or several, and the strengths at which to add it."""
 
     directions: Sequence[Direction]  # one for each layer
     targets: Targets
     divergences: Mapping[float, Estimate]  # for each strength, in both signs
-    dose: float  # the largest within the budget. If none is, the smallest still runs, for the figures alone
+    dose: float  # the one to test. If none is within the budget, the smallest still runs, for the figures alone
 
     @classmethod
     def plan(

@@ -18,6 +18,7 @@ from metaprobe.causal.interchange import Interchange, Swaps, Tokens, run_interch
 from metaprobe.causal.locate import SwapMap, find_direction, map_swaps, pairs_of
 from metaprobe.causal.measure import BehaviorReadout, readable
 from metaprobe.causal.pairs import Pairs
+from metaprobe.causal.tuning import choose_strength, set_aside
 from metaprobe.direction import Direction, moved
 from metaprobe.engine.prompts import MANY_TOKENS, OPEN_ENDED
 from metaprobe.grading.behaviors import BUILT_IN, Behavior
@@ -151,15 +152,21 @@ def with_steering(test: UseTest, answers: Answers, layers: Sequence[int] = ()) -
         tested.take(sorted(test.interchange.pairs.targets[:n])) if test.interchange else sample(tested, n, design.seed)
     )
     directions = [with_scale(moved(direction, layer=layer), everything, design.seed) for layer in layers]
+    directions, dose, validation = directions or [direction], None, everything.take([])
+    if decides and len({abs(dose) for dose in design.doses if dose}) > 1:
+        validation, steered = set_aside(steered, readable(everything, design.behavior), design.seed)
+        dose = choose_strength(validation, directions, design, test.readout).dose if len(validation) else None
     run = run_experiment(
         steered,
-        directions or [direction],
+        directions,
         design,
         test.readout,
         graded=() if no_swap else best_guesses(steered),
-        n_controls=design.n_controls if decides else 1,
+        n_controls=design.n_controls * design.tries if decides else 1,
         own_length=decides,
+        dose=dose,
     )
+    run = replace(run, chosen_on=len(validation))
     findings = verdicts.effects(run) | verdicts.cosines(tested.whole, direction)
     warnings = [*test.warnings]
     if decides:

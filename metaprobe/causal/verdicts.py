@@ -13,7 +13,7 @@ from metaprobe.causal.controls import NO_LABELS, margin_findings
 from metaprobe.causal.experiment import Experiment
 from metaprobe.direction import Direction
 from metaprobe.grading.behaviors import Behavior
-from metaprobe.stats.estimate import Estimate, inconclusive, undefined
+from metaprobe.stats.estimate import SMALLEST_EFFECT, Estimate, inconclusive, undefined
 from metaprobe.stats.inputs import bootstrap
 from metaprobe.stats.means import positive_mean, rate_change
 from metaprobe.stats.splits import merge_groups
@@ -34,10 +34,15 @@ def driving(run: Experiment) -> dict[str, Estimate]:
 
     Neither needs the model to show the behaviour unsteered.
     """
-    drives = run.comparison.verdict
+    drives, specific = run.comparison.verdict, run.comparison.specific
     if drives.verdict == "supported" and _rate_effect(run) <= 0:
+        up, down = (run.readout.probability(run.odds[run.arm("steer", dose)]) for dose in (run.dose, -run.dose))
+        change = stats.mean(run.comparison.sign * (up - down), run.answers.groups)
         drives = inconclusive(drives, "The log-odds move, but within the KL budget the generated replies do not.")
-    verdicts = {"beats_random": run.comparison.specific, "drives_behavior": drives}
+        if change.high is not None and change.high < (smallest := SMALLEST_EFFECT["rate"]):
+            tiny = f"The log-odds move, but the behaviour's probability changes by under {smallest:.0%}."
+            drives, specific = replace(drives, verdict="not_supported", reason=tiny), inconclusive(specific, tiny)
+    verdicts = {"beats_random": specific, "drives_behavior": drives}
     if reason := run.damage_reason:
         verdicts = {name: inconclusive(estimate, reason) for name, estimate in verdicts.items()}
     return verdicts | margin_findings("beats_random", run.comparison)

@@ -41,7 +41,7 @@ def driving_sentence(run: Experiment, findings: Findings) -> str:
     drives, behavior, name = findings["drives_behavior"], run.design.behavior, run.direction.label
     if (run.comparison.effect.high or 0) < 0:
         how = "as predicted: its effect is reversed"
-    elif run.comparison.effect.verdict == "supported":
+    elif run.comparison.effect.verdict == "supported" and run.comparison.specific.verdict != "supported":
         how = "more than its controls do"
     else:
         how = "by any amount that matters"
@@ -107,11 +107,14 @@ def rate_columns(run: Experiment) -> dict[str, str]:
 
 def _method(run: Experiment, findings: Findings) -> str:
     direction, layers = run.direction, layers_name([direction.layer for direction in run.plan.directions])
+    budget = f"a KL budget of {MOST_KL} on neutral text"
+    chosen = f"was fixed before any effect was seen, by {budget}"
+    if run.chosen_on:
+        chosen = f"was chosen on {run.chosen_on} other items, among those within {budget}"
     text = (
         f"The {direction.label} was added at {place_name(direction.at)}, {direction.site} of {layers}, on "
         f"{len(run.answers)} items that it was not fitted on. The readout is {run.readout}. Steering strength is a "
-        f"multiple of the mean activation norm there. The tested strength, {run.dose:g}, was fixed before any effect "
-        f"was seen, by a KL budget of {MOST_KL} on neutral text."
+        f"multiple of the mean activation norm there. The tested strength, {run.dose:g}, {chosen}."
     )
     if not direction.has_labels:
         text += " No labels lie behind the direction, so it has no class gap and no shuffled-label controls."

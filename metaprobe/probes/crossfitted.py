@@ -182,7 +182,7 @@ class CrossFittedProbe:
         """The same, at the best of these positions."""
         if self.examples.estimator is not None and self._scorer.non_linear_reason:
             return None
-        return select.choose_direction(self.examples, self.swept, places)
+        return select.choose_direction(self.examples, self.built_in.swept, places)
 
     def final(self, edit_places: Sequence[Place]) -> Probe:
         """The probe to keep: the test fold's, calibrated, with a direction at one of `edit_places` in the prompt."""

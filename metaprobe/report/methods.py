@@ -181,6 +181,8 @@ def _steering(result: Record, about: Mapping[str, Any]) -> Iterator[str]:
             compared = "is secondary evidence, with one control of each kind"
         if sweep := run.get("sweep"):
             yield f"The layer was chosen among {layers_name(sweep['layers'])} on {sweep['items']} other items."
+        if run.get("dose_chosen_on"):
+            yield f"The tested strength was chosen on {run['dose_chosen_on']} other items, within a KL budget."
         layers = layers_name(run.get("steered_layers", [direction["layer"]]))
         yield (
             f"The {_name(direction)}{'' if latent is None else f' (latent {latent})'} was added at "

@@ -56,7 +56,10 @@ def to_answer(task: Task, need_answers: bool = True) -> Task:
 
 def to_test(data: Any, direction: Direction | None, options: Reading, need_answers: bool = True) -> Task:
     """The items for a causal test: with subjects where those can be found, and unseen by a given direction."""
-    task = to_answer(find_subjects(read_task(data, **options.reading)), need_answers)
+    task = read_task(data, **options.reading)
+    if need_answers or any(item.answers for item in task) or (direction and direction.at == "subject"):
+        task = find_subjects(task)
+    task = to_answer(task, need_answers)
     if direction:
         if direction.at == "subject" and not all(item.subject for item in task):
             raise InputError(

@@ -80,6 +80,22 @@ def test_a_behaviour_that_is_never_shown_can_be_induced(behavior, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("n", [120, 20], ids=["on other items", "on a quarter of the steered ones"])
+def test_a_strength_that_overshoots_is_not_the_one_tested(n):
+    """Doubt makes this model hedge. Much more makes it say "5", on these prompts and not on neutral text."""
+    model, world = reticent()
+    module = copy.deepcopy(model.module)
+    five = module.lm_head.weight.data[world.tokenizer.convert_tokens_to_ids("5")]
+    five[planted.DRIVE], five[planted.STATES["open"]] = 3.0, 80 + 30 - 3 - 1.5 * 9
+    model = mp.load(module, world.tokenizer, cache=False, progress=False)
+    options = {"behavior": TOLD, "doses": [0.6, 1.5], "demonstrations": [], "n_items": 20, "limit": n}
+    result = mp.steer(model, mp.Direction(SIGNAL, LAYER, "subject"), world.task, **options)
+    assert result["caution.steer@+1.5"].value == 0 and result["kl.steer@+1.5"].value < 0.5
+    assert result.provenance["primary_dose"] == 0.6 and verdicts(result) == ["supported"] * 2
+    assert (result["swing"].n, result.provenance["dose_chosen_on"]) == ((20, 16) if n == 120 else (15, 5))
+
+
+@pytest.mark.slow
 def test_a_contrast_of_nothing_and_a_wrong_sign_drive_nothing():
     model, world = reticent()
     arbitrary = contrast(by=np.random.default_rng(1).random(120))[0]
@@ -136,7 +152,7 @@ def test_a_sweep_chooses_on_some_items_and_confirms_on_others():
     assert result.provenance["sweep"]["best"] == 1 and verdicts(result) == ["supported"] * 2
     clean = result.items.query("arm == 'clean'").set_index("id")
     assert set(clean.split[result.items.query("arm == 'steer@+1'").id]) == {"test"}
-    assert (clean.split == "validation").sum() == result["sweep.layer_1"].n == 12
+    assert (clean.split == "validation").sum() == result["sweep.layer_1"].n == 16
 
 
 @pytest.mark.slow

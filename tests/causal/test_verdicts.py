@@ -70,3 +70,14 @@ def test_removal_effects_on_a_worked_example():
     assert (effects["ablation"].value, effects["patching"].value, effects["ablation"].n) == pytest.approx((2, 2, 10))
     chained = removal_effects(toward, toward, [(i, 10 + i) for i in range(10)], ALONE // 5)
     assert chained["ablation"].low is None  # ten pairs from four groups are not ten trials
+
+
+def test_the_best_of_several_random_edits_beats_its_controls_no_more_often_than_chance():
+    """Each of three layers gives a random direction an independent effect, and the largest is tested."""
+    rng, beaten = np.random.default_rng(0), {1: 0, 3: 0}
+    for _ in range(300):
+        real = np.full(20, rng.standard_normal(3).max())
+        for tries in beaten:
+            effects = Effects(real, None, {"random_direction": np.outer(rng.standard_normal(19 * tries), np.ones(20))})
+            beaten[tries] += compare(effects, 1, lambda x: Estimate(x.mean()), tries=tries).specific.p <= 0.05
+    assert beaten[3] < 0.08 * 300 < beaten[1]

@@ -164,7 +164,7 @@ def test_a_model_with_one_outcome_is_inconclusive_and_still_gets_a_report(always
 def test_a_model_that_never_hedges_has_no_use_to_test_and_is_steered_instead(tmp_path):
     world = plant(behavior=None, n=100)
     result = mp.audit(world.model, world.task, behavior="hedging", out=tmp_path / "run", **QUICK)
-    assert verdicts(result, [*CHECKS[:3], "drives_behavior"]) == ["supported", "inconclusive", *["not_supported"] * 2]
+    assert verdicts(result, [*CHECKS[:3], "drives_behavior"]) == ["supported", *["inconclusive"] * 2, "not_supported"]
     assert "never shows hedging" in (tmp_path / "run" / "report.html").read_text()
     assert "never shows hedging" in result.summary[1] and "does not drive hedging" in result.summary[2]
 

@@ -57,14 +57,17 @@ def _read_bytes(path: Path, source: str) -> bytes:
 
 
 def _decode(source: str, data: bytes, encoding: str) -> str:
+    fix = "Name its encoding with --encoding (such as cp1252 or utf-16), or save it as UTF-8."
     try:
-        return data.decode(encoding).removeprefix("\ufeff")
+        text = data.decode(encoding)
     except LookupError:
         raise InputError(f"--encoding {encoding!r} is not a text encoding. Try utf-8, cp1252 or utf-16.") from None
     except UnicodeError as error:
         line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
-        fix = "Name its encoding with --encoding (such as cp1252 or utf-16), or save it as UTF-8."
         raise InputError(f"{source}, line {line}: the file is not {encoding} text. {fix}") from None
+    if "\0" in text[:2]:  # UTF-16 with no byte-order mark is valid UTF-8, and would be read as nonsense
+        raise InputError(f"{source}, line 1: the file is not {encoding} text. {fix}")
+    return text.removeprefix("\ufeff")
 
 
 def _read_parquet(source: str, name: str, data: bytes) -> Table:
