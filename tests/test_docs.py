@@ -5,7 +5,7 @@ this process. Nothing is fetched, because these stand in for what a page names:
 
 - Each model in `DEPTHS` is a planted model of three layers. For a command that names a layer, and for the Python of a
   page that does, it has as many layers as the real one, so a layer out of range fails here as it would there.
-- An `owner/…mnli` model is a tiny random one, and a published SAE is the planted one.
+- An `owner/…mnli` model is a tiny one to which everything entails, and a published SAE is the planted one.
 - The bundled questions, statements and entities are the planted model's, under their usual names.
 - A data file named with no folder exists, with contents by its name: see `_write_data`. `data/` is the repository's.
 - A `.py` file that a command names, as in `metaprobe study my_study.py`, holds the last Python block before it.
@@ -116,7 +116,9 @@ def stand_in(text, folder, monkeypatch):
     for name in set(re.findall(r"\w+/[\w-]+mnli", text)):
         sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
         config = transformers.BertConfig(vocab_size=258, id2label={0: "neutral", 1: "entailment"}, **sizes)
-        transformers.BertForSequenceClassification(config).save_pretrained(name)
+        entailer = transformers.BertForSequenceClassification(config)
+        entailer.classifier.bias.data[1] = 10
+        entailer.save_pretrained(name)
         tiny.tokenizer().save_pretrained(name)
     for name in set(re.findall(r"(?<![\w/.-])[\w-]+\.(?:csv|jsonl|xlsx|txt)\b", text)):
         _write_data(name)
