@@ -121,8 +121,12 @@ def run_arms(
     edits = [arm.edits for arm in generating]
     with setting.model.stage("Steered replies"):
         swept = _replies(answers, edits, at)
-    with setting.model.stage("Odds of stopping"):
-        stopping = np.stack([odds[arm] for arm in generating]) if behavior.at_end else _stop_log_odds(answers, edits)
+    stopping = np.full((len(generating), len(answers)), np.nan)  # a reply that was cut off has no end to read at
+    if behavior.at_end:
+        stopping = np.stack([odds[arm] for arm in generating])
+    elif ended := [i for i, reply in enumerate(answers) if reply.generation.stop_reason == "eos"]:
+        with setting.model.stage("Odds of stopping"):
+            stopping[:, ended] = _stop_log_odds(answers.take(ended), [[arm[i] for i in ended] for arm in edits])
     outputs = {}
     for arm, generations, stop in zip(generating, swept, stopping, strict=True):
         read = read_replies(setting.model, setting.graders, items, setting.task.kind, generations)

@@ -208,7 +208,7 @@ def _arms_table(run: Experiment, findings: Findings) -> Table:
         "kl": "KL",
     }
     rows = []
-    for arm in run.said:
+    for arm in (arm for arm in run.said if arm.applies.any()):
         values = [findings.get(f"{name}.{arm.name}", Estimate(None)).value for name in measures]
         rows.append([arm.name, int(arm.applies.sum()), *(None if v is None else f"{v:.2f}" for v in values)])
     caption = "Stopped: no later than the unsteered reply. Tokens: in finished replies. Intervals are in the findings."
