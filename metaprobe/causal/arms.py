@@ -102,12 +102,12 @@ def random_positions(prompt: Encoded, at: At, seed: int) -> list[int] | None:
         # Tokens before the question come first: those after it are where the behaviour is read.
         outside = (*reversed(range(question.start)), *range(question.stop, prompt.n_prompt))
         free += [p for p in outside if p not in taken][: len(target) - len(free)]
-    return draw_positions(free, len(target), stable_seed(seed, prompt.ids)) or None
+    return draw_positions(free, len(target), np.random.default_rng(stable_seed(seed, prompt.ids))) or None
 
 
-def draw_positions(free: Sequence[int], count: int, seed: int) -> list[int]:
+def draw_positions(free: Sequence[int], count: int, rng: np.random.Generator) -> list[int]:
     """Up to `count` of the free positions, in order."""
-    drawn = np.random.default_rng(seed).choice(np.array(free, dtype=int), min(count, len(free)), replace=False)
+    drawn = rng.choice(np.array(free, dtype=int), min(count, len(free)), replace=False)
     return sorted(drawn.tolist())
 
 

@@ -95,7 +95,8 @@ def claim_by_steering(
     if direction is None or not targets:
         return builder.untested("There is no direction, or no held-out item to steer.", *readouts)
     groups = np.array([target.group for target in targets])
-    elsewhere = [draw_positions(t.others, 1, stable_seed(seed, row)) for row, t in enumerate(targets)]
+    rng = np.random.default_rng([seed, 5])
+    elsewhere = [draw_positions(target.others, 1, rng) for target in targets]
     plan = Steering.plan(model, [direction], Targets([[t.at] for t in targets], elsewhere))
     dose, suffix, note = plan.dose, *((f".{variant}", f" ({variant})") if variant else ("", ""))
     arms = [plan.arm(0.0), plan.arm(-dose), plan.arm(dose), *plan.control_arms(seed)]
