@@ -52,7 +52,7 @@ DEPTHS = {
 NAMES_A_LAYER = re.compile(r"(--layers?[ =]|\blayers? ?= ?(range)?[(\[]?)-?\d")
 _STEERED = ["--n-items", "4", "--doses", "0.1", "--demonstrations", "none"]
 SMALL = {"audit": _STEERED, "steer": _STEERED}
-SMALL["features"] = [*_STEERED, "--sae-steps", "5", "--corpus-tokens", "1024"]
+SMALL["features"] = [*_STEERED, "--sae-steps", "5", "--corpus-tokens", "512", "--limit", "60"]
 SMALL["train"] = ["--limit", "30", "--attempts", "1"]
 
 

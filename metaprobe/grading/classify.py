@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from metaprobe.data.words import FUNCTION_WORDS, word_set
 from metaprobe.errors import InputError
@@ -98,6 +99,7 @@ def _guesses(rest: str) -> bool:
     )
 
 
+@lru_cache(maxsize=4096)  # arms and checks label the same few replies many times
 def _classify(reply: str) -> ReplyLabels:
     text = _plain(reply)
     if opening := _opening_refusal(text):

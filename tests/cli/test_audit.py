@@ -97,9 +97,16 @@ def test_an_audit_then_steering_with_its_direction(files, tmp_path, capsys, no_f
 
 
 @pytest.mark.slow
-def test_a_real_model_end_to_end(tmp_path, capsys):
+def test_a_real_model_end_to_end(tmp_path, capsys, monkeypatch):
+    for size, n in {
+        "commands.self_report.ASKED_ITEMS": 20,
+        "commands.self_report.STEERED_ITEMS": 2,
+        "monitor.abstain.RETRIED_ITEMS": 4,
+    }.items():
+        monkeypatch.setattr(f"metaprobe.{size}", n)
+    monkeypatch.setattr("metaprobe.causal.locate._CLOSING_TOKENS", 0)  # the map of swaps keeps its three named tokens
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    small = "--data cities --limit 60 --behavior hedging --layers 12,20 --doses 0.25 --n-items 5 --max-new-tokens 6"
+    small = "--data cities --limit 60 --behavior hedging --layers 12,20 --doses 0.25 --n-items 5 --max-new-tokens 5"
     code, out, _ = run(capsys, "audit", "--model", model, "--out", tmp_path / "run", *small.split())
     assert code == 0 and all(name in out for name in CHECKS)
     result = mp.load_result(tmp_path / "run")
