@@ -9,7 +9,7 @@ from metaprobe.report.codec import plain
 from metaprobe.report.record import Record
 from metaprobe.report.text import layers_name, listed, place_name
 
-_RULES = ("metaprobe.grading.", "metaprobe.tasks.", "metaprobe.behavior.")  # the last two, in runs of release 0.1.0
+_RULES = ("metaprobe.grading.", "metaprobe.tasks.", "metaprobe.behavior.")  # the last two are released names
 _COMMANDS = ("audit", "probe", "steer", "features")  # their runs store provenance and no prose
 # Those that are combined. A run may hold other comparisons, such as with another model's probe.
 _BASELINES = {
