@@ -181,7 +181,7 @@ class Answers:
     @property
     def gradable(self) -> bool:
         """Whether the task says which replies are right."""
-        return any(item.answers or item.label is not None for item in self.setting.task)
+        return self.setting.task.gradable
 
     def shows(self, behavior: Behavior | str) -> np.ndarray:
         """For each reply, whether it shows a `behavior`: an `mp.Behavior`, "refusal" or "hedging"."""

@@ -83,7 +83,7 @@ class Steering:
 
     def arm(self, dose: float) -> Arm:
         """The direction itself, at this strength."""
-        edits = [self._edits(dose, self._vectors, item, at) for item, at in enumerate(self.targets.positions)]
+        edits = [[steering(direction, dose, at=at) for direction in self.directions] for at in self.targets.positions]
         return Arm("steer", edits, dose)
 
     def control_arms(self, seed: int, n_controls: int = N_CONTROLS, own_length: bool = False) -> list[Arm]:
@@ -99,10 +99,11 @@ class Steering:
         if first.shuffled is not None:
             shuffled = [direction.shuffled_controls(own_length)[:n_controls] for direction in self.directions]
             controls["shuffled_label"] = torch.stack(shuffled, dim=1)
+        vectors = torch.stack([direction.vector for direction in self.directions])
         return [
             arm
             for dose in (self.dose, -self.dose)
-            for arm in controlled_arms("steer", partial(self._edits, dose), self._vectors, controls, self.targets, dose)
+            for arm in controlled_arms("steer", partial(self._edits, dose), vectors, controls, self.targets, dose)
             if arm.control
         ]
 
@@ -121,10 +122,6 @@ class Steering:
         if worst - shares[0.0] > MOST_DEGENERATE:
             return f"At strength {self.dose:g}, {worst:.0%} of replies are degenerate. Give smaller --doses."
         return None
-
-    @property
-    def _vectors(self) -> Float[Tensor, "layer width"]:
-        return torch.stack([direction.vector for direction in self.directions])
 
     def _edits(self, dose: float, vectors: Float[Tensor, "layer width"], item: int, at: At) -> list[Edit]:
         return [steering(d, dose, vector, at) for d, vector in zip(self.directions, vectors, strict=True)]

@@ -151,11 +151,12 @@ def with_steering(test: UseTest, answers: Answers, layers: Sequence[int] = ()) -
     steered = (
         tested.take(sorted(test.interchange.pairs.targets[:n])) if test.interchange else sample(tested, n, design.seed)
     )
-    directions = [with_scale(moved(direction, layer=layer), everything, design.seed) for layer in layers]
-    directions, dose, validation = directions or [direction], None, everything.take([])
+    directions = [with_scale(moved(direction, layer=layer), everything, design.seed) for layer in layers] or [direction]
+    dose, chosen_on = None, 0
     if decides and len({abs(dose) for dose in design.doses if dose}) > 1:
         validation, steered = set_aside(steered, readable(everything, design.behavior), design.seed)
-        dose = choose_strength(validation, directions, design, test.readout).dose if len(validation) else None
+        if chosen_on := len(validation):
+            dose = choose_strength(validation, directions, design, test.readout).dose
     run = run_experiment(
         steered,
         directions,
@@ -166,7 +167,7 @@ def with_steering(test: UseTest, answers: Answers, layers: Sequence[int] = ()) -
         own_length=decides,
         dose=dose,
     )
-    run = replace(run, chosen_on=len(validation))
+    run = replace(run, chosen_on=chosen_on)
     findings = verdicts.effects(run) | verdicts.cosines(tested.whole, direction)
     warnings = [*test.warnings]
     if decides:

@@ -54,6 +54,11 @@ class Task:
     notes: Sequence[str] = ()
     sample_seed: int | None = field(default=None, compare=False, repr=False)
 
+    @property
+    def gradable(self) -> bool:
+        """Whether any item has a reference answer or a label."""
+        return any(item.answers or item.label is not None for item in self.items)
+
     def __len__(self) -> int:
         return len(self.items)
 

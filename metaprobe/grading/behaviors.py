@@ -100,7 +100,9 @@ def _behavior_source(behavior: Behavior, name: str, lines: list[str]) -> str:
 
 def as_behavior(given: Behavior | str) -> Behavior:
     """A `Behavior`, given itself, a built-in one's name, or `FILE.py:NAME`."""
-    behavior = BUILT_IN.get(given) or (resolve(given) if ":" in given else None) if isinstance(given, str) else given
+    behavior: object = given
+    if isinstance(given, str):
+        behavior = resolve(given) if ":" in given else BUILT_IN.get(given)
     if not isinstance(behavior, Behavior):
         raise InputError(
             f"Unknown behavior {given!r}. Use one of: {', '.join(BUILT_IN)}; or your own mp.Behavior, which on the "

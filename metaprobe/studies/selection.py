@@ -30,7 +30,7 @@ def usable(task: Task, need_answers: bool = True) -> Task:
     if task.kind != "statements":
         if any(item.response is not None for item in task):
             task = keep(task, [item.response is not None for item in task], "have no reply")
-            if not any(item.answers or item.label is not None for item in task):
+            if not task.gradable:
                 raise InputError(
                     f"The replies in {task.name} have no labels and no reference answers, so nothing says which are "
                     "wrong. Add a column 'label' or 'answers' for some of them."
