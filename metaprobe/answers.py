@@ -17,9 +17,11 @@ from metaprobe.data.grouping import split
 from metaprobe.data.items import Item, Task
 from metaprobe.data.prompts import Preset, question_text
 from metaprobe.data.readers.read import read_task
+from metaprobe.defaults import RELOAD_OPTIONS
 from metaprobe.engine.model import Generation, Model
 from metaprobe.engine.outputs import Activations
 from metaprobe.engine.prompts import Prompt
+from metaprobe.engine.replies import record_given, reply_ids
 from metaprobe.errors import InputError
 from metaprobe.grading.behaviors import Behavior, as_behavior, choose_preset, shown_in
 from metaprobe.grading.grade import extract_answer, long_answers_warning
@@ -76,6 +78,7 @@ class Setting:
     stop_ids: tuple[int, ...]
     seed: int
     replies: list[Reply] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # on what was changed in given replies
     recorded: dict[tuple[str, Place], Callable[[int], Tensor]] = field(default_factory=dict)  # layer to [item, width]
     guesses: dict[int, Reading] = field(default_factory=dict)  # by place in `replies`; `best_guesses` fills it
 
@@ -207,7 +210,7 @@ class Answers:
     def warnings(self) -> list[str]:
         """What a report should say about the task and these replies."""
         task, counts = self.setting.task, self.counts
-        warnings = [*task.notes]
+        warnings = [*task.notes, *self.setting.notes]
         if self.setting.graders.grader is None and any(item.label is None for item in task):
             warnings += filter(None, [long_answers_warning(task)])
         if counts.get("truncated", 0) > 0.1 * len(self) and self.gradable:
@@ -344,7 +347,9 @@ def answer(
     where: Any = {"site": site, "layers": layers}
     with model.stage("Reading replies" if given else "Answering"):
         if given:
-            generations, recorded = _given(setting, prompts, places, where)
+            texts = [item.response or "" for item in task]
+            generations, recorded, notes = record_given(model, prompts, texts, places, **where)
+            setting.notes.extend(notes)
         else:
             generations, recorded = model.record(prompts, places, max_new_tokens=cap, stop_ids=stop_ids, **where)
     readings = read_replies(model, graders, task.items, task.kind, generations, keep_labels=bool(given))
@@ -381,18 +386,6 @@ def recorded_at(recorded: Activations, place: int, places: int, layer: int) -> F
     return recorded.layer(layer)[place::places]
 
 
-def reply_ids(model: Model, text: str) -> list[int]:
-    """A base model's reply follows "A:", so it starts with a space."""
-    text = text if model.chat or not text else f" {text.lstrip()}"
-    return list(model.tokenizer(text, add_special_tokens=False)["input_ids"])
-
-
-def continued(model: Model, lead: Sequence[int], rest: Generation) -> Generation:
-    """The whole of a reply whose first tokens were given and whose rest was generated. It has no scores."""
-    ids = [*lead, *rest.token_ids]
-    return Generation(model.tokenizer.decode(ids, skip_special_tokens=True), ids, rest.stop_reason, [], [])
-
-
 def gold_ids(answers: Answers) -> list[list[int]]:
     """Each item's first reference answer, as a whole reply: for multiple choice, its letter."""
     model, kind = answers.setting.model, answers.setting.task.kind
@@ -401,23 +394,12 @@ def gold_ids(answers: Answers) -> list[list[int]]:
     return [reply_ids(model, gold) for gold in golds]
 
 
-def _given(
-    setting: Setting, prompts: list[Prompt], places: list[Place], where: Any
-) -> tuple[list[Generation], Activations]:
-    model, texts = setting.model, [item.response or "" for item in setting.task]
-    ids = [reply_ids(model, text) for text in texts]
-    forced = [replace(prompt, response=reply) for prompt, reply in zip(prompts, ids, strict=True)]
-    scores, recorded = model.record(forced, places, **where)
-    replies = zip(texts, ids, scores, strict=True)
-    return [Generation(text, reply, "eos", s.logprobs, s.entropies) for text, reply, s in replies], recorded
-
-
 @source.register
 def _model_source(model: Model, name: str, lines: list[str]) -> str:
     about = model.describe()
     if not about["revision"] and not Path(model.name).is_dir():  # it was passed in as an object
         return supplied(name, f"model, {model.name}", lines)
-    options = {key: repr(about[key]) for key in ("revision", "dtype", "thinking") if about[key] is not None}
+    options = {key: repr(about[key]) for key in RELOAD_OPTIONS if about.get(key) is not None}
     return assigned("model", call("load", repr(model.name), **options), lines)
 
 

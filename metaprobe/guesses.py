@@ -10,12 +10,13 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from metaprobe.answers import Answers, Place, Setting, continued, prompts_for
+from metaprobe.answers import Answers, Place, Setting, prompts_for
 from metaprobe.data.grouping import fingerprints
 from metaprobe.data.prompts import Preset, question_text
 from metaprobe.direction import Direction, mean_difference
 from metaprobe.engine.model import Generation, Model
 from metaprobe.engine.prompts import Prompt
+from metaprobe.engine.replies import continued
 from metaprobe.grading.behaviors import HEDGING, REFUSAL, choose_preset, shown_in
 from metaprobe.grading.reading import Reading, read_replies
 from metaprobe.stats.splits import TEST

@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import expit
 
-from metaprobe.answers import Answers, Place, continued
+from metaprobe.answers import Answers, Place
 from metaprobe.causal.arms import Arm, ArmEdits
 from metaprobe.engine.choices import choice_probabilities
 from metaprobe.engine.model import Generation
+from metaprobe.engine.replies import continued
 from metaprobe.grading.behaviors import Behavior, shown_in
 from metaprobe.grading.reading import Reading, final_text, read_replies
 from metaprobe.report.text import listed

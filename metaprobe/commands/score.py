@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 
 from metaprobe import provenance, stats
-from metaprobe.answers import reply_ids
 from metaprobe.commands.options import ScoreOptions
 from metaprobe.data.grouping import group_numbers, unseen
 from metaprobe.data.items import Task
 from metaprobe.data.readers.read import read_task
 from metaprobe.engine.model import Generation
+from metaprobe.engine.replies import reply_ids
 from metaprobe.errors import InputError
 from metaprobe.grading.graders import Graders, resolve
 from metaprobe.grading.reading import Reading, read_replies

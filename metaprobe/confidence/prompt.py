@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from jaxtyping import Float
 
-from metaprobe.answers import Answers, reply_ids
+from metaprobe.answers import Answers
 from metaprobe.confidence.judged import contexts
 from metaprobe.data.items import Task
 from metaprobe.data.prompts import Preset, question_text
@@ -15,6 +15,7 @@ from metaprobe.engine.choices import choice_probabilities, option_ids
 from metaprobe.engine.edits import Edits
 from metaprobe.engine.model import Model
 from metaprobe.engine.prompts import Messages, Prompt
+from metaprobe.engine.replies import reply_ids
 from metaprobe.grading.reading import final_text
 
 LEAST_MASS = 0.01  # with less on the allowed replies, the model was not going to state a confidence at all

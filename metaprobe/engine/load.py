@@ -28,6 +28,7 @@ def load(
     dtype: str | torch.dtype | None = None,
     revision: str | None = None,
     thinking: bool | None = None,
+    chat: bool | None = None,
     trust_remote_code: bool = False,
     remote: bool | str = False,
     share: bool = True,
@@ -43,6 +44,7 @@ def load(
         device, dtype: By default CUDA, then MPS, then the CPU; float32 on a CPU and the checkpoint's dtype elsewhere.
         device_map, revision, trust_remote_code: As for `from_pretrained` in transformers.
         thinking: Passed to the chat template as `enable_thinking`.
+        chat: Whether tasks are put to the model through its chat template, or as plain text.
         remote: Load no weights, and capture on NDIF.
         share, cache, progress: Whether to compute shared prefixes once, keep finished batches on disk, and show bars.
         distributed: Split batches over the launcher's processes, which must all make the same calls.
@@ -57,7 +59,7 @@ def load(
     if isinstance(tokenizer, str | Path) or (tokenizer is None and name):
         tokenizer = _tokenizer(str(tokenizer or name), hub)
     if remote and name:
-        return Model(RemoteScheduler(name, tokenizer, remote), tokenizer, name, thinking)
+        return Model(RemoteScheduler(name, tokenizer, remote), tokenizer, name, thinking, chat=chat)
     if name:
         module = _from_pretrained(name, device, device_map, dtype, hub)
     else:
@@ -68,15 +70,19 @@ def load(
         tokenizer = tokenizer or its_tokenizer or _tokenizer(name, hub)
     if module.get_output_embeddings() is None or module.config.is_encoder_decoder:
         raise InputError(f"{name} is not a causal language model.")
-    if thinking and "think" not in str(tokenizer.chat_template):
-        raise InputError(f"Thinking cannot be turned on: the chat template of {name} has no such mode.")
     traced = made_by(name_or_model, "nnsight")
     if remote:
-        return Model(RemoteScheduler(name_or_model if traced else module, tokenizer, remote), tokenizer, name, thinking)
+        return Model(
+            RemoteScheduler(name_or_model if traced else module, tokenizer, remote),
+            tokenizer,
+            name,
+            thinking,
+            chat=chat,
+        )
     if traced and not name_or_model.dispatched:
         raise InputError("This nnsight model has no weights yet. Call its .dispatch(), or pass remote=True for NDIF.")
     scheduler = Scheduler(ModelLayout(module), share=share, cache=cache, distributed=distributed, progress=progress)
-    return Model(scheduler, tokenizer, name, thinking, _commit(name, revision) if named else None)
+    return Model(scheduler, tokenizer, name, thinking, _commit(name, revision) if named else None, chat)
 
 
 def load_like(model: Model, module: Any, name: str) -> Model:
@@ -84,13 +90,15 @@ def load_like(model: Model, module: Any, name: str) -> Model:
     old = model._scheduler
     layout = ModelLayout(unwrap(module)[0])
     new = Scheduler(layout, share=old.share, cache=old.cache, distributed=old.world > 1, progress=old.progress)
-    return Model(new, model.tokenizer, name, model.thinking)
+    return Model(new, model.tokenizer, name, model.thinking, chat=model.chat)
 
 
 def alone(model: Model) -> Model:
     """For a call that the other processes do not make."""
     scheduler = Scheduler(model._layout, share=model._scheduler.share, cache=False, distributed=False, progress=False)
-    return Model(scheduler, model.tokenizer, model.name, model.thinking) if model.processes > 1 else model
+    return (
+        Model(scheduler, model.tokenizer, model.name, model.thinking, chat=model.chat) if model.processes > 1 else model
+    )
 
 
 def weights_hash(model: Model) -> str:

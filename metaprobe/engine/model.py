@@ -19,6 +19,7 @@ from metaprobe.engine.edits import Edits, bind
 from metaprobe.engine.job import Job, Row
 from metaprobe.engine.outputs import Activations, Part, by_row
 from metaprobe.engine.prompts import CLOSE, MANY_TOKENS, OPEN, At, Encoded, Encoder, PromptLike
+from metaprobe.engine.quantize import describe_quantization
 from metaprobe.engine.remote import RemoteScheduler
 from metaprobe.engine.schedule import Scheduler
 from metaprobe.engine.watch import Decide, watch_batch
@@ -51,19 +52,28 @@ class Scores:
 class Model:
     """A causal language model, ready to hook. Make one with `mp.load`.
 
-    A `scheduler` runs its batches. `tokenizer`, `name`, `thinking` and `revision` are as `mp.load` resolved them.
+    A `scheduler` runs its batches. `tokenizer`, `name`, `thinking`, `revision` and `chat` are as in `mp.load`.
     """
 
     def __init__(
-        self, scheduler: Scheduler, tokenizer: Any, name: str, thinking: bool | None, revision: str | None = None
+        self,
+        scheduler: Scheduler,
+        tokenizer: Any,
+        name: str,
+        thinking: bool | None,
+        revision: str | None = None,
+        chat: bool | None = None,
     ) -> None:
+        if thinking and "think" not in str(tokenizer.chat_template):
+            raise InputError(f"Thinking cannot be turned on: the chat template of {name} has no such mode.")
         self._scheduler, self._layout = scheduler, scheduler.layout
         self.name, self.revision = name, revision
         self.module, self.tokenizer = scheduler.layout.module, tokenizer
         self.thinking = thinking
         self._encoder = Encoder()
         self.n_layers, self.width = len(self._layout.blocks), self._layout.width
-        self.chat, self.rank = bool(tokenizer.chat_template), scheduler.rank
+        self.chat = bool(tokenizer.chat_template) if chat is None else chat
+        self.rank = scheduler.rank
         self.caches, self.processes = scheduler.cache, scheduler.world
 
     def __repr__(self) -> str:
@@ -78,8 +88,9 @@ class Model:
             "dtype": str(self.module.dtype).removeprefix("torch."),
             "device": str(self._layout.device),
             "thinking": self.thinking,
+            "chat": self.chat,
             "engine": "shared" if plain is None else f"plain: {plain}",
-        }
+        } | describe_quantization(self.module)
 
     def stage(self, label: str) -> AbstractContextManager[None]:
         """A context in which calls use the disk cache, and progress bars show `label`. Keep the weights fixed there."""
@@ -91,7 +102,7 @@ class Model:
 
     def with_thinking(self, thinking: bool | None) -> "Model":
         """The same weights, with the chat template's mode set by `thinking`, as in `mp.load`."""
-        return Model(self._scheduler, self.tokenizer, self.name, thinking, self.revision)
+        return Model(self._scheduler, self.tokenizer, self.name, thinking, self.revision, self.chat)
 
     def encode(self, prompts: Sequence[PromptLike], max_new_tokens: int = 0) -> list[Encoded]:
         """The ids and spans of `prompts`. Each must fit in the context window, with `max_new_tokens` after it."""

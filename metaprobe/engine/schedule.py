@@ -14,12 +14,13 @@ from torch import Tensor
 from metaprobe.engine import batching, cluster, progress
 from metaprobe.engine.decode import run_batch
 from metaprobe.engine.forward import Runner
+from metaprobe.engine.identity import identity
 from metaprobe.engine.job import Job, Row
 from metaprobe.engine.outputs import Part, holds_another
 from metaprobe.engine.plain import Plain
 from metaprobe.engine.sites import ModelLayout, foreign_hooks
 from metaprobe.engine.tree import Past, Tree
-from metaprobe.engine.verify import identity, why_not_shared
+from metaprobe.engine.verify import why_not_shared
 from metaprobe.errors import InputError
 from metaprobe.store.cache import batch_folder
 from metaprobe.store.shards import ShardError, read_shard, write_shard

@@ -36,7 +36,7 @@ def orthogonalize(model: Model, direction: Any) -> Model:
             rows = weight.data.T if isinstance(writer, nn.Linear) and name == "weight" else weight.data
             along = unit.to(rows.device)
             rows.copy_(rows.float() - (rows.float() @ along)[..., None] * along)
-    edited = load(module, model.tokenizer, thinking=model.thinking)
+    edited = load(module, model.tokenizer, thinking=model.thinking, chat=model.chat)
     edited.name = f"{model.name}, orthogonalised"
     tolerance = max(1e-3, 16 * torch.finfo(module.dtype).eps)
     if (edited.logits(probe) - expected).norm() > tolerance * expected.norm():

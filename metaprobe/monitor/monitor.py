@@ -12,7 +12,6 @@ import numpy as np
 from jaxtyping import Float
 from torch import Tensor
 
-from metaprobe.answers import reply_ids
 from metaprobe.causal.arms import steering
 from metaprobe.confidence.outputs import span_scores
 from metaprobe.data.items import Item, Kind
@@ -21,6 +20,7 @@ from metaprobe.direction import Direction
 from metaprobe.engine.edits import Edit
 from metaprobe.engine.model import Generation, Model, StopReason
 from metaprobe.engine.prompts import Prompt
+from metaprobe.engine.replies import reply_ids
 from metaprobe.engine.watch import Draft, Order, Step
 from metaprobe.errors import InputError
 from metaprobe.grading.graders import Graders

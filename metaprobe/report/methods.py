@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from metaprobe.defaults import RELOAD_OPTIONS
 from metaprobe.report.calls import call, script
 from metaprobe.report.codec import plain
 from metaprobe.report.record import Record
@@ -220,7 +221,7 @@ def reproduction(result: Record) -> str | None:
         return str(about["python_call"])
     if result.command not in _COMMANDS or not {"model", "data"} <= set(about):
         return None
-    loading = {key: repr(about[key]) for key in ("revision", "dtype", "thinking") if about.get(key) is not None}
+    loading = {key: repr(about[key]) for key in RELOAD_OPTIONS if about.get(key) is not None}
     lines = [
         "# Rebuilt from the provenance. Add any other option that the run had, such as limit or layers.",
         f"model = {call('load', repr(about['model']), **loading)}",

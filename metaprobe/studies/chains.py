@@ -10,11 +10,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from metaprobe.answers import Answers, Reply, continued, reply_ids
+from metaprobe.answers import Answers, Reply
 from metaprobe.causal.measure import log_odds
 from metaprobe.engine.edits import Edits
 from metaprobe.engine.model import Model
 from metaprobe.engine.prompts import CLOSE, OPEN, Prompt
+from metaprobe.engine.replies import continued, reply_ids
 from metaprobe.monitor.spans import spans, step_breaks
 from metaprobe.studies.replies import regraded
 

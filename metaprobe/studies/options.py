@@ -115,6 +115,9 @@ class Loading:
     """How a model that is given by name is loaded."""
 
     thinking: Annotated[bool | None, "on or off (True or False), for models that think between tags.", on_or_off] = None
+    chat: Annotated[bool | None, "Ask through the chat template, or in plain text. By default, as suits the model."] = (
+        None
+    )
     device: Annotated[str | None, "cpu, cuda, cuda:N or mps. By default, the best there is."] = None
     device_map: Annotated[Any, "'auto' spreads the model over several GPUs."] = None
     dtype: Annotated[Any, "float32, bfloat16 or float16. By default float32 on a CPU, else as saved."] = None

@@ -107,7 +107,9 @@ def _plain(value: Any) -> Any:
 def load_model(options: Loading, model: Any) -> Model:
     """The model under study."""
     if not isinstance(model, Model):
-        return load(model, revision=options.revision, thinking=options.thinking, **_placement(options))
+        return load(
+            model, revision=options.revision, thinking=options.thinking, chat=options.chat, **_placement(options)
+        )
     if any(getattr(options, name) != default for name, default in vars(Loading()).items()):
         raise InputError("A loaded model is left as it is. Give options such as device, dtype and thinking to mp.load.")
     return model

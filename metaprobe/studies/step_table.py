@@ -10,7 +10,7 @@ from math import log1p
 import numpy as np
 import pandas as pd
 
-from metaprobe.answers import Answers, Reply, reply_ids
+from metaprobe.answers import Answers, Reply
 from metaprobe.confidence.outputs import by_name, span_scores
 from metaprobe.data.bundled import arithmetic
 from metaprobe.data.grouping import split
@@ -19,6 +19,7 @@ from metaprobe.data.prompts import Preset
 from metaprobe.data.readers.traces import Trace
 from metaprobe.engine.model import Generation, Model
 from metaprobe.engine.prompts import Prompt
+from metaprobe.engine.replies import reply_ids
 from metaprobe.errors import InputError
 from metaprobe.grading.reading import Reading
 from metaprobe.monitor.spans import spans, step_breaks

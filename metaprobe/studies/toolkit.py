@@ -1,7 +1,7 @@
 """The helpers that a study may need besides `mp`, `metaprobe.stats` and `metaprobe.report`, under one import."""
 
 # ruff: noqa: F401
-from metaprobe.answers import gold_ids, reply_ids
+from metaprobe.answers import gold_ids
 from metaprobe.causal.arms import steering
 from metaprobe.causal.measure import log_odds
 from metaprobe.confidence.judged import contexts, odds_of_false
@@ -16,6 +16,7 @@ from metaprobe.data.readers.unanswerable import read_answerability
 from metaprobe.engine.choices import choice_probabilities
 from metaprobe.engine.model import Generation
 from metaprobe.engine.prompts import find_parts
+from metaprobe.engine.replies import reply_ids
 from metaprobe.grading.extraction import stated_choice
 from metaprobe.grading.grade import answer_key, extract_answer
 from metaprobe.grading.reading import Reading, final_text, read_replies

@@ -123,7 +123,7 @@ def grpo(stage: Stage, rows: Sequence[tuple[Prompt, Any]], method: Grpo) -> Any:
     base, recipe, module = stage.base, stage.recipe, stage.module
     rollouts, room = method.rollouts, method.prompt.room(base)
     # The engine samples, so that an item's rollouts share its prompt.
-    sampler = load(module, base.tokenizer, thinking=base.thinking, cache=False, progress=False)
+    sampler = load(module, base.tokenizer, thinking=base.thinking, chat=base.chat, cache=False, progress=False)
 
     def sample(numbers: list[str], _: Any) -> dict[str, Any]:
         prompts = [rows[int(number)][0] for number in numbers]
