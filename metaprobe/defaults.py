@@ -15,4 +15,4 @@ ARTIFACTS = (
 )  # the subfolders that a run may write
 
 # What a run records of its model under the names of `mp.load`'s options, so that the model can be loaded again.
-RELOAD_OPTIONS = ("revision", "dtype", "quantize", "thinking", "chat")
+RELOAD_OPTIONS = ("revision", "dtype", "quantize", "quantization_config", "thinking", "chat")

@@ -10,6 +10,7 @@ import torch
 
 from metaprobe.defaults import DEFAULT_MODEL
 from metaprobe.engine.model import Model
+from metaprobe.engine.quantize import check_coverage, check_scheme, prepare, scheme_config
 from metaprobe.engine.remote import RemoteScheduler
 from metaprobe.engine.schedule import Scheduler
 from metaprobe.engine.sites import ModelLayout
@@ -26,6 +27,8 @@ def load(
     device: str | None = None,
     device_map: Any = None,
     dtype: str | torch.dtype | None = None,
+    quantize: str | None = None,
+    quantization_config: Any = None,
     revision: str | None = None,
     thinking: bool | None = None,
     chat: bool | None = None,
@@ -42,6 +45,8 @@ def load(
         name_or_model: A hub name or folder; or a Hugging Face, TransformerLens, nnsight or PEFT object, used as it is.
         tokenizer: A name or an object. By default, the model's.
         device, dtype: By default CUDA, then MPS, then the CPU; float32 on a CPU and the checkpoint's dtype elsewhere.
+        quantize: "nf4" or "int8" rounds the weights as they load. It needs the `quantize` extra.
+        quantization_config: Any other scheme: a configuration from transformers, or the dict that a run recorded.
         device_map, revision, trust_remote_code: As for `from_pretrained` in transformers.
         thinking: Passed to the chat template as `enable_thinking`.
         chat: Whether tasks are put to the model through its chat template, or as plain text.
@@ -53,15 +58,18 @@ def load(
         return name_or_model
     named = isinstance(name_or_model, str | Path)
     hub = {"revision": revision, "trust_remote_code": trust_remote_code}
-    if not named and any(option is not None for option in (device, device_map, dtype, revision)):
-        raise InputError("A loaded model is left as it is: set its device and dtype before passing it.")
+    if not named and any(
+        option is not None for option in (device, device_map, dtype, quantize, quantization_config, revision)
+    ):
+        raise InputError("A loaded model is left as it is: set its device, dtype and quantisation before passing it.")
+    check_scheme(quantize, quantization_config)
     name = str(name_or_model) if named else None
     if isinstance(tokenizer, str | Path) or (tokenizer is None and name):
         tokenizer = _tokenizer(str(tokenizer or name), hub)
     if remote and name:
         return Model(RemoteScheduler(name, tokenizer, remote), tokenizer, name, thinking, chat=chat)
     if name:
-        module = _from_pretrained(name, device, device_map, dtype, hub)
+        module = _from_pretrained(name, device, device_map, dtype, quantize, quantization_config, hub)
     else:
         module, its_tokenizer = unwrap(name_or_model)
         name = getattr(module, "name_or_path", "") or type(module).__name__
@@ -81,6 +89,7 @@ def load(
         )
     if traced and not name_or_model.dispatched:
         raise InputError("This nnsight model has no weights yet. Call its .dispatch(), or pass remote=True for NDIF.")
+    prepare(module)
     scheduler = Scheduler(ModelLayout(module), share=share, cache=cache, distributed=distributed, progress=progress)
     return Model(scheduler, tokenizer, name, thinking, _commit(name, revision) if named else None, chat)
 
@@ -130,8 +139,10 @@ def choose_device(device: str | None) -> torch.device:
     return chosen
 
 
-def _from_pretrained(name: str, device: str | None, device_map: Any, dtype: Any, hub: dict[str, Any]) -> Any:
-    from transformers import AutoModelForCausalLM
+def _from_pretrained(
+    name: str, device: str | None, device_map: Any, dtype: Any, quantize: str | None, config: Any, hub: dict[str, Any]
+) -> Any:
+    from transformers import AutoConfig, AutoModelForCausalLM
     from transformers.utils.logging import set_tqdm_hook
 
     chosen = choose_device(device)
@@ -142,6 +153,10 @@ def _from_pretrained(name: str, device: str | None, device_map: Any, dtype: Any,
     # The bar for reading weights shows only if that is slow; else it would bury a message about the input.
     before = set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"delay": 5}))
     try:
+        if quantize:
+            saved = AutoConfig.from_pretrained(name, **hub).dtype if dtype == "auto" else dtype
+            config = scheme_config(quantize, saved or torch.float32)
+        hub = hub | ({"quantization_config": config} if config else {})
         module, info = AutoModelForCausalLM.from_pretrained(
             name, dtype=dtype, device_map=device_map or chosen, output_loading_info=True, **hub
         )
@@ -153,6 +168,8 @@ def _from_pretrained(name: str, device: str | None, device_map: Any, dtype: Any,
         raise InputError(f"{name} lacks weights that a causal language model needs, such as {min(missing)}.")
     if not getattr(module.config, "is_decoder", True) and "ForMaskedLM" in str(module.config.architectures):
         raise InputError(f"{name} is not a causal language model.")
+    if quantize:
+        check_coverage(module, name)
     return module
 
 

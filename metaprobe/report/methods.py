@@ -49,9 +49,17 @@ def paragraph(result: Record) -> str:
 def _setting(about: Mapping[str, Any]) -> Iterator[str]:
     if about.get("model"):
         revision = f"revision {about['revision'][:10]}" if about.get("revision") else None
-        details = ", ".join(filter(None, [revision, about.get("dtype"), about.get("device")]))
+        details = ", ".join(filter(None, [revision, about.get("dtype"), _quantisation(about), about.get("device")]))
         data = f" on {about['items']:,} items of “{about['data']}”" if "items" in about and "data" in about else ""
         yield f"We ran {about['model']} ({details}){data}." if details else f"We analysed {about['model']}{data}."
+
+
+def _quantisation(about: Mapping[str, Any]) -> str | None:
+    if not (method := about.get("quantization")):
+        return None
+    if about.get("quantize"):
+        return f"weights quantised to {about['quantize']} by {method}"
+    return f"weights quantised by {method}"
 
 
 def _asking(about: Mapping[str, Any]) -> Iterator[str]:

@@ -121,6 +121,7 @@ class Loading:
     device: Annotated[str | None, "cpu, cuda, cuda:N or mps. By default, the best there is."] = None
     device_map: Annotated[Any, "'auto' spreads the model over several GPUs."] = None
     dtype: Annotated[Any, "float32, bfloat16 or float16. By default float32 on a CPU, else as saved."] = None
+    quantize: Annotated[str | None, "nf4 or int8: round the model's weights as they load, to save memory."] = None
     revision: Annotated[str | None, "The model's branch, tag or commit on the hub."] = None
     trust_remote_code: Annotated[bool, "Run the code that comes with the model."] = False
     cache: Annotated[bool, "Keep finished batches on disk, to resume and reuse."] = True

@@ -107,9 +107,8 @@ def _plain(value: Any) -> Any:
 def load_model(options: Loading, model: Any) -> Model:
     """The model under study."""
     if not isinstance(model, Model):
-        return load(
-            model, revision=options.revision, thinking=options.thinking, chat=options.chat, **_placement(options)
-        )
+        own = {name: getattr(options, name) for name in ("revision", "quantize", "thinking", "chat")}
+        return load(model, **own, **_placement(options))
     if any(getattr(options, name) != default for name, default in vars(Loading()).items()):
         raise InputError("A loaded model is left as it is. Give options such as device, dtype and thinking to mp.load.")
     return model
