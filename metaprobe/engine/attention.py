@@ -74,7 +74,8 @@ class Memory:
 
     def __init__(self) -> None:
         self.ancestry: Ancestry
-        self.windows: set[int | None] = set()
+        self.layer = 0
+        self.windows: dict[int, int | None] = {}  # by layer, the sliding window that its attention asked for
         self._stored: dict[int, Tensor] = {}
         self.calls = 0
         self.only_pass = False  # no pass came before this one and none will follow, so nothing need be kept
@@ -111,23 +112,31 @@ def _attend(
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    s_aux: Float[Tensor, " head"] | None = None,
     **others: Any,
 ) -> tuple[Float[Tensor, "1 node head dv"], None]:
     memory, n = _current.get(), query.shape[2]
-    if attention_mask is not None or others.get("s_aux") is not None or n != len(memory.ancestry.places):
-        raise NotImplementedError("its attention takes a mask, sinks or tokens of its own")
-    memory.windows.add(sliding_window)
+    unknown = [name for name, other in others.items() if isinstance(other, Tensor) and name != "position_ids"]
+    if attention_mask is not None or unknown:
+        raise NotImplementedError(f"its attention takes {', '.join(unknown) or 'a mask'} of its own")
+    if {(len(t), t.shape[2]) for t in (query, key, value)} != {(1, len(memory.ancestry.places))}:
+        raise NotImplementedError("its attention takes tokens of its own")
+    memory.windows[memory.layer] = sliding_window
     groups = query.shape[1] // key.shape[1]
     index, mask = memory.ancestry.plan(sliding_window, groups, query)
     chunks, size = len(index), mask.shape[2] // groups
     k, v = memory.gather(key, index, "keys"), memory.gather(value, index, "values")
     # Heads that share keys are folded into the queries, so that no key is repeated.
     q = rearrange(F.pad(query, (0, 0, 0, chunks * size - n)), "1 (kv g) (c q) d -> c kv (g q) d", g=groups, c=chunks)
-    if softcap is None:
+    if softcap is None and s_aux is None:
         out = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scaling)
     else:
-        scores = torch.tanh(q @ k.mT * (scaling or q.shape[-1] ** -0.5) / softcap) * softcap
-        out = (scores + mask).softmax(-1, dtype=torch.float32).to(v.dtype) @ v
+        scores = q @ k.mT * (scaling or q.shape[-1] ** -0.5)
+        scores = (scores if softcap is None else torch.tanh(scores / softcap) * softcap) + mask
+        if s_aux is not None:  # a sink is one more score for each head, with no value
+            sinks = repeat(s_aux.to(scores.dtype), "(kv g) -> c kv (g q) 1", g=groups, c=chunks, q=size)
+            scores = torch.cat([scores, sinks], dim=-1)
+        out = scores.softmax(-1, dtype=torch.float32)[..., : k.shape[2]].to(v.dtype) @ v
     return rearrange(out, "c kv (g q) d -> 1 (c q) (kv g) d", g=groups)[:, :n].contiguous(), None
 
 

@@ -18,17 +18,27 @@ _PREFIX_REUSE = 32  # a capture's batch may end where repeating the prefix adds 
 class Batch:
     rows: list[int]
     tokens: float  # the work, in tokens through the whole model
+    shared: bool
 
 
 def bytes_a_token(layout: ModelLayout) -> int:
     """Of keys and values, over all layers."""
-    heads = getattr(layout.config, "num_attention_heads", 1)
-    width = layout.width * (getattr(layout.config, "num_key_value_heads", None) or heads) // heads
-    return int(2 * len(layout.blocks) * width * layout.module.dtype.itemsize)
+    total = 0
+    for config in layout.config.per_layer_config if layout.config.is_heterogeneous else [layout.config]:
+        heads = getattr(config, "num_attention_heads", 1)
+        head_width = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None) or layout.width // heads
+        total += head_width * (getattr(config, "num_key_value_heads", None) or heads)
+    repeats = 1 if layout.config.is_heterogeneous else len(layout.blocks)
+    return int(2 * total * repeats * layout.module.dtype.itemsize)
 
 
-def plan(layout: ModelLayout, job: Job, rows: Sequence[Row], shared: bool, most_rows: int | None) -> list[Batch]:
-    """The plan depends on the request alone, so a resumed or sharded run computes the very same batches."""
+def plan(
+    layout: ModelLayout, job: Job, rows: Sequence[Row], chosen: Sequence[int], shared: bool, most_rows: int | None
+) -> list[Batch]:
+    """Batches of the rows whose numbers are `chosen`, for one path.
+
+    The plan depends on the request alone, so a resumed or sharded run computes the very same batches.
+    """
     config, depth = layout.config, len(layout.blocks)
     token_bytes = bytes_a_token(layout)
     most_tokens, most_bytes = BUDGETS["cpu" if layout.device.type == "cpu" else "accelerator"]
@@ -41,7 +51,7 @@ def plan(layout: ModelLayout, job: Job, rows: Sequence[Row], shared: bool, most_
     batches: list[Batch] = []
     members: list[int] = []
     tokens = size = work = 0.0
-    for r in sorted(range(len(rows)), key=keys.__getitem__):
+    for r in sorted(chosen, key=keys.__getitem__):
         row = rows[r]
         common = in_common(keys[members[-1]], keys[r]) if members and shared else 0
         # Below its first edit an arm costs nothing new.
@@ -58,7 +68,7 @@ def plan(layout: ModelLayout, job: Job, rows: Sequence[Row], shared: bool, most_
             or len(members) == most_rows
             or (not shared and keys[r] != keys[members[-1]])
         ):
-            batches.append(Batch(members, work))
+            batches.append(Batch(members, work, shared))
             members, fresh = [], row.needed
             need = (fresh + job.max_new_tokens) * token_bytes + results
             tokens = size = work = 0.0
@@ -67,7 +77,7 @@ def plan(layout: ModelLayout, job: Job, rows: Sequence[Row], shared: bool, most_
         size += need
         work += fresh * through + job.max_new_tokens / 3  # a guess at the reply's length, for progress bars
         members.append(r)
-    return [*batches, Batch(members, work)] if members else batches
+    return [*batches, Batch(members, work, shared)] if members else batches
 
 
 def in_common(a: Sequence[int], b: Sequence[int]) -> int:

@@ -106,7 +106,9 @@ class Decoder:
                 ranked, order = p.sort(descending=True)
                 p[order[ranked.cumsum(0) - ranked >= self.job.top_p]] = 0
             # Racing exponential clocks samples exactly, and arms with one seed differ only where their odds do.
-            chosen.append((p / torch.empty_like(p).exponential_(generator=self.random[r])).argmax())
+            clocks = torch.empty_like(p).exponential_(generator=self.random[r])
+            clocks.masked_fill_(clocks == 0, 1)  # MPS can draw -0.0, and 0 / 0 would win for an excluded token
+            chosen.append((p / clocks).argmax())
         return torch.stack(chosen)
 
     def tensors(self) -> dict[str, Tensor]:

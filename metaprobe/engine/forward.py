@@ -1,6 +1,5 @@
 """One hooked forward pass, for any layout of tokens."""
 
-import inspect
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -28,7 +27,11 @@ class Pass:
     reads: Int[Tensor, " read"]  # each read's row in `logits`
 
 
-class _EnoughError(Exception):
+class UnusedSiteError(InputError, RuntimeError):
+    """A site that the forward pass does not reach, such as a layer that only attends to images."""
+
+
+class EnoughError(Exception):
     """Ends a forward pass once nothing deeper is wanted."""
 
 
@@ -40,7 +43,6 @@ class Runner:
         self.lengths = [0] * len(rows)
         whole = any(row.reads for row in rows)
         self.deepest = ("resid_post", len(layout.blocks) - 1) if whole else (job.site, max(job.layers))
-        self._picks_logits = "logits_to_keep" in inspect.signature(layout.module.forward).parameters
 
     def fit(self, feeds: Feeds) -> int:
         """How many tokens of each row one pass should take."""
@@ -61,6 +63,10 @@ class Runner:
         """Where these tokens sit in the flattened hidden state."""
         raise NotImplementedError
 
+    def grid(self, at_stage: int) -> tuple[int, int]:
+        """The rows and columns of tokens that the hidden state must have."""
+        raise NotImplementedError
+
     def cross(self, at_stage: int, hidden: Tensor) -> Tensor:
         """The hidden state as laid out from this block boundary on."""
         return hidden
@@ -72,10 +78,8 @@ class Runner:
     def active(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def finish(self, output: Any, picked: Tensor | None) -> Tensor:
-        """The wanted logits, from the model's output."""
-        logits: Tensor = output.logits.flatten(0, 1)
-        return logits if picked is None else logits[picked.to(logits.device)]
+    def finish(self, output: Any) -> None:
+        """The model has run to its end, with this output."""
 
     def step(self, feeds: Feeds, taps: Sequence[Place], reads: Sequence[Place]) -> Pass:
         layout, job = self.layout, self.job
@@ -89,8 +93,13 @@ class Runner:
         where = np.array(taps, dtype=np.int64)
 
         def visit(site: str, layer: int, hidden: Tensor) -> Tensor:
+            if (site, layer) in sums:
+                raise layout.refusal("it runs a block more than once, so a layer has no one activation")
             if site.startswith("resid"):
                 hidden = self.cross(stage(site, layer), hidden)
+                # A model may drop, pad or reorder tokens, and an index would then name another token without an error.
+                if hidden.shape[-3:] != (*self.grid(stage(site, layer)), layout.width):
+                    raise layout.refusal("its blocks do not pass on one vector for each token")
             if (site, layer) in edits:
                 flat = hidden.reshape(-1, layout.width).clone()
                 for change, index in edits[site, layer]:
@@ -101,32 +110,42 @@ class Runner:
                 by_layer[layer] = hidden.reshape(-1, layout.width)[index]
             sums[site, layer] = hidden.sum(dtype=torch.float32)
             if (site, layer) == self.deepest and self.stops_early(bool(reads)):
-                raise _EnoughError
+                raise EnoughError
             return hidden
 
         wanted, index = np.unique(self.locate(2 * len(layout.blocks), reads), return_inverse=True)
-        picked: Tensor | None = torch.from_numpy(wanted)
-        if self._picks_logits:
-            picked = self.pick(arguments, torch.from_numpy(wanted))
-        logits = torch.empty(0, 0)
-        with Hooks() as hook, self.active(), suppress(_EnoughError):
+        picked = torch.from_numpy(wanted)
+        logits, narrowed = torch.empty(0, 0), False
+
+        def narrow(hidden: Tensor) -> Tensor:
+            """Only the tokens that are read go through the output layer."""
+            nonlocal narrowed
+            narrowed = hidden.shape[:-1] == self.grid(2 * len(layout.blocks))
+            return hidden.flatten(0, 1)[picked][None] if narrowed else hidden
+
+        with Hooks() as hook, self.active(), suppress(EnoughError):
             for layer, block in enumerate(layout.blocks):
                 hook.before(block, partial(visit, "resid_pre", layer), partial(self.beside, 2 * layer))
                 hook.after(block, partial(visit, "resid_post", layer))
             for site, layer in {*edits, *tapped, self.deepest}:
                 if not site.startswith("resid"):
                     hook.after(layout.branch(site, layer), partial(visit, site, layer))
-            logits = self.finish(layout.module(**arguments), picked).float()
-        _check(sums, {*edits, *tapped}, logits)
+            # Not `logits_to_keep`: with it some models drop tokens in their late blocks, and accelerate moves its
+            # index to the first device.
+            hook.before(layout.module.get_output_embeddings(), narrow, first=True)
+            output = layout.module(**arguments)
+            self.finish(output)
+            logits = output.logits.flatten(0, 1)
+            logits = (logits if narrowed else logits[picked]).float()
+        for site, layer in {*edits, *tapped} - sums.keys():
+            name = layout.module.config.model_type
+            raise UnusedSiteError(f"The hook at {site} of layer {layer} never ran: this {name} model skips that part.")
+        _check_finite(sums, logits)
         states = [by_layer[layer].to("cpu", torch.float32) for layer in job.layers if taps]
         return Pass(torch.stack(states, 1) if taps else logits[:0], logits, torch.from_numpy(index))
 
     def stops_early(self, reading: bool) -> bool:
         return not reading
-
-    def pick(self, arguments: dict[str, Any], wanted: Tensor) -> Tensor | None:
-        """Ask for the logits that are read and few others; return where they will be, or None for exactly those."""
-        raise NotImplementedError
 
     def _edits(self, feeds: Feeds) -> dict[tuple[str, int], list[tuple[Change, Tensor]]]:
         """By site: each change with its tokens, ordered so that a row's edits apply as they were listed."""
@@ -151,9 +170,7 @@ class Runner:
         return dict(edits)
 
 
-def _check(sums: Mapping[tuple[str, int], Tensor], required: set[tuple[str, int]], logits: Tensor) -> None:
-    for site, layer in required - sums.keys():
-        raise RuntimeError(f"The hook at {site} of layer {layer} never ran, so the model does not use that module.")
+def _check_finite(sums: Mapping[tuple[str, int], Tensor], logits: Tensor) -> None:
     for (site, layer), total in sums.items():
         if not total.isfinite():
             raise InputError(f"A non-finite value at {site} of layer {layer}. Try float32, or a smaller edit.")

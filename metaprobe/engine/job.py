@@ -16,11 +16,12 @@ class Row:
     taps: tuple[tuple[int, ...], ...] = ()  # each set of positions is averaged into one activation
     reads: Sequence[int] = ()  # positions whose next-token distribution is read
     seed: int = 0
+    least: int = 0  # tokens to feed even if they are not read, since their number changes the model's positions
 
     @cached_property
     def needed(self) -> int:
         """Tokens after the last one that is tapped or read cannot matter."""
-        return 1 + max((*self.reads[-1:], *map(max, self.taps)))
+        return max(self.least, 1 + max((*self.reads[-1:], *map(max, self.taps))))
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from metaprobe.engine.forward import Feeds, Runner
 from metaprobe.engine.job import Job, Place, Row
@@ -13,10 +12,17 @@ from metaprobe.engine.sites import ModelLayout
 
 
 class Plain(Runner):
-    """Equal lengths need no padding, so every architecture gets its positions right."""
+    """Equal lengths need no padding, so every architecture gets its positions right.
 
-    def __init__(self, layout: ModelLayout, job: Job, rows: Sequence[Row]) -> None:
+    Without `keeps_past`, every pass reads the rows from their start. So does the one that takes them past `threshold`
+    tokens, where the model encodes all positions anew.
+    """
+
+    def __init__(
+        self, layout: ModelLayout, job: Job, rows: Sequence[Row], keeps_past: bool = True, threshold: int | None = None
+    ) -> None:
         super().__init__(layout, job, rows)
+        self._keeps_past, self._threshold = keeps_past and job.max_new_tokens > 0, threshold
         self._ids = torch.empty(len(rows), 0, dtype=torch.long)
         self._cache: Any = None
         self._start = 0
@@ -28,12 +34,14 @@ class Plain(Runner):
 
     def lay_out(self, feeds: Feeds) -> dict[str, Any]:
         filler = next(iter(feeds.values()))  # finished rows stay in the cache, and their outputs go unread
+        if self._threshold and self._ids.shape[1] <= self._threshold < self._ids.shape[1] + len(filler):
+            self._cache = None
         self._start = 0 if self._cache is None else self._ids.shape[1]
         self._ids = torch.cat([self._ids, torch.tensor([feeds.get(r, filler) for r in range(len(self.rows))])], 1)
         ids = self._ids.to(self.layout.device)
         past = {} if self._cache is None else {"past_key_values": self._cache}
         inputs = {"input_ids": ids[:, self._start :], "attention_mask": torch.ones_like(ids)}
-        return inputs | past | {"use_cache": self.job.max_new_tokens > 0}
+        return inputs | past | {"use_cache": self._keeps_past}
 
     def _edits(self, feeds: Feeds) -> Any:
         if self._start == 0:  # a model that returns no cache recomputes its past, which must be edited again
@@ -47,16 +55,11 @@ class Plain(Runner):
         rows, positions = np.array(places, dtype=np.int64).reshape(-1, 2).T
         return np.asarray(rows * (self._ids.shape[1] - self._start) + positions - self._start)
 
-    def pick(self, arguments: dict[str, Any], wanted: Tensor) -> Tensor | None:
-        fed = self._ids.shape[1] - self._start
-        rows, columns = wanted // fed, wanted % fed
-        kept = fed - int(columns.min()) if len(wanted) else 1
-        arguments["logits_to_keep"] = kept
-        return rows * kept + columns - (fed - kept)
+    def grid(self, at_stage: int) -> tuple[int, int]:
+        return len(self.rows), self._ids.shape[1] - self._start
 
     def stops_early(self, reading: bool) -> bool:
         return not reading and self.job.max_new_tokens == 0
 
-    def finish(self, output: Any, picked: Tensor | None) -> Tensor:
-        self._cache = getattr(output, "past_key_values", None)
-        return super().finish(output, picked)
+    def finish(self, output: Any) -> None:
+        self._cache = getattr(output, "past_key_values", None) if self._keeps_past else None

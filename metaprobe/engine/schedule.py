@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 import torch
@@ -20,7 +20,7 @@ from metaprobe.engine.outputs import Part, holds_another
 from metaprobe.engine.plain import Plain
 from metaprobe.engine.sites import ModelLayout, foreign_hooks
 from metaprobe.engine.tree import Past, Tree
-from metaprobe.engine.verify import why_not_shared
+from metaprobe.engine.verify import cache_is_exact, check_supported, length_threshold, why_not_shared
 from metaprobe.errors import InputError
 from metaprobe.store.cache import batch_folder
 from metaprobe.store.shards import ShardError, read_shard, write_shard
@@ -42,18 +42,24 @@ class Scheduler:
         self._labels: list[str] = []
         self._identity: str | None = None
         self._checked: dict[tuple[int, ...], str | None] = {}
+        self.threshold: int | None = None  # the length past which the model rescales all of a row's positions
+        self._told_of_plain = False
         self._past: Past | None = None
         self._fits = 2**31  # the most rows that this call has not seen exhaust memory
 
     @property
     def plain_because(self) -> str | None:
         """Why the shared path is not used. Others' hooks may assume a layout, so a change of them is checked anew."""
-        if not self.share:
-            return "share=False"
         present = foreign_hooks(self.layout.module)
         if present not in self._checked:
-            self._checked[present] = why_not_shared(self.layout)
+            check_supported(self.layout)
+            self.threshold = length_threshold(self.layout)
+            self._checked[present] = why_not_shared(self.layout) if self.share else "share=False"
         return self._checked[present]
+
+    @cached_property
+    def _cache_is_exact(self) -> bool:
+        return cache_is_exact(self.layout)
 
     def reusable(self) -> bool:
         """What another's hook does is in no key, so nothing computed under one is reused."""
@@ -89,15 +95,15 @@ class Scheduler:
             raise InputError("batch_size must be at least 1.")
         if not rows:
             return []
-        shared, self._fits = self.plain_because is None, 2**31
-        batches = batching.plan(self.layout, job, rows, shared, batch_size)
+        self._fits = 2**31
+        rows, batches = self._plan(job, rows, batch_size, batch_size)
         reuse = self.reusable()
         folder = out or (batch_folder() if self.cache and self._labels and reuse else None)
         paths: list[Path | None] = [None] * len(batches)
         if folder or self.world > 1:
             known = self._identity or self.identify()
             self._identity = known if self._labels else None
-            names = [batching.digest((known, shared, reuse), job, [rows[r] for r in b.rows]) for b in batches]
+            names = [batching.digest((known, b.shared, reuse), job, [rows[r] for r in b.rows]) for b in batches]
             if self.world > 1:
                 cluster.agree(batching.digest(known.split()[0], job, rows) + repr([b.rows for b in batches]))
             if folder:
@@ -118,7 +124,7 @@ class Scheduler:
                     if reuse and (path := paths[mine]):
                         with suppress(ShardError):  # missing or damaged: compute it
                             outputs, stored = read_shard(path), True
-                    outputs = outputs or self._compute(job, [rows[r] for r in batches[mine].rows], shared)
+                    outputs = outputs or self._compute(job, [rows[r] for r in batches[mine].rows], batches[mine].shared)
                 for i in range(first, min(first + self.world, len(batches))):
                     tensors = cluster.share(outputs if i == mine else None, i - first) if self.world > 1 else outputs
                     assert tensors is not None
@@ -127,18 +133,46 @@ class Scheduler:
         return parts
 
     def runner(self, job: Job, rows: Sequence[Row], shared: bool, past: Past | None = None) -> Runner:
-        return Tree(self.layout, job, rows, past) if shared else Plain(self.layout, job, rows)
+        if shared:
+            return Tree(self.layout, job, rows, past)
+        # Another's hook may act on the newest token, so that the model with its cache is the only reference there is.
+        keeps_past = job.max_new_tokens > 1 and (not self.reusable() or self._cache_is_exact)
+        return Plain(self.layout, job, rows, keeps_past, self.threshold)
 
     def runners(self, job: Job, rows: Sequence[Row], rewinds: bool) -> Iterator[tuple[list[int], Runner]]:
         """The batches that plain generation would make of these rows, for the caller to run."""
         if self._past:
             self._past.clear()  # these batches outlive the call, so they keep their own; make room for it
-        shared, untapped = self.plain_because is None, [replace(row, taps=()) for row in rows]
-        for batch in batching.plan(self.layout, job, untapped, shared, 1 if rewinds and not shared else None):
-            yield batch.rows, self.runner(job, [rows[r] for r in batch.rows], shared)
+        planned, batches = self._plan(job, [replace(row, taps=()) for row in rows], None, 1 if rewinds else None)
+        for batch in batches:
+            tapped = [replace(planned[r], taps=rows[r].taps) for r in batch.rows]
+            yield batch.rows, self.runner(job, tapped, batch.shared)
+
+    def _plan(
+        self, job: Job, rows: Sequence[Row], most_shared: int | None, most_plain: int | None
+    ) -> tuple[Sequence[Row], list[batching.Batch]]:
+        """The rows as they are to be fed, and their batches, each with the path that is exact for it."""
+        reason, numbers = self.plain_because, range(len(rows))
+        plain = list(numbers) if reason else []
+        if threshold := self.threshold:
+            rows = [replace(row, least=threshold + 1) if len(row.ids) > threshold else row for row in rows]
+            # In a tree, one such row would change the positions of all the others.
+            plain = plain or [r for r in numbers if len(rows[r].ids) + max(job.max_new_tokens - 1, 0) > threshold]
+        batches = batching.plan(self.layout, job, rows, sorted({*numbers} - {*plain}), True, most_shared)
+        batches += batching.plan(self.layout, job, rows, plain, False, most_plain)
+        if plain and self.share and not self._told_of_plain and self.rank == 0:
+            self._told_of_plain = True
+            reason = (
+                reason or f"a prompt with its reply may pass {threshold:,} tokens, where its positions are rescaled"
+            )
+            warnings.warn(
+                _plain_notice(reason, batches, batching.plan(self.layout, job, rows, numbers, True, most_shared)),
+                stacklevel=1,
+            )
+        return rows, batches
 
     def _work(self, job: Job, rows: Sequence[Row], batch: batching.Batch) -> float:
-        if not (past := self._past):
+        if not (past := self._past) or not batch.shared:
             return batch.tokens
         unknown = (rows[r].needed - len(past.nodes(rows[r])) + job.max_new_tokens / 3 for r in batch.rows)
         return min(batch.tokens, sum(unknown))
@@ -177,6 +211,15 @@ class Scheduler:
         """About how long this many tokens take through the whole model."""
         rate = _flops(self.layout.device, self.layout.module.dtype)
         return 2 * tokens * sum(p.numel() for p in self.layout.blocks.parameters()) / rate / self.world
+
+
+def _plain_notice(reason: str, taken: Sequence[batching.Batch], ideal: Sequence[batching.Batch]) -> str:
+    times = sum(batch.tokens for batch in taken) / sum(batch.tokens for batch in ideal)
+    return (
+        f"This model takes the plain path, because {reason}. That is as exact as the shared path, but slower: this "
+        f"call computes about {times:.1f} times the tokens, in {len(taken):,} batches against {len(ideal):,}. "
+        "Calls with many arms or a long common prompt lose the most."
+    )
 
 
 @cache

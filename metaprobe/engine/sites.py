@@ -36,6 +36,10 @@ class ModelLayout:
         device: torch.device = self.module.get_input_embeddings().weight.device
         return torch.device("cpu") if device.type == "meta" else device  # offloaded weights move on use
 
+    def refusal(self, reason: str) -> InputError:
+        """The error for an architecture that the engine cannot read or edit correctly."""
+        return InputError(f"This {self.module.config.model_type} model is not supported: {reason}.")
+
     def layers(self, layers: int | Sequence[int] | None, site: str) -> tuple[int, ...]:
         """Checked layer numbers; None is all, and negative ones count from the end."""
         n = len(self.blocks)
@@ -70,7 +74,7 @@ class ModelLayout:
 
         def keep(layer: int, part: nn.Module, x: Tensor) -> Tensor:
             if x.shape[-1] == self.width:
-                seen[layer].append((part, x.reshape(-1, self.width)[-1].to("cpu", torch.float32, copy=True)))
+                seen[layer].append((part, x.reshape(-1, self.width)[-1].to("cpu", copy=True)))
             return x
 
         with Hooks() as hook, inference(self.module):
@@ -79,15 +83,22 @@ class ModelLayout:
                 for part in (*block.children(), block):
                     hook.after(part, partial(keep, layer, part))
             self.module(input_ids=torch.arange(3, 7, device=self.device)[None], use_cache=False)
-        return [_summands(outputs, torch.finfo(self.module.dtype).eps) for outputs in seen]
+        return [_summands(outputs) for outputs in seen]
 
 
-def _summands(seen: list[tuple[nn.Module, Tensor]], eps: float) -> tuple[nn.Module, nn.Module] | None:
+def _summands(seen: list[tuple[nn.Module, Tensor]]) -> tuple[nn.Module, nn.Module] | None:
+    """Of a block's input, its parts' outputs and its output: the two parts that it added, if there are such."""
     (_, pre), *parts, (_, post) = seen
+
+    def error(x: Tensor, y: Tensor) -> float:
+        # The sum is repeated in the model's own dtype, in every order, so no allowance for its rounding is needed.
+        # In bfloat16 that allowance would exceed all that a block adds.
+        return min(float((total.float() - post).norm()) for total in (pre + x + y, pre + y + x, x + y + pre))
+
     once = [(part, x) for part, x in parts if sum(other is part for other, _ in parts) == 1]
-    errors = [(float((pre + x + y - post).norm()), (a, b)) for (a, x), (b, y) in combinations(once, 2)]
-    error, pair = min(errors, key=lambda e: e[0], default=(float("inf"), None))
-    return pair if error <= 4 * eps * float(pre.norm() + post.norm()) else None
+    errors = [(error(x, y), (a, b)) for (a, x), (b, y) in combinations(once, 2)]
+    least, pair = min(errors, key=lambda e: e[0], default=(float("inf"), None))
+    return pair if least <= 4 * torch.finfo(torch.float32).eps * float(pre.norm() + post.norm()) else None
 
 
 def find_blocks(module: Any) -> tuple[str, nn.ModuleList]:
@@ -95,7 +106,7 @@ def find_blocks(module: Any) -> tuple[str, nn.ModuleList]:
     count = getattr(module.config.get_text_config(), "num_hidden_layers", None)
     lists = [(n, m) for n, m in module.named_modules() if isinstance(m, nn.ModuleList) and count in (None, len(m))]
     if not lists:
-        raise InputError(f"Cannot find the list of blocks in {type(module).__name__}.")
+        raise InputError(f"This {module.config.model_type} model is not supported: it has no list of blocks.")
     return max(lists, key=lambda named: sum(p.numel() for p in named[1].parameters()))
 
 
@@ -106,13 +117,17 @@ class Hooks(ExitStack):
     """
 
     def before(
-        self, module: nn.Module, function: Callable[[Tensor], Tensor], others: Callable[[Any], Any] = lambda x: x
+        self,
+        module: nn.Module,
+        function: Callable[[Tensor], Tensor],
+        others: Callable[[Any], Any] = lambda x: x,
+        first: bool = False,
     ) -> None:
         def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             rest = {k: function(v) if k == "hidden_states" else others(v) for k, v in kwargs.items()}
             return ((function(args[0]), *map(others, args[1:])) if args else ()), rest
 
-        self.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+        self.enter_context(module.register_forward_pre_hook(hook, prepend=first, with_kwargs=True))
 
     def after(self, module: nn.Module, function: Callable[[Tensor], Tensor]) -> None:
         def hook(_: nn.Module, __: Any, output: Any) -> Any:

@@ -7,6 +7,7 @@ its own ancestors only.
 """
 
 from bisect import bisect_right
+from collections import UserDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -147,28 +148,36 @@ class Tree(Runner):
         phase = self._phases[number]
         return np.asarray(phase.paths[places[:, 0], places[:, 1]].astype(np.int64) - phase.start)
 
-    def _regroup(self, tensor: Tensor, source: int, target: int) -> Tensor:
+    def grid(self, at_stage: int) -> tuple[int, int]:
+        return 1, len(self._phases[bisect_right(self._splits, at_stage)].places)
+
+    def _regroup(self, tensor: Tensor, source: int, target: int, axis: int = -2) -> Tensor:
+        """A tensor with an entry for each node of one phase, as one with an entry for each node of another."""
         if source == target:
             return tensor
+        if tensor.shape[axis] != len(self._phases[source].places):  # on CUDA an index out of range ends the process
+            raise NotImplementedError("it keeps tokens in a layout of its own")
         index = torch.from_numpy(self._nodes(source, self._phases[target].places))
-        return tensor.index_select(1, index.to(tensor.device))
+        return tensor.index_select(axis, index.to(tensor.device))
 
     def cross(self, at_stage: int, hidden: Tensor) -> Tensor:
         source = bisect_right(self._splits, at_stage - 1) if at_stage else len(self._splits)
         target = bisect_right(self._splits, at_stage)
-        self.memory.ancestry = self._ancestry[target]
+        self.memory.ancestry, self.memory.layer = self._ancestry[target], at_stage // 2
         return self._regroup(hidden, source, target)
 
     def beside(self, at_stage: int, argument: Any) -> Any:
-        """Position ids and rotary tables hold one entry for each token of the finest phase."""
+        """Position ids and rotary tables come with an entry for each token of the finest phase."""
+        target = bisect_right(self._splits, at_stage)
         if isinstance(argument, tuple):
             return tuple(self.beside(at_stage, part) for part in argument)
         if isinstance(argument, Tensor) and argument.shape[:2] == (1, len(self._phases[-1].places)):
-            return self._regroup(argument, len(self._splits), bisect_right(self._splits, at_stage))
+            return self._regroup(argument, len(self._splits), target, axis=1)
+        if isinstance(argument, UserDict):  # keys and values that blocks hand on, as the block before laid them out
+            source = bisect_right(self._splits, at_stage - 2)
+            for name, tensors in argument.items():
+                argument[name] = tuple(self._regroup(tensor, source, target) for tensor in tensors)
         return argument
-
-    def pick(self, arguments: dict[str, Any], wanted: Tensor) -> None:
-        arguments["logits_to_keep"] = wanted.to(self.layout.device)
 
     @contextmanager
     def active(self) -> Iterator[None]:

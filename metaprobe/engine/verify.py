@@ -1,42 +1,158 @@
-"""What the engine establishes about a model before it trusts a shortcut."""
+"""What the engine establishes about a model before it trusts a shortcut.
+
+The reference is always the model's own forward pass over whole rows, with no cache.
+"""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
 
 import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
 
-from metaprobe.engine.decode import run_batch
 from metaprobe.engine.edits import Bound, Change
+from metaprobe.engine.forward import EnoughError, Runner
 from metaprobe.engine.job import Job, Row
 from metaprobe.engine.plain import Plain
-from metaprobe.engine.sites import ModelLayout
+from metaprobe.engine.sites import Hooks, ModelLayout, foreign_hooks, inference
 from metaprobe.engine.tree import Tree
+from metaprobe.errors import InputError, first_line
 
-_IDS = (3, 4, 5, 6)  # any vocabulary has these
+_READS = (2, 3)  # of a trial's four tokens: the last that is fed at once, and one that is fed after them
+_DECODING = Job(max_new_tokens=2)
+
+
+def check_supported(layout: ModelLayout) -> None:
+    """Refuse a model that cannot run on token ids alone, be hooked token by token, or that looks ahead."""
+    a, b, c, d = _tokens(layout)
+    rows = [Row(ids, reads=_READS) for ids in ((a, b, c, d), (a, b, c, a))]
+    try:
+        logits = _reference(layout, rows)
+    except (InputError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        if foreign_hooks(layout.module):  # the error may be the hook's
+            raise
+        reason = f"it does not run on token ids alone ({type(error).__name__}: {first_line(error)})"
+        raise layout.refusal(reason) from error
+    if not foreign_hooks(layout.module) and not _agree(layout, logits[0, 0], logits[1, 0]):
+        raise layout.refusal("its prediction at a token depends on later tokens, so it is not a causal language model")
 
 
 def why_not_shared(layout: ModelLayout) -> str | None:
-    """None if the shared path reproduces the plain one on a small tree of edited rows."""
-    config, depth = layout.config, len(layout.blocks)
-    kinds = set(getattr(config, "layer_types", None) or ())
+    """None if the shared path reproduces the reference on a small tree of rows, edited from early to late layers."""
+    kinds = getattr(layout.config, "layer_types", None)
     if not getattr(layout.module, "_supports_attention_backend", False):
         return "its attention does not go through transformers' attention interface"
-    if other := kinds - {"full_attention", "sliding_attention"}:
+    if other := set(kinds or ()) - {"full_attention", "sliding_attention"}:
         return f"it has {', '.join(sorted(other))} layers"
-    nudge = Change(torch.linspace(-0.1, 0.1, layout.width))
-    edits = [(Bound("resid_post", layer, nudge, (2,)),) for layer in (0, depth // 2, depth - 1)]
-    # Ordinary tokens: the first few are often untrained, and on those a model can magnify rounding a hundredfold.
-    a, b, c, d = (i + min(config.vocab_size - 7, 1000) for i in _IDS)
-    rows = [Row((a, b, c, d), e, reads=(3,)) for e in edits]
-    rows += [Row(ids, reads=(3,)) for ids in ((a, d, b, c), (d, c, b, a))]
-    job = Job(keep_logits=True)
-    plain = run_batch(Plain(layout, job, rows))["logits"]
-    tree = Tree(layout, job, rows)
     try:
-        shared = run_batch(tree)["logits"]
+        rows = _edited_rows(layout)
+        tree = Tree(layout, _DECODING, rows)
+        shared = _in_two_passes(tree)
+    except NotImplementedError as error:
+        return str(error)
     except Exception as error:  # whatever an unfamiliar architecture raises, the plain path still serves it
-        return f"it cannot run as a tree ({type(error).__name__}: {error})"
-    window = getattr(config, "sliding_window", None)
-    if window and (not kinds or "sliding_attention" in kinds) and window not in tree.memory.windows:
+        return f"it cannot run as a tree ({type(error).__name__}: {first_line(error)})"
+    if len(tree.memory.windows) < len(layout.blocks):
+        return "some of its blocks do not use attention"
+    # The trial is shorter than any real window, so each layer's is compared with what the model's masks would apply.
+    window = getattr(layout.config, "sliding_window", None) or None
+    expected = {layer: None if kinds and kinds[layer] == "full_attention" else window for layer in tree.memory.windows}
+    if tree.memory.windows != expected:
         return "it applies its sliding window by a mask of its own"
-    tolerance = max(1e-3, 8 * torch.finfo(layout.module.dtype).eps)
-    if not ((shared - plain).norm(dim=1) <= tolerance * plain.norm(dim=1)).all():
+    if not _agree(layout, shared, _reference(layout, rows)).all():
         return "its logits depend on how tokens are laid out"
     return None
+
+
+def cache_is_exact(layout: ModelLayout) -> bool:
+    """Whether decoding with the model's own cache gives what reading each row afresh does."""
+    a, b, c, d = _tokens(layout)
+    rows = [Row(ids, reads=_READS) for ids in ((a, b, c, d), (a, d, b, c), (d, c, b, a))]
+    try:
+        cached = _in_two_passes(Plain(layout, _DECODING, rows))
+    except Exception:  # as in `why_not_shared`
+        return False
+    # A fault of the cache shows in every row, while rounding that tips a choice of experts shows in one.
+    return int(_agree(layout, cached, _reference(layout, rows))[:, -1].sum()) >= 2
+
+
+def length_threshold(layout: ModelLayout) -> int | None:
+    """The longest row whose first positions the model still encodes as it does in a short one; None if all are."""
+    rotary = [m for m in layout.module.modules() if any(name.endswith("inv_freq") for name in m._buffers)]
+    if not rotary or not layout.context:
+        return None
+
+    def encoding(length: int) -> list[list[Any]]:
+        """Of position 1, beside the last position of a row of this length."""
+        tables: list[list[Any]] = []
+
+        def keep(table: Tensor) -> Tensor:
+            tables.append(table.flatten(0, -2)[0].tolist())
+            return table
+
+        ids = torch.tensor([_tokens(layout)[:2]], device=layout.device)
+        positions = torch.tensor([[1, length - 1]], device=layout.device)
+        with Hooks() as hook, inference(layout.module), suppress(EnoughError):
+            hook.after(layout.blocks[0], _stop)
+            for module in rotary:
+                hook.after(module, keep)
+            layout.module(input_ids=ids, attention_mask=torch.ones_like(ids), position_ids=positions, use_cache=False)
+        return tables
+
+    longest, short = encoding(layout.context), encoding(3)
+    if longest == short:
+        return None
+    first_changed = bisect_left(range(layout.context), True, lo=3, key=lambda length: encoding(length) != short)
+    encoding(3)  # some rotary modules keep the last length's frequencies in a buffer, which the cache's key reads
+    return first_changed - 1
+
+
+def _stop(_: Tensor) -> Tensor:
+    raise EnoughError
+
+
+def _tokens(layout: ModelLayout) -> tuple[int, ...]:
+    """Four ordinary tokens. The first few are often untrained, and on those a model can magnify rounding."""
+    first = 3 + min(layout.config.vocab_size - 7, 1000)
+    return tuple(range(first, first + 4))
+
+
+def _edited_rows(layout: ModelLayout) -> list[Row]:
+    """Rows that part at an early token, and arms that part at early, middle and late layers."""
+    a, b, c, d = _tokens(layout)
+    depth = len(layout.blocks)
+    layers = tuple(sorted({0, depth // 2, 3 * depth // 4, max(depth - 2, 0), depth - 1}))
+    job, row = Job(layers=layers), Row((a, b, c), taps=((2,),))
+    with inference(layout.module):
+        states = Plain(layout, job, [row]).step({0: row.ids}, [(0, 2)], []).taps[0]
+    # Edits scale with the layer's activations, since a fixed one would vanish in a late layer's rounding.
+    nudges = [Change(torch.linspace(-1, 1, layout.width) * size) for size in states.abs().median(1).values]
+    edits = [Bound("resid_post", layer, nudge, (2,)) for layer, nudge in zip(layers, nudges, strict=True)]
+    rows = [Row((a, b, c, d), (edit,), reads=_READS) for edit in edits]
+    return rows + [Row(ids, reads=_READS) for ids in ((a, d, b, c), (d, c, b, a))]
+
+
+def _feed(runner: Runner, positions: range) -> Float[Tensor, "row read vocabulary"]:
+    feeds = {r: row.ids[positions.start : positions.stop] for r, row in enumerate(runner.rows)}
+    with inference(runner.layout.module):
+        done = runner.step(feeds, [], [(r, p) for r in feeds for p in _READS if p in positions])
+    return done.logits.cpu()[done.reads].unflatten(0, (len(feeds), -1))
+
+
+def _reference(layout: ModelLayout, rows: Sequence[Row]) -> Float[Tensor, "row read vocabulary"]:
+    return _feed(Plain(layout, Job(), rows), range(4))
+
+
+def _in_two_passes(runner: Runner) -> Float[Tensor, "row read vocabulary"]:
+    return torch.cat([_feed(runner, range(3)), _feed(runner, range(3, 4))], dim=1)
+
+
+def _agree(layout: ModelLayout, logits: Tensor, reference: Tensor) -> Bool[Tensor, "..."]:
+    tolerance = max(1e-3, 8 * torch.finfo(layout.module.dtype).eps)
+    used = reference > -1e4  # some models rule tokens out with a huge negative logit, which would swamp the norm
+    error, size = ((x.where(used, 0)).norm(dim=-1) for x in (logits - reference, reference))
+    return error <= tolerance * size
