@@ -1,6 +1,9 @@
 """The command line: parse flags, call one function, print. Heavy libraries load only once a command runs."""
 
+import logging
 import sys
+import warnings
+from typing import Any
 
 import typer
 
@@ -33,8 +36,22 @@ def _root(version: bool = typer.Option(False, "--version", help="Print the versi
         raise typer.Exit
 
 
+def _is_error(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR
+
+
+def _as_one_line(message: Warning | str, *_: Any, **__: Any) -> str:
+    from metaprobe.report.text import visible
+
+    return f"Warning: {visible(message)}\n"
+
+
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
+    warnings.formatwarning = _as_one_line
+    # transformers imports torchao wherever it is installed, and it then lists the GPU kernels that it could not load.
+    for name in ("torchao", "torch.utils._pytree"):
+        logging.getLogger(name).addFilter(_is_error)
     try:
         app(arguments, prog_name="metaprobe", obj=arguments)
     except InputError as error:

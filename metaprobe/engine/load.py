@@ -1,7 +1,7 @@
 """`mp.load`: a name, a folder or an object, to a `Model`."""
 
-import json
 import os
+import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,12 +10,13 @@ import torch
 
 from metaprobe.defaults import DEFAULT_MODEL
 from metaprobe.engine.model import Model
-from metaprobe.engine.quantize import check_coverage, check_scheme, prepare, scheme_config
+from metaprobe.engine.pretrained import Checkpoint, read_module, read_tokenizer, with_offsets
+from metaprobe.engine.quantize import check_scheme, prepare
 from metaprobe.engine.remote import RemoteScheduler
 from metaprobe.engine.schedule import Scheduler
 from metaprobe.engine.sites import ModelLayout
 from metaprobe.engine.wrappers import made_by, unwrap
-from metaprobe.errors import InputError, first_line
+from metaprobe.errors import InputError
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -42,7 +43,7 @@ def load(
     """Load a causal language model.
 
     Args:
-        name_or_model: A hub name or folder; or a Hugging Face, TransformerLens, nnsight or PEFT object, used as it is.
+        name_or_model: A hub name, folder or GGUF file; or a Hugging Face, TransformerLens, nnsight or PEFT object.
         tokenizer: A name or an object. By default, the model's.
         device, dtype: By default CUDA, then MPS, then the CPU; float32 on a CPU and the checkpoint's dtype elsewhere.
         quantize: "nf4" or "int8" rounds the weights as they load. It needs the `quantize` extra.
@@ -56,42 +57,71 @@ def load(
     """
     if isinstance(name_or_model, Model):
         return name_or_model
-    named = isinstance(name_or_model, str | Path)
-    hub = {"revision": revision, "trust_remote_code": trust_remote_code}
-    if not named and any(
-        option is not None for option in (device, device_map, dtype, quantize, quantization_config, revision)
-    ):
+    checkpoint = _checkpoint(name_or_model, revision, trust_remote_code)
+    quantized = quantize is not None or quantization_config is not None
+    if not checkpoint and (quantized or any(option is not None for option in (device, device_map, dtype, revision))):
         raise InputError("A loaded model is left as it is: set its device, dtype and quantisation before passing it.")
+    if remote and quantized:
+        raise InputError("A remote model runs as the service holds it, so it cannot be quantised.")
     check_scheme(quantize, quantization_config)
-    name = str(name_or_model) if named else None
-    if isinstance(tokenizer, str | Path) or (tokenizer is None and name):
-        tokenizer = _tokenizer(str(tokenizer or name), hub)
-    if remote and name:
-        return Model(RemoteScheduler(name, tokenizer, remote), tokenizer, name, thinking, chat=chat)
-    if name:
-        module = _from_pretrained(name, device, device_map, dtype, quantize, quantization_config, hub)
+    if source := checkpoint if tokenizer is None else _checkpoint(tokenizer, revision, trust_remote_code):
+        tokenizer = read_tokenizer(source)
+    if checkpoint and remote:
+        tokenizer = with_offsets(tokenizer)
+        scheduler: Scheduler = RemoteScheduler(checkpoint, tokenizer, remote)
+        return Model(scheduler, tokenizer, checkpoint.name, thinking, checkpoint.commit() or revision, chat)
+    if checkpoint:
+        chosen = choose_device(device)
+        module = read_module(checkpoint, device_map or chosen, _dtype(dtype, chosen), quantize, quantization_config)
+        name = checkpoint.name
     else:
-        module, its_tokenizer = unwrap(name_or_model)
+        module, its_tokenizer = unwrap(name_or_model, with_weights=not remote)
         name = getattr(module, "name_or_path", "") or type(module).__name__
-        if tokenizer is None and its_tokenizer is None and not getattr(module, "name_or_path", ""):
-            raise InputError("This model was not loaded from a checkpoint, so give its tokenizer too.")
-        tokenizer = tokenizer or its_tokenizer or _tokenizer(name, hub)
+        if tokenizer is None:
+            tokenizer = _own_tokenizer(name_or_model, module, its_tokenizer, trust_remote_code)
     if module.get_output_embeddings() is None or module.config.is_encoder_decoder:
         raise InputError(f"{name} is not a causal language model.")
-    traced = made_by(name_or_model, "nnsight")
+    tokenizer = with_offsets(tokenizer)
     if remote:
-        return Model(
-            RemoteScheduler(name_or_model if traced else module, tokenizer, remote),
-            tokenizer,
-            name,
-            thinking,
-            chat=chat,
-        )
-    if traced and not name_or_model.dispatched:
-        raise InputError("This nnsight model has no weights yet. Call its .dispatch(), or pass remote=True for NDIF.")
-    prepare(module)
-    scheduler = Scheduler(ModelLayout(module), share=share, cache=cache, distributed=distributed, progress=progress)
-    return Model(scheduler, tokenizer, name, thinking, _commit(name, revision) if named else None, chat)
+        scheduler = RemoteScheduler(name_or_model if made_by(name_or_model, "nnsight") else module, tokenizer, remote)
+    else:
+        prepare(module)
+        scheduler = Scheduler(ModelLayout(module), share=share, cache=cache, distributed=distributed, progress=progress)
+    return Model(scheduler, tokenizer, name, thinking, checkpoint.commit() if checkpoint else None, chat)
+
+
+def _checkpoint(name: Any, revision: str | None, trust_remote_code: bool) -> Checkpoint | None:
+    return Checkpoint(os.path.expanduser(name), revision, trust_remote_code) if isinstance(name, str | Path) else None
+
+
+def _dtype(dtype: Any, device: torch.device) -> torch.dtype | str:
+    if dtype in (None, "auto"):
+        return torch.float32 if device.type == "cpu" else "auto"  # half precision is far slower on most CPUs
+    if not isinstance(chosen := DTYPES.get(dtype, dtype), torch.dtype):
+        raise InputError(f"Unknown dtype {dtype!r}. Use one of: {', '.join(DTYPES)}.")
+    return chosen
+
+
+def _own_tokenizer(wrapper: Any, module: Any, wrapped: Any, trust_remote_code: bool) -> Any:
+    """The tokenizer of a loaded model: its wrapper's, or else its checkpoint's."""
+    name = getattr(module, "name_or_path", "")
+    if wrapped is None:
+        if not name:
+            raise InputError("This model was not loaded from a checkpoint, so give its tokenizer too.")
+        return read_tokenizer(Checkpoint(name, None, trust_remote_code))
+    if made_by(wrapper, "transformer_lens"):
+        _warn_of_added_bos(wrapped, Checkpoint(wrapped.name_or_path or name, None, trust_remote_code))
+    return wrapped
+
+
+def _warn_of_added_bos(tokenizer: Any, checkpoint: Checkpoint) -> None:
+    with suppress(InputError):  # there is nothing to compare it with
+        if checkpoint.name and tokenizer("a")["input_ids"][1:] == read_tokenizer(checkpoint)("a")["input_ids"]:
+            warnings.warn(
+                f"This bridge's tokenizer puts {tokenizer.bos_token} before plain text and the checkpoint's does not, "
+                f"so their activations differ. To run as the checkpoint does, pass tokenizer={checkpoint.name!r}.",
+                stacklevel=4,
+            )
 
 
 def load_like(model: Model, module: Any, name: str) -> Model:
@@ -114,14 +144,6 @@ def weights_hash(model: Model) -> str:
     return model._scheduler.identify().split()[0]
 
 
-def _commit(name: str, revision: str | None) -> str | None:
-    """The hub commit that was just loaded. A folder has none."""
-    from huggingface_hub import try_to_load_from_cache
-
-    config = None if Path(name).is_dir() else try_to_load_from_cache(name, "config.json", revision=revision)
-    return Path(config).parent.name if isinstance(config, str) else None
-
-
 def choose_device(device: str | None) -> torch.device:
     if device in (None, "auto"):
         device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
@@ -137,71 +159,3 @@ def choose_device(device: str | None) -> torch.device:
     ):
         raise InputError(f"The device {chosen} is not available on this machine.")
     return chosen
-
-
-def _from_pretrained(
-    name: str, device: str | None, device_map: Any, dtype: Any, quantize: str | None, config: Any, hub: dict[str, Any]
-) -> Any:
-    from transformers import AutoConfig, AutoModelForCausalLM
-    from transformers.utils.logging import set_tqdm_hook
-
-    chosen = choose_device(device)
-    if dtype in (None, "auto"):
-        dtype = torch.float32 if chosen.type == "cpu" else "auto"  # half precision is far slower on most CPUs
-    elif not isinstance(dtype := DTYPES.get(dtype, dtype), torch.dtype):
-        raise InputError(f"Unknown dtype {dtype!r}. Use one of: {', '.join(DTYPES)}.")
-    # The bar for reading weights shows only if that is slow; else it would bury a message about the input.
-    before = set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"delay": 5}))
-    try:
-        if quantize:
-            saved = AutoConfig.from_pretrained(name, **hub).dtype if dtype == "auto" else dtype
-            config = scheme_config(quantize, saved or torch.float32)
-        hub = hub | ({"quantization_config": config} if config else {})
-        module, info = AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, device_map=device_map or chosen, output_loading_info=True, **hub
-        )
-    except (OSError, ValueError) as error:
-        raise _unloadable(name, error) from error
-    finally:
-        set_tqdm_hook(before)
-    if missing := info["missing_keys"]:  # transformers fills them with random numbers
-        raise InputError(f"{name} lacks weights that a causal language model needs, such as {min(missing)}.")
-    if not getattr(module.config, "is_decoder", True) and "ForMaskedLM" in str(module.config.architectures):
-        raise InputError(f"{name} is not a causal language model.")
-    if quantize:
-        check_coverage(module, name)
-    return module
-
-
-def _tokenizer(name: str, hub: dict[str, Any]) -> Any:
-    from transformers import AutoTokenizer
-
-    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
-        raise InputError(f"Cannot load the model {name!r}: there is no such folder.")
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(name, **hub)
-    except (OSError, ValueError) as error:
-        if base := adapter_base(name, hub["revision"]):
-            return _tokenizer(base, hub | {"revision": None})
-        raise _unloadable(name, error) from error
-    if not tokenizer("a", add_special_tokens=False)["input_ids"]:
-        raise InputError(f"{name} holds no tokenizer.")
-    return tokenizer
-
-
-def adapter_base(name: str, revision: str | None) -> str | None:
-    """The model that a PEFT adapter was trained on. PEFT saves no tokenizer beside an adapter."""
-    from transformers.utils import find_adapter_config_file
-
-    with suppress(OSError, ValueError):
-        if path := find_adapter_config_file(name, revision=revision):
-            base = json.loads(Path(path).read_bytes()).get("base_model_name_or_path")
-            return base if base != name else None
-    return None
-
-
-def _unloadable(name: str, error: Exception) -> InputError:
-    return InputError(
-        f"Cannot load the model {name!r}. Give a causal language model's hub name or folder; a gated one needs "
-        f"HF_TOKEN. ({first_line(error)})"
-    )

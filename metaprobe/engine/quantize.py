@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from metaprobe.engine.sites import find_blocks, inference
+from metaprobe.engine.wrappers import made_by
 from metaprobe.errors import InputError
 
 # Both round the weights alone. LLM.int8 also rounds activations, by a rule that looks at the whole batch.
@@ -38,6 +39,46 @@ def scheme_config(quantize: str, dtype: torch.dtype) -> Any:
     return TorchAoConfig(Int8WeightOnlyConfig(set_inductor_config=False))  # else the whole process moves to TF32
 
 
+def stored_quantization(config: Any) -> dict[str, Any] | None:
+    """How a checkpoint with this configuration is quantised already."""
+    found = (getattr(part, "quantization_config", None) for part in (config, config.get_text_config()))
+    return next((settings(stored) for stored in found if stored), None)
+
+
+def choose_quantization(
+    name: str, stored: Mapping[str, Any] | None, quantize: str | None, given: Any, dtype: torch.dtype
+) -> dict[str, Any]:
+    """The arguments of `from_pretrained`. transformers would pass over a request that it cannot meet."""
+    from transformers import GgufConfig
+    from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AutoQuantizationConfig
+
+    if stored is None:
+        if quantize:
+            given = scheme_config(quantize, dtype)
+        elif isinstance(given, Mapping):
+            given = AutoQuantizationConfig.from_dict(dict(given))
+        return {} if given is None else {"quantization_config": given}
+    method = stored.get("quant_method")
+    if quantize and quantize != _scheme(stored, dtype):
+        raise InputError(f"{name} is quantised already, with {method}. Leave out quantize, or give the original model.")
+    if method == "gguf":  # packed, it would need kernels from the hub, and an attention that the engine cannot share
+        return {"quantization_config": GgufConfig(dequantize=True) if given is None else given}
+    if method not in AUTO_QUANTIZATION_CONFIG_MAPPING and not {"load_in_4bit", "load_in_8bit"} & set(stored):
+        raise InputError(f"{name} is quantised in a way that transformers does not read ({method or 'unnamed'}).")
+    # A dict is what a run recorded of this checkpoint. An object may hold options for loading it.
+    if isinstance(given, Mapping) and given.get("quant_method") != method:
+        raise InputError(f"{name} is quantised already, with {method}. Leave out quantization_config.")
+    return {} if given is None or isinstance(given, Mapping) else {"quantization_config": given}
+
+
+def _scheme(recorded: Mapping[str, Any], dtype: torch.dtype) -> str | None:
+    """The name of the scheme with these settings, if one has them."""
+    usable = (
+        name for name, package in PACKAGES.items() if package == recorded.get("quant_method") and find_spec(package)
+    )
+    return next((name for name in usable if recorded == settings(scheme_config(name, dtype))), None)
+
+
 def settings(config: Any) -> dict[str, Any]:
     """A quantisation's configuration as JSON's types."""
     plain: dict[str, Any] = json.loads(
@@ -51,16 +92,15 @@ def describe_quantization(module: Any) -> dict[str, Any]:
 
     "quantization" names the method. "quantize" or "quantization_config" is the option of `mp.load` that repeats it.
     """
-    config = getattr(module.config, "quantization_config", None)
-    if config is None:  # a library may have been applied to the loaded module, which leaves no configuration
+    if hasattr(module, "gguf_file"):
+        return {"quantization": "gguf"}
+    if (
+        recorded := stored_quantization(module.config)
+    ) is None:  # a library may have been applied to the loaded module, which leaves no configuration
         packages = {type(getattr(layer, "weight", layer)).__module__.partition(".")[0] for layer in _packed(module)}
         return {"quantization": ", ".join(sorted(packages))} if packages else {}
-    recorded = settings(config)
-    method = recorded.get("quant_method")
-    for name, package in PACKAGES.items():
-        if package == method and find_spec(package) and recorded == settings(scheme_config(name, module.dtype)):
-            return {"quantization": method, "quantize": name}
-    return {"quantization": method, "quantization_config": recorded}
+    method, scheme = recorded.get("quant_method"), _scheme(recorded, module.dtype)
+    return {"quantization": method} | ({"quantize": scheme} if scheme else {"quantization_config": recorded})
 
 
 def stored_tensors(tensor: Tensor) -> list[Tensor]:
@@ -83,6 +123,41 @@ def _packed(module: nn.Module) -> Iterator[Any]:
             yield layer
 
 
+def _is_ours(layer: nn.Module) -> bool:
+    """Whether one of the two packages that are tested here quantised it."""
+    return any(made_by(getattr(layer, "weight", None), package) for package in PACKAGES.values())
+
+
+def is_packed(module: Any) -> bool:
+    """Whether some weights are held as codes, which cannot be edited or trained."""
+    return bool(getattr(module, "is_quantized", False)) or any(True for _ in _packed(module))
+
+
+def why_not_trainable(module: Any, full: bool) -> str | None:
+    """None if an adapter can be trained on the module, or with `full` all its weights."""
+    if full and describe_quantization(module):
+        return "--full cannot change quantised weights. Leave it out, to train an adapter."
+    if not is_packed(module):
+        return None
+    quantizer, layers = getattr(module, "hf_quantizer", None), list(_packed(module))
+    if (quantizer and not quantizer.is_trainable) or not all(isinstance(layer, nn.Linear) for layer in layers):
+        return "Its quantisation takes no adapter here. Give the original model, with --quantize nf4 or int8."
+    if any(getattr(getattr(layer, "quant_state", None), "packing_format_for_cpu", False) for layer in layers):
+        return "bitsandbytes has repacked its weights for a kernel with no gradient. Load it again."
+    return None
+
+
+def frozen_weights(module: nn.Module) -> dict[int, Any]:
+    """A memo for `copy.deepcopy`, under which the copy shares the weights' memory and takes no gradient in them."""
+    memo: dict[int, Any] = {}
+    for weight in module.parameters():
+        memo[id(weight)] = weight if _is_packed(weight) else nn.Parameter(weight.data, requires_grad=False)
+    for layer in _packed(module):  # bitsandbytes also refers to the codes and scales from the layer
+        kept = (getattr(layer, "quant_state", None), getattr(getattr(layer, "state", None), "CB", None))
+        memo |= {id(part): part for part in kept if part is not None}
+    return memo
+
+
 def check_coverage(module: Any, name: str) -> None:
     """A quantiser passes over the layers that it does not know, without a word."""
     blocks = find_blocks(module)[1]
@@ -96,6 +171,17 @@ def check_coverage(module: Any, name: str) -> None:
             "passes over those outside linear layers, such as the experts of a mixture.",
             stacklevel=1,
         )
+
+
+def misshapen(module: Any) -> list[tuple[str, Any, Any]]:
+    """Each quantised weight that does not fit its layer, with both shapes. transformers checks only the others."""
+    wrong = []
+    for name, layer in module.named_modules():
+        if isinstance(layer, nn.Linear) and _is_ours(layer):
+            found = tuple((getattr(layer.weight, "quant_state", None) or layer.weight).shape)
+            if found != (expected := (layer.out_features, layer.in_features)):
+                wrong.append((f"{name}.weight", found, expected))
+    return wrong
 
 
 def prepare(module: Any) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from metaprobe.engine.edits import Ablate
 from metaprobe.engine.load import load
 from metaprobe.engine.model import Model
+from metaprobe.engine.quantize import is_packed
 from metaprobe.engine.sites import Hooks, ModelLayout, inference
 from metaprobe.errors import InputError
 
@@ -24,6 +25,11 @@ def orthogonalize(model: Model, direction: Any) -> Model:
 
     The copy is checked against ablation by hooks. A model where no such edit exists is refused.
     """
+    if is_packed(model.module):
+        raise InputError(
+            f"The weights of {model.name} are quantised, and rounding would undo the edit. Load it unquantised, or use "
+            "mp.Ablate at attn_out and mlp_out, which has the intended effect."
+        )
     vector = torch.as_tensor(getattr(direction, "vector", direction)).detach().float().cpu()
     probe = ["A short line of text."]
     expected = model.logits(probe, removal(vector))

@@ -13,8 +13,8 @@ def made_by(thing: Any, package: str) -> bool:
     return any(base.__module__.partition(".")[0] == package for base in type(thing).__mro__)
 
 
-def unwrap(model: Any) -> tuple[Any, Any]:
-    """The module, and the wrapper's tokenizer if it has one."""
+def unwrap(model: Any, with_weights: bool = True) -> tuple[Any, Any]:
+    """The module, and the wrapper's tokenizer if it has one. `with_weights` has an nnsight model load its own."""
     tokenizer = None
     if made_by(model, "transformer_lens"):
         if getattr(model, "compatibility_mode", False):
@@ -26,6 +26,8 @@ def unwrap(model: Any) -> tuple[Any, Any]:
     elif made_by(model, "nnsight"):
         if "vllm" in type(model).__module__:
             raise InputError("nnsight's vLLM backend cannot be hooked. Use nnsight.TransformersModel.")
+        if with_weights and not getattr(model, "dispatched", True):
+            model.dispatch()  # as its first trace would
         model, tokenizer = model._module, getattr(model, "tokenizer", None)
     if made_by(model, "peft"):
         if model.active_peft_config.is_prompt_learning:

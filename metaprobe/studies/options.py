@@ -74,7 +74,7 @@ def picked(name: str, given: str, known: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(parts))
 
 
-ModelName = Annotated[Any, "A causal language model's hub name or folder, or in Python a loaded one."]
+ModelName = Annotated[Any, "A causal language model's hub name, folder or GGUF file, or in Python a loaded one."]
 Data = Annotated[Any, "A bundled task, a file or a hub dataset, or several; in Python, whatever `mp.read_task` reads."]
 Execute = Annotated[bool, "Grade MBPP or HumanEval by running the model's programs on this machine."]
 LargerModel = Annotated[Any, "The model to route to, or 'none'. For a SmolLM2 chat model, by default the next size."]

@@ -114,9 +114,14 @@ def load_model(options: Loading, model: Any) -> Model:
     return model
 
 
-def load_other(options: Loading, model: Any) -> Model:
-    """A judge, a delegate or a model to compare with. One that is given by name is placed like the one under study."""
-    return load(model, thinking=False, **_placement(options)) if isinstance(model, str | Path) else load(model)
+def load_other(options: Loading, model: Any, **quantization: Any) -> Model:
+    """A judge, a delegate or a model to compare with. One that is given by name is placed like the one under study.
+
+    --quantize does not reach it, so that runs under different schemes have the same judge.
+    """
+    if not isinstance(model, str | Path):
+        return load(model)
+    return load(model, thinking=False, **_placement(options), **quantization)
 
 
 def _placement(options: Loading) -> dict[str, Any]:

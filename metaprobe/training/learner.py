@@ -5,9 +5,10 @@ from __future__ import annotations
 import copy
 import json
 import math
+import re
 import shutil
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
@@ -18,19 +19,23 @@ from typing import Any
 import numpy as np
 import torch
 import xxhash
-from torch import Tensor, nn
+from torch import Tensor
 
 from metaprobe import __version__
 from metaprobe.confidence.prompt import line_break
+from metaprobe.defaults import RELOAD_OPTIONS
 from metaprobe.engine import cluster
-from metaprobe.engine.load import adapter_base, load_like, weights_hash
+from metaprobe.engine.load import load_like, weights_hash
 from metaprobe.engine.model import Model
+from metaprobe.engine.pretrained import adapter_base
 from metaprobe.engine.prompts import Prompt
+from metaprobe.engine.quantize import describe_quantization, frozen_weights, why_not_trainable
 from metaprobe.errors import InputError
 from metaprobe.store.cache import batch_folder, checkpoint_folder
 from metaprobe.store.runs import RESULTS
 from metaprobe.store.shards import ShardError, checksum, read_shard, write_shard
 from metaprobe.studies.context import Study
+from metaprobe.studies.runner import load_other
 from metaprobe.training.options import Grpo, Recipe, require
 
 Lesson = tuple[Prompt, list[int]]  # and the reply to teach
@@ -53,6 +58,8 @@ class Learner:
         module = base.module
         if any(hasattr(part, "active_adapters") and hasattr(part, "base_layer") for part in module.modules()):
             raise InputError(f"{base.name} already has an adapter. Give its base model, or merge the adapter into it.")
+        if reason := why_not_trainable(module, recipe.full):
+            raise InputError(f"{base.name} cannot be trained. {reason}")
         if len({p.device for p in module.parameters()}) > 1 or module.device.type == "meta":
             raise InputError("Training needs the whole model on one device. For several GPUs, use accelerate launch.")
         if recipe.full and recipe.kl and not (base.revision or Path(base.name).is_dir()):
@@ -67,14 +74,17 @@ class Learner:
         """A new trainable copy. Under LoRA it shares the frozen weights' memory."""
         from peft import LoraConfig, get_peft_model
 
-        base = self.base
+        base, unused = self.base, _beside_text(self.base)
         if self.recipe.full:
             module = copy.deepcopy(base.module).float().requires_grad_()
+            for name in unused:
+                module.get_submodule(name).requires_grad_(False)
         else:
-            frozen = {id(p): nn.Parameter(p.data, requires_grad=False) for p in base.module.parameters()}
-            module, rank = copy.deepcopy(base.module, frozen), self.recipe.rank
+            module, rank = copy.deepcopy(base.module, frozen_weights(base.module)), self.recipe.rank
             module.name_or_path = None  # or PEFT asks the hub about it at every checkpoint
-            config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+            skipped = rf"({'|'.join(map(re.escape, unused))})(\..*)?" if unused else None
+            layers = {"target_modules": "all-linear", "exclude_modules": skipped}
+            config = LoraConfig(r=rank, lora_alpha=2 * rank, task_type="CAUSAL_LM", **layers)
             with torch.random.fork_rng([]), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT sets it for GPT-2 by itself
                 torch.default_generator.manual_seed(self.recipe.seed)
@@ -94,7 +104,7 @@ class Learner:
             module.save_pretrained(folder)
         else:
             base = Path(self.base.name)
-            module.active_peft_config.base_model_name_or_path = str(base.resolve()) if base.is_dir() else self.base.name
+            module.active_peft_config.base_model_name_or_path = str(base.resolve()) if base.exists() else self.base.name
             module.save_pretrained(folder, save_embedding_layers=False)
         self.base.tokenizer.save_pretrained(folder)
         return folder
@@ -162,6 +172,23 @@ class Learner:
         return replace(self, weights=tensors, log=[*self.log, *steps])
 
 
+def _beside_text(model: Model) -> list[str]:
+    """The parts of a multimodal model that text does not pass through. They get no gradient, which DDP refuses."""
+    module, (trunk, _, _) = model.module, model._layout.path.rpartition(".")
+    if module.config.get_text_config() is module.config:
+        return []
+    text = (module.get_submodule(trunk), module.get_input_embeddings(), module.get_output_embeddings())
+
+    def search(part: Any, prefix: str) -> Iterator[str]:
+        for name, child in part.named_children():
+            if not any(inner in text for inner in child.modules()):
+                yield prefix + name
+            elif child not in text:
+                yield from search(child, f"{prefix}{name}.")
+
+    return list(search(module, "")) if trunk else []
+
+
 def open_trained(study: Study, source: Any) -> Model:
     """Load an adapter, a whole model, the run that holds either, or an object. Its base must be the study's model."""
     if isinstance(source, Learner):
@@ -177,7 +204,11 @@ def open_trained(study: Study, source: Any) -> Model:
             require("peft")
             if Path(base).resolve() != Path(study.model.name).resolve():
                 notes.append(f"The adapter names {base} as its base, and --model is {study.model.name}.")
-    model, trained = study.model, study.other(source)
+    model = study.model
+    if isinstance(source, str):  # or rounding would count as an effect of training
+        options = {key: value for key, value in describe_quantization(model.module).items() if key in RELOAD_OPTIONS}
+        source = load_other(study.options, source, **options)
+    trained = study.other(source)
     if (model.n_layers, model.width, len(model.tokenizer)) != (trained.n_layers, trained.width, len(trained.tokenizer)):
         sentences = [f"{trained.name} was not made from {model.name}.", *notes, "Give its base as --model."]
         raise InputError(" ".join(sentences))

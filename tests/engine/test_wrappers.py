@@ -141,3 +141,53 @@ def test_what_is_not_a_model_is_refused(tmp_path):
     for thing in (tmp_path / "nowhere", tmp_path, 3):
         with pytest.raises(mp.InputError, match="Cannot load"):
             mp.load(thing)
+
+
+def test_an_nnsight_model_with_no_weights_yet_loads_them(folder):
+    from nnsight import TransformersModel
+
+    traced = TransformersModel(str(folder), tokenizer=tiny.tokenizer(), task="text-generation")
+    assert not traced.dispatched
+    assert_same(mp.load(traced), tiny.model("gpt2"))
+
+
+@pytest.mark.slow
+def test_a_bridge_that_adds_a_bos_says_so(folder):
+    from transformer_lens.model_bridge import TransformerBridge
+
+    bare = tiny.tokenizer()
+    bare.backend_tokenizer.post_processor = None
+    bare.save_pretrained(folder)
+    bridge, named = TransformerBridge.boot_transformers(str(folder)), mp.load(folder, device="cpu")
+    with pytest.warns(UserWarning, match="puts <s> before plain text"):
+        assert mp.load(bridge).encode(["abc"])[0].ids == (0, *named.encode(["abc"])[0].ids)
+    assert_same(mp.load(bridge, folder), named)
+
+
+@pytest.mark.slow
+def test_ndif_gets_the_revision_and_one_job_and_its_refusal_is_a_message(folder, monkeypatch):
+    from nnsight.intervention.backends import local, remote
+    from nnsight.modeling import huggingface
+
+    def serve(backend, tracer):
+        keys.append(backend.model_key)
+        model._scheduler.traced.dispatch()
+        local.LocalSimulationBackend(model._scheduler.traced)(tracer)
+
+    def refuse(*_):
+        raise remote.RemoteError("No such key.")
+
+    monkeypatch.setitem(huggingface._ID_CACHE, str(folder), str(folder))  # else nnsight asks the hub
+    monkeypatch.setattr(remote.RemoteBackend, "__call__", serve)
+    model, keys = mp.load(folder, remote=True, revision="step1000"), []
+    prompts = [*PROMPTS, *("y" * n for n in (9, 2, 7))]
+    expected = tiny.model("gpt2").capture(prompts, [3, 1], "all")
+    assert_close(model.capture(prompts, [3, 1], "all"), expected, atol=2e-4, rtol=1e-4)
+    assert len(keys) == 1 and '"revision": "step1000"' in keys[0] and model.describe()["revision"] == "step1000"
+    assert_close(model.capture(prompts, [3, 1], "all", batch_size=4), expected, atol=2e-4, rtol=1e-4)
+    assert len(keys) == 3
+    monkeypatch.setattr(remote.RemoteBackend, "__call__", refuse)
+    with pytest.raises(mp.InputError, match=r"NDIF did not run this capture.*No such key"):
+        model.capture(PROMPTS)
+    with pytest.raises(mp.InputError, match="quantised, adapted or unsaved"):
+        mp.load(folder, quantize="nf4").capture(PROMPTS, remote=True)
