@@ -87,7 +87,7 @@ def _fit(
         sae = TopKTrainingSAE(config)
         sae.b_dec.data = ordinary.mean(0).cpu()
         SAETrainer(SAETrainerConfig(steps * BATCH, BATCH, device=device, **schedule), sae, batches()).fit()
-    sae.fold_activation_norm_scaling_factor(scale)
-    weights = {name: tensor.detach().cpu().clone() for name, tensor in sae.state_dict().items()}
+    sae.cpu().fold_activation_norm_scaling_factor(scale)
+    weights = {name: tensor.detach().clone() for name, tensor in sae.state_dict().items()}
     sae.process_state_dict_for_saving_inference(weights)
     return {name: tensor.contiguous() for name, tensor in weights.items()}

@@ -20,6 +20,7 @@ from metaprobe.engine.kernels import fastest_products
 from metaprobe.engine.load import load
 from metaprobe.engine.model import Model
 from metaprobe.engine.prompts import Prompt
+from metaprobe.errors import InputError
 from metaprobe.stats.splits import stable_seed
 from metaprobe.training.options import Grpo, Recipe
 
@@ -103,9 +104,14 @@ def _settings(stage: Stage, rows: int) -> dict[str, Any]:
     }
 
 
-def _on_own_device(config: Any) -> Any:
-    """One process that sees several GPUs would otherwise spread over all of them."""
+def _on_own_device(config: Any, stage: Stage) -> Any:
+    """A lone process would otherwise move the model to the first GPU, and spread its batches over all that it sees."""
+    device = stage.module.device
     config._n_gpu = min(config.n_gpu, 1)
+    if stage.base.processes == 1:
+        config._setup_devices = config.distributed_state.device = device  # the trainer's choice, and accelerate's
+    elif device.type != "cpu" and device != config.device:
+        raise InputError(f"This process trains on {config.device}, and its model is on {device}. Leave out --device.")
     return config
 
 
@@ -113,7 +119,8 @@ def supervised(stage: Stage, rows: Sequence[tuple[list[int], list[int]]]) -> Any
     """A trainer on the token ids of prompts and their replies."""
     data = [{"input_ids": [*prompt, *reply], "labels": [-100] * len(prompt) + reply} for prompt, reply in rows]
     settings = _settings(stage, len(rows)) | {"per_device_train_batch_size": stage.recipe.batch}
-    config = _on_own_device(SFTConfig(**settings, dataset_kwargs={"skip_prepare_dataset": True}, max_length=None))
+    settings |= {"dataset_kwargs": {"skip_prepare_dataset": True}, "max_length": None}
+    config = _on_own_device(SFTConfig(**settings), stage)
     tokenizer = copy.deepcopy(stage.base.tokenizer)  # trl sets its padding token
     return _Supervised(stage.module, config, train_dataset=Dataset.from_list(data), processing_class=tokenizer)
 
@@ -143,6 +150,7 @@ def grpo(stage: Stage, rows: Sequence[tuple[Prompt, Any]], method: Grpo) -> Any:
             earned += rng.permutation(group).tolist() if recipe.shuffled else group
         return earned
 
+    untrained = {"revision": base.revision, "device_map": str(module.device)}  # how trl loads the reference
     together = 1 if room > _LONG else recipe.batch
     settings = _settings(stage, len(rows)) | {
         "per_device_train_batch_size": together * rollouts,
@@ -153,7 +161,7 @@ def grpo(stage: Stage, rows: Sequence[tuple[Prompt, Any]], method: Grpo) -> Any:
         "beta": recipe.kl,
         # As in GRPO's paper. trl's correction makes the pull fade as one decision takes over, when it is most needed.
         "use_bias_correction_kl": False,
-        "model_init_kwargs": {"revision": base.revision} if recipe.full and recipe.kl else None,
+        "model_init_kwargs": untrained if recipe.full and recipe.kl else None,
         "shuffle_dataset": False,
         "disable_dropout": True,
     }
@@ -162,7 +170,7 @@ def grpo(stage: Stage, rows: Sequence[tuple[Prompt, Any]], method: Grpo) -> Any:
         trainer = _Grpo(
             module,
             rewards,
-            _on_own_device(GRPOConfig(**settings)),
+            _on_own_device(GRPOConfig(**settings), stage),
             Dataset.from_dict({"prompt": [str(number) for number in range(len(rows))]}),
             processing_class=copy.deepcopy(base.tokenizer),
             rollout_func=sample,
@@ -180,8 +188,10 @@ def fit(base: Model, label: str, trainer: Any) -> list[dict[str, Any]]:
     latest = max((str(path.parent) for path in saved), key=lambda path: int(path.rpartition("-")[2]), default=None)
     # Checkpointed activations are made again outside this block, and must come from the same kernel.
     products = nullcontext() if trainer.args.activation_checkpointing else fastest_products(base.module)
+    # The trainer's settings made the first GPU the current one, whose random state a checkpoint would then hold.
+    own_gpu = torch.cuda.device_of(next(trainer.model.parameters()))
     # No estimate is printed beforehand; the bar's own is right after a few steps.
-    with base.bar(label, 1, seconds=10) as advance, products:
+    with base.bar(label, 1, seconds=10) as advance, products, own_gpu:
         trainer.add_callback(_Advance(advance))
         trainer.train(resume_from_checkpoint=latest)
     return [{key: row[key] for key in _LOGGED if key in row} for row in trainer.state.log_history if "loss" in row]
