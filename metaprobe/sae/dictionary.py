@@ -1,6 +1,6 @@
 """A sae-lens SAE, with what its metadata says about where and how to apply it."""
 
-import re
+import json
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,8 +13,11 @@ from torch import Tensor
 
 from metaprobe.engine.model import Model
 from metaprobe.errors import InputError, first_line
+from metaprobe.sae import sparsify
+from metaprobe.sae.hook_names import locate
 
-_HOOK = re.compile(r"blocks\.(\d+)\.hook_(resid_pre|resid_post|attn_out|mlp_out)")
+_NORMALISATIONS = ("none", "layer_norm", "constant_norm_rescale")  # those that sae-lens applies to each row itself
+_SCALER = "activation_scaler.json"  # where a checkpoint of sae-lens's trainer keeps its norm scaling
 _ROWS = 512  # encoded at once: a dense batch of a million latents must fit in memory
 
 
@@ -24,17 +27,23 @@ class SAE:
     def __init__(self, module: Any, name: str, model: Model) -> None:
         self.module, self.name = module, name
         about = module.cfg.metadata
-        if not (hook := _HOOK.fullmatch(str(about.hook_name))) or about.hook_head_index is not None:
-            raise InputError(
-                f"The SAE {name} reads {about.hook_name!r}. Only a block's resid_pre, resid_post, attn_out or mlp_out "
-                "can be used."
-            )
         if hasattr(module.cfg, "d_out"):
             raise InputError(f"{name} is a transcoder, which does not rebuild its own input. Give an SAE.")
+        if about.hook_head_index is not None:
+            raise InputError(f"The SAE {name} reads one attention head, and only a whole site can be used.")
+        try:
+            self.site, self.layer = locate(str(about.hook_name), model)
+        except InputError as error:
+            raise InputError(f"The SAE {name} reads {about.hook_name!r}. {error}") from None
         if module.cfg.d_in != model.width:
             raise InputError(f"The SAE {name} has width {module.cfg.d_in}, but {model.name} has width {model.width}.")
-        self.site, self.size = hook[2], int(module.cfg.d_sae)
-        self.layer = model.layers(int(hook[1]), self.site)[0]
+        if module.cfg.normalize_activations not in _NORMALISATIONS:
+            raise InputError(
+                f"The SAE {name} was trained on rescaled activations ({module.cfg.normalize_activations}), and the "
+                "scale is not in its weights. Load it with sae-lens, fold the scale in, as with its "
+                ".fold_activation_norm_scaling_factor(factor), and save it again."
+            )
+        self.size = int(module.cfg.d_sae)
         # TransformerLens centres what blocks write only where a LayerNorm would remove the mean anyway.
         asked = (about.model_from_pretrained_kwargs or {}).get("center_writing_weights")
         self.centred = bool(asked) and any(isinstance(m, torch.nn.LayerNorm) for m in model.module.modules())
@@ -49,7 +58,7 @@ class SAE:
     @torch.no_grad()
     def encode(self, x: Float[Tensor, "item width"]) -> Float[Tensor, "item latent"]:
         """Each latent's activation on each row of `x`."""
-        latents: Tensor = self.module.encode((x - self._offset(x)).to(self.module.device))
+        latents: Tensor = self.module.encode((x.float().cpu() - self._offset(x)).to(self.module.W_dec.device))
         return latents.to_dense().float().cpu()
 
     def encode_sparse(self, x: Float[Tensor, "item width"]) -> sparse.csr_array:
@@ -82,34 +91,53 @@ class SAE:
 
     @torch.no_grad()
     def _decode(self, latents: Tensor) -> Tensor:
-        decoded: Tensor = self.module.decode(latents.to(self.module.device, self.module.dtype))
+        decoded: Tensor = self.module.decode(latents.to(self.module.W_dec))
         return decoded.float().cpu()
 
     def _offset(self, x: Tensor) -> Tensor | float:
-        return x.mean(-1, keepdim=True) if self.centred else 0.0
+        return x.float().mean(-1, keepdim=True).detach().cpu() if self.centred else 0.0
 
 
 def load_sae(source: Any, model: Model) -> SAE:
     """Load a sparse autoencoder, and check its width and layer against `model`.
 
-    `source` is a sae-lens folder or object, a run folder that holds one, or a published `release:id`.
+    `source` is a sae-lens folder or object, a sparsify folder, a run folder that holds an SAE, or a published one:
+    sae-lens's `release:id`, or `owner/repository:folder` on the hub.
     """
     if not isinstance(source, str | Path):
         return SAE(source.module, source.name, model) if isinstance(source, SAE) else SAE(source, "in memory", model)
-    import sae_lens
-
     folder, name = Path(source).expanduser(), str(source)
     release, _, sae_id = name.partition(":")
     if not folder.is_dir() and not sae_id:
         raise InputError(f"There is no SAE folder {name}. Name a published one as release:id.")
-    options = {"device": model.describe()["device"], "dtype": "float32"}
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"\s*This SAE has non-empty")  # about centring, which `SAE` does
-            if folder.is_dir():
-                module = sae_lens.SAE.load_from_disk(folder / "sae" if (folder / "sae").is_dir() else folder, **options)
-            else:
-                module = sae_lens.SAE.from_pretrained(release, sae_id, **options)
+            module = _from_folder(folder) if folder.is_dir() else _published(release, sae_id)
     except Exception as error:  # sae-lens's loaders raise many kinds
         raise InputError(f"Cannot load the SAE {name}: {first_line(error)}") from error
-    return SAE(module.eval(), name, model)
+    return SAE(module.to(model.describe()["device"]).eval(), name, model)
+
+
+def _from_folder(folder: Path) -> Any:
+    import sae_lens
+
+    folder = folder / "sae" if (folder / "sae").is_dir() else folder
+    if not (folder / sparsify.CONFIG).exists():
+        inside = ", ".join(sorted(path.parent.name for path in folder.glob(f"*/{sparsify.CONFIG}")))
+        raise InputError(f"it holds no {sparsify.CONFIG}." + (f" Give one of its folders: {inside}." if inside else ""))
+    if sparsify.is_sparsify(folder):
+        return sae_lens.SAE.load_from_disk(folder, converter=sparsify.convert)
+    module = sae_lens.SAE.load_from_disk(folder, dtype="float32")
+    unfolded = module.cfg.normalize_activations == "expected_average_only_in" and (folder / _SCALER).exists()
+    if unfolded and (factor := json.loads((folder / _SCALER).read_bytes())["scaling_factor"]):
+        module.fold_activation_norm_scaling_factor(factor)
+    return module
+
+
+def _published(release: str, sae_id: str) -> Any:
+    import sae_lens
+
+    if "/" in release and (folder := sparsify.download(release, sae_id)):
+        return _from_folder(folder)
+    return sae_lens.SAE.from_pretrained(release, sae_id, dtype="float32")
