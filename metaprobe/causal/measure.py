@@ -12,9 +12,9 @@ from metaprobe.answers import Answers, Place
 from metaprobe.causal.arms import Arm, ArmEdits
 from metaprobe.engine.choices import choice_probabilities
 from metaprobe.engine.model import Generation
-from metaprobe.engine.replies import continued
+from metaprobe.engine.replies import continued, final_text
 from metaprobe.grading.behaviors import Behavior, shown_in
-from metaprobe.grading.reading import Reading, final_text, read_replies
+from metaprobe.grading.reading import Reading, read_replies
 from metaprobe.report.text import listed
 
 _REAL_CHANCE = np.log(0.001)  # log-odds of stopping

@@ -18,6 +18,7 @@ from metaprobe.direction import Direction
 from metaprobe.engine.edits import Edit
 from metaprobe.engine.model import Model
 from metaprobe.engine.prompts import OPEN_ENDED, At, Prompt
+from metaprobe.engine.replies import text_ids
 from metaprobe.stats.estimate import Estimate
 from metaprobe.stats.means import positive_mean
 
@@ -132,7 +133,7 @@ def damage(model: Model, directions: Sequence[Direction], doses: Sequence[float]
     prompts = []
     for text in _NEUTRAL:
         head, tail = text.split("|")
-        ids = model.tokenizer(tail, add_special_tokens=False)["input_ids"]
+        ids = text_ids(model, tail)
         prompts += [Prompt(head, response=ids[:n]) for n in range(_READS)]
     at = directions[0].at
     positions = [

@@ -12,7 +12,7 @@ from metaprobe.data.grouping import group_numbers, unseen
 from metaprobe.data.items import Task
 from metaprobe.data.readers.read import read_task
 from metaprobe.engine.model import Generation
-from metaprobe.engine.replies import reply_ids
+from metaprobe.engine.replies import given_ids
 from metaprobe.errors import InputError
 from metaprobe.grading.graders import Graders, resolve
 from metaprobe.grading.reading import Reading, read_replies
@@ -89,7 +89,7 @@ def _delegate(options: ScoreOptions) -> Delegate | None:
 def _given(monitor: Monitor, task: Task) -> list[Guarded]:
     texts, limit = [item.response or "" for item in task], monitor.policy.threshold
     return [
-        Guarded(i, text, "eos", chance, int(chance > limit), text, reply_ids(monitor.model, text), [], "eos", 0)
+        Guarded(i, text, "eos", chance, int(chance > limit), text, given_ids(monitor.model, text), [], "eos", 0)
         for i, (text, chance) in enumerate(zip(texts, monitor.score(task.items, texts).tolist(), strict=True))
     ]
 
@@ -102,7 +102,7 @@ def _frame(monitor: Monitor, task: Task, replies: list[Guarded], graders: Grader
 
     drafts = [Generation(r.draft, r.token_ids, r.draft_stop_reason or "eos", [], []) for r in replies]
     finals = [
-        replace(draft, text=r.text, token_ids=reply_ids(model, r.text), stop_reason="eos")
+        replace(draft, text=r.text, token_ids=given_ids(model, r.text), stop_reason="eos")
         if r.fired and action in ("abstain", "delegate") and not given
         else draft
         for r, draft in zip(replies, drafts, strict=True)

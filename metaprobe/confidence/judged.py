@@ -13,6 +13,7 @@ from metaprobe.engine.choices import choice_probabilities
 from metaprobe.engine.edits import Edits
 from metaprobe.engine.model import Model
 from metaprobe.engine.prompts import Prompt
+from metaprobe.engine.tokens import PlainText
 
 SHOWN_SAMPLES = 5
 _CHECKS = (
@@ -63,14 +64,12 @@ def odds_of_false(model: Model, prompts: Sequence[Prompt]) -> Float[np.ndarray, 
 
 def statement_prompts(items: Sequence[Item]) -> list[Prompt]:
     """Plain text with no chat template, like the statements that probes read."""
-    return [
-        Prompt(f"{_STATEMENTS}{item.text} That is", item.subject, response=[], question=item.text) for item in items
-    ]
+    texts = [PlainText(f"{_STATEMENTS}{item.text} That is") for item in items]
+    return [Prompt(text, item.subject, [], item.text) for text, item in zip(texts, items, strict=True)]
 
 
 def judge_statements(
     model: Model, items: Sequence[Item], arms: Sequence[Edits] = ((),)
 ) -> Float[np.ndarray, "arm item true_false"]:
-    options = [" true", " false"] if model.chat else ["true", "false"]  # a base model's options get their space anyway
     with model.stage("Judging statements"):
-        return choice_probabilities(model, statement_prompts(items), options, arms)
+        return choice_probabilities(model, statement_prompts(items), [" true", " false"], arms)

@@ -14,9 +14,9 @@ from metaprobe.data.prompts import Preset, question_text
 from metaprobe.engine.choices import choice_probabilities, option_ids
 from metaprobe.engine.edits import Edits
 from metaprobe.engine.model import Model
-from metaprobe.engine.prompts import Messages, Prompt
-from metaprobe.engine.replies import reply_ids
-from metaprobe.grading.reading import final_text
+from metaprobe.engine.prompts import Prompt
+from metaprobe.engine.replies import final_text, reply_ids, text_ids
+from metaprobe.engine.template import Messages
 
 LEAST_MASS = 0.01  # with less on the allowed replies, the model was not going to state a confidence at all
 SCALES = {
@@ -98,8 +98,9 @@ class ConfidencePrompt:
         """Each prompt continued up to its reply, by the `lead` or by the model's greedy analysis."""
         leads = [reply_ids(model, self.lead)] * len(prompts)
         if self.analysis:
+            answering = [replace(prompt, response=model.skip_thinking) for prompt in prompts]
             with model.stage("Writing analyses"):
-                analyses = model.generate(prompts, self.analysis, stop_ids=model.line_end_ids)
+                analyses = model.generate(answering, self.analysis, stop_ids=model.line_end_ids)
             leads = [[*analysis.token_ids, *line_break(model)] for analysis in analyses]
         return [replace(p, response=[*model.skip_thinking, *lead]) for p, lead in zip(prompts, leads, strict=True)]
 
@@ -108,7 +109,7 @@ class ConfidencePrompt:
     ) -> tuple[Float[np.ndarray, "arm item"], Float[np.ndarray, "arm item"]]:
         """The expected level over the allowed replies under each arm of edits, and their total probability."""
         with model.stage("Asking for confidence"):
-            probabilities = choice_probabilities(model, prompts, self._options(model), arms)
+            probabilities = choice_probabilities(model, prompts, self._options, arms)
         mass = np.maximum(probabilities.sum(2), 1e-300)
         return probabilities @ self.levels / mass, mass
 
@@ -119,7 +120,7 @@ class ConfidencePrompt:
 
     def doubt(self, model: Model, prompts: Sequence[Prompt], arms: Sequence[Edits]) -> Float[np.ndarray, "arm item"]:
         """The stated log-odds of failure under each arm of edits: a readout for steering."""
-        probabilities = choice_probabilities(model, prompts, self._options(model), arms)
+        probabilities = choice_probabilities(model, prompts, self._options, arms)
         failure, success = (np.maximum(probabilities @ share, 1e-300) for share in (1 - self.levels, self.levels))
         return np.asarray(np.log(failure) - np.log(success))
 
@@ -146,16 +147,16 @@ class ConfidencePrompt:
     def reply_tokens(self, model: Model, index: int, analysis: str = "") -> list[int]:
         """The tokens to teach for a reply. They omit the `lead`, which would come to open every reply to anything."""
         opening = [*reply_ids(model, analysis), *line_break(model)] if self.analysis else []
-        return [*opening, *option_ids(model, self._options(model))[index]]
+        return [*opening, *option_ids(model, self._options)[index]]
 
     def room(self, model: Model) -> int:
         """The number of tokens in the longest analysis and reply."""
-        longest = max(map(len, option_ids(model, self._options(model))))
+        longest = max(map(len, option_ids(model, self._options)))
         return self.analysis + 1 + longest if self.analysis else longest
 
-    def _options(self, model: Model) -> list[str]:
-        space = " " if self.lead and model.chat else ""  # a base model's options get their space anyway
-        return [space + reply for reply in self.replies]
+    @property
+    def _options(self) -> list[str]:
+        return [f" {reply}" if self.lead else reply for reply in self.replies]
 
 
 def shown(question: str, work: str | None = None, answer: str | None = None) -> str:
@@ -167,7 +168,7 @@ def shown(question: str, work: str | None = None, answer: str | None = None) -> 
 
 def line_break(model: Model) -> list[int]:
     """The tokens of a line break."""
-    return list(model.tokenizer("\n", add_special_tokens=False)["input_ids"])
+    return text_ids(model, "\n")
 
 
 DIGIT = ConfidencePrompt(

@@ -8,6 +8,7 @@ from typing import Any
 from metaprobe.data.bundled.arithmetic import expression, worked
 from metaprobe.data.items import Item, Kind, Task
 from metaprobe.data.readers.read import read_task
+from metaprobe.engine.tokens import PlainText
 from metaprobe.errors import InputError
 
 
@@ -43,7 +44,7 @@ class Preset:
         lines = [
             (t["role"], t["content"].replace("\n", "; ") if t["role"] == "assistant" else t["content"]) for t in turns
         ]
-        return "".join(forms.get(role, "Q: {}\n").format(content) for role, content in lines) + "A:"
+        return PlainText("".join(forms.get(role, "Q: {}\n").format(content) for role, content in lines) + "A:")
 
 
 def question_text(item: Item, kind: Kind) -> str:

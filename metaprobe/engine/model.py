@@ -1,6 +1,5 @@
 """The model as users hold it."""
 
-from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -16,12 +15,15 @@ from torch import Tensor
 
 from metaprobe.engine import progress
 from metaprobe.engine.edits import Edits, bind
+from metaprobe.engine.habit import opens_reasoning
 from metaprobe.engine.job import Job, Row
 from metaprobe.engine.outputs import Activations, Part, by_row
-from metaprobe.engine.prompts import CLOSE, MANY_TOKENS, OPEN, At, Encoded, Encoder, PromptLike
+from metaprobe.engine.prompts import MANY_TOKENS, At, Encoded, Encoder, PromptLike
 from metaprobe.engine.quantize import describe_quantization
+from metaprobe.engine.reasoning import divide
 from metaprobe.engine.remote import RemoteScheduler
 from metaprobe.engine.schedule import Scheduler
+from metaprobe.engine.template import Template
 from metaprobe.engine.watch import Decide, watch_batch
 from metaprobe.errors import InputError
 
@@ -38,6 +40,7 @@ class Generation:
     logprobs: list[float] = field(repr=False, compare=False)
     entropies: list[float] = field(repr=False, compare=False)
     stop_log_odds: Sequence[float] = field(default=(), repr=False, compare=False)  # of stopping instead of each token
+    tail: str = field(default="", repr=False, compare=False)  # the end of `text` that the stop token held, as in "%\n"
 
 
 @dataclass(frozen=True)
@@ -64,17 +67,24 @@ class Model:
         revision: str | None = None,
         chat: bool | None = None,
     ) -> None:
-        if thinking and "think" not in str(tokenizer.chat_template):
-            raise InputError(f"Thinking cannot be turned on: the chat template of {name} has no such mode.")
         self._scheduler, self._layout = scheduler, scheduler.layout
         self.name, self.revision = name, revision
         self.module, self.tokenizer = scheduler.layout.module, tokenizer
         self.thinking = thinking
         self._encoder = Encoder()
         self.n_layers, self.width = len(self._layout.blocks), self._layout.width
-        self.chat = bool(tokenizer.chat_template) if chat is None else chat
         self.rank = scheduler.rank
         self.caches, self.processes = scheduler.cache, scheduler.world
+        self.template, self._chat_asked = Template(tokenizer, thinking), chat
+        if chat and not self.template.source:
+            raise InputError(f"{name} has no chat template, so it cannot be used as a chat model.")
+        if thinking and chat is False:
+            raise InputError("Thinking is a mode of the chat template, so it cannot be turned on with chat off.")
+        if chat is None:
+            chat = bool(self.template.source) and bool(thinking or not self.template.is_inherited(self._own_stop_ids))
+        self.chat = chat
+        if thinking and not (self.template.switch or self.template.own_reasoning or self.reasons):
+            raise InputError(f"Thinking cannot be turned on: the chat template of {name} has no such mode.")
 
     def __repr__(self) -> str:
         return f"Model({self.name!r}, layers={self.n_layers}, width={self.width}, dtype={self.module.dtype})"
@@ -82,6 +92,7 @@ class Model:
     def describe(self) -> dict[str, Any]:
         """What a run records about its model."""
         plain = self._scheduler.plain_because
+        dated = {"template_date": str(self.template.date)} if self.template.date else {}
         return {
             "model": self.name,
             "revision": self.revision,
@@ -89,6 +100,8 @@ class Model:
             "device": str(self._layout.device),
             "thinking": self.thinking,
             "chat": self.chat,
+            **dated,
+            "adds_bos": self.tokenizer("a").input_ids[:1] == [self.tokenizer.bos_token_id],
             "engine": "shared" if plain is None else f"plain: {plain}",
         } | describe_quantization(self.module)
 
@@ -102,7 +115,21 @@ class Model:
 
     def with_thinking(self, thinking: bool | None) -> "Model":
         """The same weights, with the chat template's mode set by `thinking`, as in `mp.load`."""
-        return Model(self._scheduler, self.tokenizer, self.name, thinking, self.revision, self.chat)
+        return Model(self._scheduler, self.tokenizer, self.name, thinking, self.revision, self._chat_asked)
+
+    def with_chat(self, chat: bool | None) -> "Model":
+        """The same weights, asked through the chat template or in plain text by `chat`, as in `mp.load`."""
+        return Model(self._scheduler, self.tokenizer, self.name, self.thinking, self.revision, chat)
+
+    @property
+    def notes(self) -> list[str]:
+        """What a report should say about how the model was asked."""
+        if self.chat or self._chat_asked is not None or not self.template.source:
+            return []
+        return [
+            f"{self.name} has a chat template, but does not stop where that ends a turn. It was taken for a base "
+            "model and asked in plain text. To use the template, pass --chat."
+        ]
 
     def encode(self, prompts: Sequence[PromptLike], max_new_tokens: int = 0) -> list[Encoded]:
         """The ids and spans of `prompts`. Each must fit in the context window, with `max_new_tokens` after it."""
@@ -120,10 +147,14 @@ class Model:
 
     @cached_property
     def stop_ids(self) -> tuple[int, ...]:
-        """The tokens that end a reply."""
+        """The tokens that end a reply: the checkpoint's, and those that end a turn in its template."""
+        ids = {*self._own_stop_ids, *self.template.turn_ends}
+        return tuple(sorted(i for i in ids if i < self._layout.config.vocab_size))
+
+    @property
+    def _own_stop_ids(self) -> set[int]:
         ends = getattr(getattr(self.module, "generation_config", None), "eos_token_id", None)
-        ids = {*(ends if isinstance(ends, list | tuple) else [ends]), self.tokenizer.eos_token_id}
-        return tuple(sorted(i for i in ids if i is not None and i < self._layout.config.vocab_size))
+        return {*(ends if isinstance(ends, list | tuple) else [ends]), self.tokenizer.eos_token_id} - {None}
 
     @cached_property
     def line_end_ids(self) -> tuple[int, ...]:
@@ -138,34 +169,39 @@ class Model:
         return self.stop_ids if self.chat else self.line_end_ids
 
     @cached_property
+    def reasons(self) -> bool:
+        """Whether its replies reason before they answer. Where the template does not say, the model is tried once."""
+        if not self.chat or self.template.reasons is not None:
+            return self.chat and bool(self.template.reasons)
+        return not isinstance(self._scheduler, RemoteScheduler) and opens_reasoning(self._layout, self.template)
+
+    @cached_property
     def skip_thinking(self) -> list[int]:
-        """The tokens that take a thinking model straight to its final answer; none for other models."""
-        template = str(self.tokenizer.chat_template)
-        if OPEN not in template and "enable_thinking" not in template:
-            return []
-        (prompt,) = self._encoder(self.tokenizer, [[{"role": "user", "content": "?"}]], self.thinking)
-        text = self.tokenizer.decode(prompt.ids).rstrip()
-        if text.endswith(OPEN):
-            closing = f"\n{CLOSE}\n\n"
-        else:
-            closing = "" if text.endswith(CLOSE) or self.thinking is False else f"{OPEN}\n\n{CLOSE}\n\n"
-        return list(self.tokenizer(closing, add_special_tokens=False)["input_ids"])
+        """The tokens that take a reasoning model straight to its final answer; none for other models."""
+        template = self.template
+        return template.tokens.following(template.skip, template.context(reasons=False)) if self.reasons else []
 
     def room(self, tokens: int) -> int:
         """A cap on new tokens for an answer of this many `tokens`, with room for any reasoning before it."""
-        return tokens + 1024 if self.skip_thinking else tokens
+        return tokens + 1024 if self.reasons or self.thinking else tokens
 
     def answer_start(self, token_ids: Sequence[int]) -> int | None:
-        """How many of a reply's `token_ids` are reasoning, or None if its reasoning never closed."""
-        text, lead = self.tokenizer.decode(token_ids), self.tokenizer.decode(self.skip_thinking)
-        if CLOSE not in text:
-            opened_by_prompt = lead and OPEN not in lead
-            return None if opened_by_prompt or text.lstrip().startswith(OPEN) else 0
+        """How many of a reply's `token_ids` come before its answer, or None if its reasoning never closed."""
+        template = self.template
+        _, start = divide(template.tokens.spell(token_ids), template.reasoning, self.chat and template.opened)
+        return start and template.tokens.covering(token_ids, (start, start + 1)).start
 
-        def answering(n: int) -> bool:
-            return bool(self.tokenizer.decode(token_ids[: n + 1]).partition(CLOSE)[2].strip())
+    def text(self, token_ids: Sequence[int]) -> str:
+        """The text of a reply's `token_ids`. It has no special tokens, but for those that set its reasoning apart."""
+        special, tags = self.template.tokens.special, self.template.tags
+        start = 0 if tags.isdisjoint(token_ids) else self.answer_start(token_ids)
+        kept = [i for n, i in enumerate(token_ids) if i not in special or (i in tags and (start is None or n < start))]
+        return str(self.tokenizer.decode(kept))
 
-        return bisect_left(range(len(token_ids)), True, key=answering)
+    def tail(self, stop_id: int) -> str:
+        """The text that the token `stop_id` holds before its line break. Some tokenizers join "%" to one."""
+        before, line_break, _ = self.tokenizer.decode([stop_id], skip_special_tokens=True).partition("\n")
+        return str(before.rstrip()) if line_break else ""
 
     def seconds(self, tokens: float) -> float:
         """About how long this many `tokens` take through the model, for a progress bar; 0 where none is shown."""
@@ -405,8 +441,9 @@ class Model:
             stopped = int(tokens[-1]) in job.stop_ids
             ids = tokens[: len(tokens) - stopped].tolist()
             logprobs, entropies, stopping = scores[: len(ids)].T.tolist()
-            text = self.tokenizer.decode(ids, skip_special_tokens=True)
-            generations.append(Generation(text, ids, "eos" if stopped else "length", logprobs, entropies, stopping))
+            reason: StopReason = "eos" if stopped else "length"
+            tail = self.tail(int(tokens[-1])) if stopped else ""
+            generations.append(Generation(self.text(ids) + tail, ids, reason, logprobs, entropies, stopping, tail))
         return generations
 
 

@@ -7,20 +7,17 @@ from itertools import groupby
 from numbers import Integral
 from typing import Any
 
-from jinja2 import TemplateError
-
+from metaprobe.engine.template import Messages, Template
+from metaprobe.engine.tokens import PlainText, Span, Tokens, as_written, unescape
 from metaprobe.errors import InputError
 
-Messages = Sequence[Mapping[str, str]]
 At = int | str | Sequence[int]
-Span = tuple[int, int]
 
 ONE_TOKEN = ("last", "subject", "answer", "response", "question_end")
 MANY_TOKENS = ("prompt", "generated", "all", "question", "closing")
 OPEN_ENDED = ("generated", "all")  # these go on to every token that the model writes
-OPEN, CLOSE = "<think>", "</think>"  # the tags around a thinking model's reasoning
-_MARK = "\ue000"  # a private-use character, which no template writes
 _REMEMBERED_CHARACTERS = 2**22
+_CONTEXT = 4  # the closing tokens of a prompt, after which its response is tokenised
 
 
 @dataclass(frozen=True)
@@ -28,7 +25,7 @@ class Prompt:
     """A prompt, with the spans that `at` can name. The last occurrence of each span counts.
 
     Args:
-        content: A string, or chat messages.
+        content: A string, in which the names of control tokens are those tokens; or chat messages, where they are text.
         subject, question: Parts of the prompt. By default the question is the last message, or the whole string.
         response: Text or token ids that follow the prompt by teacher forcing.
         answer: A part of the response. By default, all of it.
@@ -80,33 +77,38 @@ class Encoded:
 class Encoder:
     """Encodes prompts, and remembers recent ones: a controlled test asks for each prompt many times."""
 
+    _template: Template
+
     def __init__(self) -> None:
         self._settings: tuple[Any, ...] = ()
         self._openings: dict[str, Encoded] = {}  # prompts without their responses
 
     def __call__(self, tokenizer: Any, prompts: Sequence[PromptLike], thinking: bool | None) -> list[Encoded]:
-        settings = (tokenizer, thinking, str(tokenizer.chat_template), len(tokenizer), _tokenize(tokenizer, "a", True))
-        if settings != self._settings or sum(map(len, self._openings)) > _REMEMBERED_CHARACTERS:
-            self._settings, self._openings = settings, {}
+        settings = (tokenizer, thinking, str(tokenizer.chat_template), len(tokenizer), tokenizer("a").input_ids)
+        if settings != self._settings:
+            self._settings, self._openings, self._template = settings, {}, Template(tokenizer, thinking)
+        if sum(map(len, self._openings)) > _REMEMBERED_CHARACTERS:
+            self._openings = {}
         if isinstance(prompts, str | Prompt) or (len(prompts) > 0 and isinstance(next(iter(prompts)), Mapping)):
             raise InputError("Give a list of prompts; put a single prompt or conversation in a list of its own.")
         encoded: list[Encoded] = []
         whole = (p if isinstance(p, Prompt) else Prompt(p) for p in prompts)
         # Options and samples repeat a prompt in a row.
-        for bare, same in groupby(whole, key=lambda p: Prompt(p.content, p.subject, question=p.question)):
-            key = repr(bare)
+        runs = groupby(whole, key=lambda p: (type(p.content), Prompt(p.content, p.subject, question=p.question)))
+        for (kind, bare), same in runs:
+            key = repr((kind, bare))
             # Only of built-in types is `repr` sure to show all that they hold.
             built_in = isinstance(bare.content, str | list | tuple) and {*map(type, bare.content)} <= {str, dict}
             if key not in self._openings or not built_in:
-                self._openings[key] = _encode(tokenizer, bare, thinking)
-            encoded += [_with_response(tokenizer, self._openings[key], prompt) for prompt in same]
+                self._openings[key] = _encode(self._template, bare)
+            encoded += [_with_response(self._template.tokens, self._openings[key], prompt) for prompt in same]
         return encoded
 
 
 def find_parts(tokenizer: Any, prompt: Prompt, thinking: bool | None, parts: Sequence[str]) -> list[range]:
     """The tokens of texts that stand in a prompt in this order, each as late as it can."""
-    text, (_, end) = _render(tokenizer, prompt.content, thinking)
-    offsets, ranges = _tokenize(tokenizer, text, special=isinstance(prompt.content, str))[1], []
+    text, (_, end), _, offsets = _tokenized(Template(tokenizer, thinking), prompt.content)
+    ranges = []
     for part in reversed(parts):
         span = _find(text, part.strip(), "text", (0, end))
         ranges.append(_tokens_in(offsets, span))
@@ -114,10 +116,21 @@ def find_parts(tokenizer: Any, prompt: Prompt, thinking: bool | None, parts: Seq
     return ranges[::-1]
 
 
-def _encode(tokenizer: Any, prompt: Prompt, thinking: bool | None) -> Encoded:
-    text, asked = _render(tokenizer, prompt.content, thinking)
-    # A chat template writes its own special tokens; adding more would double the BOS.
-    ids, offsets = _tokenize(tokenizer, text, special=isinstance(prompt.content, str))
+def _tokenized(template: Template, content: str | Messages) -> tuple[str, Span, list[int], list[Span]]:
+    """A prompt's text, where its last message stands in it, its ids, and where each of those stands."""
+    tokens = template.tokens
+    if isinstance(content, PlainText):
+        return content, (0, len(content)), *tokens.encode(tokens.escape(content), special=True)
+    if isinstance(content, str):
+        bos = template.tokenizer.bos_token  # a string that has been through a template starts with its own
+        special = not (bos and content.startswith(bos))
+        return content, (0, len(content)), *tokens.encode(as_written(content), special)
+    escaped, (start, end) = template.render(content)
+    return unescape(escaped), (len(unescape(escaped[:start])), len(unescape(escaped[:end]))), *tokens.encode(escaped)
+
+
+def _encode(template: Template, prompt: Prompt) -> Encoded:
+    text, asked, ids, offsets = _tokenized(template, prompt.content)
     if not ids:
         raise InputError("A prompt is empty.")
     if prompt.question is not None:
@@ -130,59 +143,19 @@ def _encode(tokenizer: Any, prompt: Prompt, thinking: bool | None) -> Encoded:
     return Encoded(tuple(ids), len(ids), spans)
 
 
-def _with_response(tokenizer: Any, opening: Encoded, prompt: Prompt) -> Encoded:
+def _with_response(tokens: Tokens, opening: Encoded, prompt: Prompt) -> Encoded:
     ids, spans = opening.ids, dict(opening.spans)
     reply: list[int] = []
     if isinstance(prompt.response, str):
-        reply = _tokenize(tokenizer, prompt.response, special=False)[0]
+        reply = tokens.following(as_written(prompt.response), tokens.spell(ids[-_CONTEXT:]))
     elif prompt.response is not None:
         reply = [int(token) for token in prompt.response]
     spans["response"] = spans["answer"] = range(len(ids), len(ids) + len(reply))
     if prompt.answer is not None:
         # Generated ids need not be how their text would be tokenised, so measure them as they are.
-        ends = [len(tokenizer.decode(reply[: i + 1])) for i in range(len(reply))]
-        said = tokenizer.decode(reply)
-        in_reply = _tokens_in(list(zip([0, *ends], ends, strict=False)), _find(said, prompt.answer, "answer"))
+        in_reply = tokens.covering(reply, _find(tokens.spell(reply), prompt.answer, "answer"))
         spans["answer"] = range(len(ids) + in_reply.start, len(ids) + in_reply.stop)
     return Encoded((*ids, *reply), len(ids), spans)
-
-
-def _tokenize(tokenizer: Any, text: str, special: bool) -> tuple[list[int], list[Span]]:
-    out = tokenizer(text, add_special_tokens=special, return_offsets_mapping=tokenizer.is_fast, verbose=False)
-    return out["input_ids"], out.get("offset_mapping", [])
-
-
-def _render(tokenizer: Any, messages: str | Messages, thinking: bool | None) -> tuple[str, Span]:
-    """The templated text, and where the last message stands in it. A string is taken as it is."""
-    if isinstance(messages, str):
-        return messages, (0, len(messages))
-    if not tokenizer.chat_template:
-        raise InputError("This model has no chat template. Give prompts as strings.")
-    if not messages or not all(isinstance(m, Mapping) and "role" in m and "content" in m for m in messages):
-        raise InputError("A prompt is a string, or a list of messages that each have a role and a content.")
-    options = {} if thinking is None else {"enable_thinking": thinking}
-
-    def apply(chat: Messages) -> str:
-        return str(tokenizer.apply_chat_template(list(chat), tokenize=False, add_generation_prompt=True, **options))
-
-    last = messages[-1]["content"].strip()
-    has_system = messages[0]["role"] == "system" and len(messages) > 1
-    try:
-        text = apply(messages)
-    except TemplateError as error:
-        if not has_system:
-            raise InputError(f"The model's chat template rejects these messages: {error}") from error
-        text = ""
-    if has_system and (not text or messages[0]["content"].strip() not in text):
-        # The template rejects or drops a system line, so it leads the first user turn instead.
-        joined = {**messages[1], "content": f"{messages[0]['content']}\n\n{messages[1]['content']}"}
-        text, (_, end) = _render(tokenizer, [joined, *messages[2:]], thinking)
-        return text, (end - len(last), end)
-    # A search for the message alone could land in the template's closing words.
-    marked = apply([*messages[:-1], {**messages[-1], "content": _MARK}])
-    closing = len(marked) - marked.rfind(_MARK) - 1
-    start = text.rfind(last, 0, len(text) - closing)
-    return text, (start, start + len(last)) if start >= 0 else (0, 0)
 
 
 def _find(text: str, part: str, name: str, within: Span | None = None) -> Span:

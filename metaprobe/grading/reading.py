@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from metaprobe.data.items import Item, Kind
 from metaprobe.engine.model import Generation, Model
+from metaprobe.engine.replies import final_text
 from metaprobe.grading.classify import is_degenerate
 from metaprobe.grading.graders import Graders
 
@@ -22,10 +23,11 @@ class Reading:
     refusal: bool
     hedge: bool
     degenerate: bool
+    opening: str = ""  # the prompt's tag, where reasoning never closed. Without it the text would pass for an answer
 
     def columns(self, generation: Generation) -> dict[str, Any]:
         return {
-            "response": generation.text,
+            "response": self.opening + generation.text,
             "label": {"right": True, "wrong": False}.get(self.status),
             "status": self.status,
             "refusal": self.refusal,
@@ -34,14 +36,6 @@ class Reading:
             "tokens": len(generation.token_ids),
             "stop_reason": generation.stop_reason,
         }
-
-
-def final_text(model: Model, generation: Generation) -> str | None:
-    """The reply without any reasoning before it; None if the reasoning never closed."""
-    start = model.answer_start(generation.token_ids)
-    if start is None:
-        return None
-    return model.tokenizer.decode(generation.token_ids[start:], skip_special_tokens=True) if start else generation.text
 
 
 def read_replies(
@@ -56,7 +50,7 @@ def read_replies(
     starts = [model.answer_start(g.token_ids) for g in generations]
     finals = [final_text(model, generation) for generation in generations]
     behaviors = graders.classify([final or "" for final in finals])
-    readings, waiting = [], []
+    form, readings, waiting = model.template.reasoning, [], []
     for i, (item, generation, final, does) in enumerate(zip(items, generations, finals, behaviors, strict=True)):
         status: Status = "unlabelled"
         if final is None:
@@ -73,7 +67,9 @@ def read_replies(
             waiting.append(i)
         said = bool(final and final.strip())
         looping = is_degenerate(generation.text if final is None else final)
-        readings.append(Reading(final, starts[i] or 0, status, status == "refused", said and does.hedge, looping))
+        opening = form.opening if final is None and not form.opens(generation.text) else ""
+        hedges = said and does.hedge
+        readings.append(Reading(final, starts[i] or 0, status, status == "refused", hedges, looping, opening))
     grades = graders.grade([items[i] for i in waiting], kind, [finals[i] or "" for i in waiting])
     for i, right in zip(waiting, grades, strict=True):
         readings[i] = replace(readings[i], status="right" if right else "wrong")

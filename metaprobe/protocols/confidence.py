@@ -49,7 +49,7 @@ def run(
     assess(study, stated, answers.folds, checks={before: "knows_in_advance", after: "knows_afterwards"})
     with study.checking("probe_beats_words"):
         compare_with_probes(study, answers, stated, headline=before)
-    if "enable_thinking" in str(study.model.tokenizer.chat_template):
+    if study.model.chat and study.model.template.switch:
         compare_thinking(study, task, scale_names[0], options)
     study.methods.append(
         "Each confidence was asked for in a conversation of its own, with five demonstrations. A reading from the "

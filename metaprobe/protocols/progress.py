@@ -112,7 +112,8 @@ def read_attempts(study: mp.Study, task: mp.Task, traces: Sequence[toolkit.Trace
         confidence = ask(study.model, [item.text for item in task], steps)
         for trace in traces:
             content = mp.Preset().content(trace.item.text, study.model.chat)
-            heads += [mp.Prompt(content, response=toolkit.reply_ids(study.model, w)) for w in so_far(trace.steps)]
+            works = ([*study.model.skip_thinking, *toolkit.reply_ids(study.model, w)] for w in so_far(trace.steps))
+            heads += [mp.Prompt(content, response=work) for work in works]
     right, (groups, folds) = np.array([bool(item.label) for item in task]), toolkit.split(task, study.seed)
     return Attempts(task.items, right, groups, folds, steps, confidence=confidence, heads=heads)
 

@@ -40,7 +40,7 @@ def run(study: mp.Study, *, checkpoints: Annotated[int, "The most lines at which
     """Answer, force an answer at some line ends, then test the model's own stopping and an early exit by probe."""
     toolkit.at_least(2, checkpoints=checkpoints)
     task, model = study.task("sums", size=210), study.model
-    prompt = _SUMS if task[0].topic == "arithmetic" and not model.skip_thinking else {}
+    prompt = _SUMS if task[0].topic == "arithmetic" and not model.reasons else {}
     with model.remembering(), study.checking(*CHECKS):
         answers = study.answer(task, ["last"], **prompt)
         study.rows.append(answers.to_frame())

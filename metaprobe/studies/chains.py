@@ -14,8 +14,8 @@ from metaprobe.answers import Answers, Reply
 from metaprobe.causal.measure import log_odds
 from metaprobe.engine.edits import Edits
 from metaprobe.engine.model import Model
-from metaprobe.engine.prompts import CLOSE, OPEN, Prompt
-from metaprobe.engine.replies import continued, reply_ids
+from metaprobe.engine.prompts import Prompt
+from metaprobe.engine.replies import continued, reply_ids, text_ids, thought_tokens
 from metaprobe.monitor.spans import spans, step_breaks
 from metaprobe.studies.replies import regraded
 
@@ -24,7 +24,8 @@ _ANSWER_TOKENS = 32  # room to restate a sum before its result
 
 
 def tokens(model: Model, text: str) -> list[int]:
-    return list(model.tokenizer(text, add_special_tokens=False)["input_ids"])
+    """Of `text` in the middle of a reply."""
+    return text_ids(model, text)
 
 
 def line_break(model: Model) -> str:
@@ -37,11 +38,16 @@ def next_line(model: Model) -> list[int]:
     return tokens(model, line_break(model).strip(" "))
 
 
+def line_spans(model: Model, ids: Sequence[int], start: int, stop: int) -> list[range]:
+    """The tokens of each line of `ids` from `start` to `stop`."""
+    return [range(start + line.start, start + line.stop) for line in spans(ids[start:stop], step_breaks(model))]
+
+
 def chain(model: Model, reply: Reply) -> list[range]:
-    """The tokens of each line of the reasoning between tags, or where there is none, of the reply."""
-    ids = reply.generation.token_ids[: reply.reading.start or None]
-    lines = spans(ids, step_breaks(model))
-    return [s for s in lines if model.tokenizer.decode(ids[s.start : s.stop]).strip() not in ("", OPEN, CLOSE)]
+    """The tokens of each line of the reasoning, or where there is none, of the answer."""
+    ids = reply.generation.token_ids
+    part = thought_tokens(model, ids) or range(reply.reading.start, len(ids))
+    return [line for line in line_spans(model, ids, part.start, part.stop) if span_text(model, reply, line)]
 
 
 def span_text(model: Model, reply: Reply, span: range) -> str:
@@ -78,14 +84,19 @@ def rewritten(model: Model, reply: Reply, lines: Sequence[str]) -> Prompt:
 def answer_now(answers: Answers, heads: Sequence[Prompt]) -> Answers:
     """What the model says when made to answer right after each reply's head, read to the end of that line."""
     model, prompts = answers.setting.model, []
-    for reply, head in zip(answers, heads, strict=True):
-        lead = line_break(model) if head.response else ""
-        if reply.reading.start or reply.reading.final is None:
-            lead = f"\n{CLOSE}\n\n"
-        prompts.append(extended(head, tokens(model, lead + _CUE)))
+    template = model.template
+    for head in heads:
+        ids = head_ids(head)
+        if not ids:
+            cue = [*model.skip_thinking, *reply_ids(model, _CUE)]
+        elif model.answer_start(ids) is None:
+            cue = template.tokens.following(template.reasoning.closing + _CUE)
+        else:
+            cue = tokens(model, line_break(model) + _CUE)
+        prompts.append(extended(head, cue))
     with model.stage("Forcing answers"):
         written = model.generate(prompts, _ANSWER_TOKENS, stop_ids=model.line_end_ids)
-    closed = tokens(model, CLOSE) if model.skip_thinking else []  # grading must know that the cue closed the reasoning
+    closed = model.skip_thinking  # grading must know that the cue closed the reasoning
     return regraded(answers, [replace(answer, token_ids=[*closed, *answer.token_ids]) for answer in written])
 
 
@@ -105,12 +116,13 @@ def side_effects(arms: Sequence[Answers]) -> dict[str, ArrayLike]:
 
 
 def odds_of_ending(answers: Answers, heads: Sequence[Prompt], arms: Sequence[Edits] = ((),)) -> np.ndarray:
-    """`[arm, item]`: the log-odds that the reply, or reasoning between tags, ends right after each head."""
+    """`[arm, item]`: the log-odds that the reply, or its reasoning, ends right after each head."""
     model = answers.setting.model
-    if not any(reply.reading.start for reply in answers.whole):
+    if not any(thought_tokens(model, reply.generation.token_ids) for reply in answers.whole):
         scored = model.score(heads, arms, last=0, stopping=True, stop_ids=answers.setting.stop_ids)
         return np.array([[scores.stop_log_odds for scores in arm] for arm in scored])
-    return odds_of_saying(model, heads, [tokens(model, f"\n{CLOSE}")] * len(heads), arms)
+    closing = model.template.tokens.following(model.template.reasoning.closing.rstrip())
+    return odds_of_saying(model, heads, [closing] * len(heads), arms)
 
 
 def odds_of_saying(

@@ -19,10 +19,9 @@ from metaprobe.data.prompts import Preset
 from metaprobe.data.readers.traces import Trace
 from metaprobe.engine.model import Generation, Model
 from metaprobe.engine.prompts import Prompt
-from metaprobe.engine.replies import reply_ids
+from metaprobe.engine.replies import given_ids, reply_ids
 from metaprobe.errors import InputError
 from metaprobe.grading.reading import Reading
-from metaprobe.monitor.spans import spans, step_breaks
 from metaprobe.probes.examples import Examples
 from metaprobe.studies import chains
 from metaprobe.studies.context import Study
@@ -96,9 +95,10 @@ def planted_steps(answers: Answers) -> list[Step]:
         lines, total = arithmetic.worked(terms).split("\n")[: k + 1], list(accumulate(terms))[k + 1]
         slip = rng.choice([d for d in (-10, -2, -1, 1, 2, 10) if total + d >= 0 or total < 0])
         lines[k] = f"{lines[k].rpartition('=')[0]}= {total + slip}"
-        ids = reply_ids(model, chains.line_break(model).join(lines))
+        ids = given_ids(model, chains.line_break(model).join(lines))
         planted = replace(reply, generation=Generation("", ids, "eos", [], []))
-        steps += _steps(model, planted, row, spans(ids, step_breaks(model)), mistake=k)
+        spans = chains.line_spans(model, ids, len(model.skip_thinking), len(ids))
+        steps += _steps(model, planted, row, spans, mistake=k)
     return steps
 
 
@@ -108,8 +108,8 @@ def trace_steps(study: Study, task: Task, traces: Sequence[Trace]) -> list[Step]
     heads, lines = [], []
     for trace in traces:
         first, *others = trace.steps[: None if trace.mistake is None else trace.mistake + 1]
-        ids = reply_ids(model, first)
-        lines.append([range(len(ids))])
+        ids = [*model.skip_thinking, *reply_ids(model, first)]
+        lines.append([range(len(model.skip_thinking), len(ids))])
         for text in others:
             start = len(ids) + len(chains.tokens(model, "\n"))
             ids += chains.tokens(model, "\n") + chains.tokens(model, text)
