@@ -14,9 +14,14 @@ from safetensors import safe_open
 
 from metaprobe.engine.quantize import check_coverage, choose_quantization, misshapen, stored_quantization
 from metaprobe.engine.sites import find_blocks
+from metaprobe.engine.wrappers import made_by
 from metaprobe.errors import InputError, first_line
 
 _LFS_POINTER = b"version https://git-lfs"
+_HOW_TO_NAME = (
+    "Give a causal language model's hub name or folder, or a GGUF file as in OWNER/REPOSITORY/FILE.gguf; a gated one "
+    "needs HF_TOKEN."
+)
 
 
 @dataclass(frozen=True)
@@ -226,6 +231,9 @@ def _misfit(module: Any, info: Mapping[str, Any]) -> str | None:
         return f"{misfit} {key} has the shape {list(found)}, where {list(expected)} is expected."
     if missing := info["missing_keys"]:
         return f"lacks weights that a causal language model needs, such as {min(missing)}."
+    linear = (part for part in module.modules() if isinstance(part, torch.nn.Linear))
+    if any(made_by(part, "bitsandbytes") and not made_by(part.weight, "bitsandbytes") for part in linear):
+        return f"{misfit} it says that they are quantised, and they are not."
     path, blocks = find_blocks(module)
     numbered = re.compile(rf"(?:{re.escape(path)}|{re.escape(path.partition('.')[2])})\.(\d+)\.")
     depth = max((int(match[1]) + 1 for key in info["unexpected_keys"] if (match := numbered.match(key))), default=0)
@@ -246,12 +254,14 @@ def unloadable(checkpoint: Checkpoint, error: Exception, method: str | None = No
     elif isinstance(error, ImportError):
         cause = f"It is quantised with {method}, which needs" if method else "It needs"
         cause += " a package that is not installed."
+    elif isinstance(error, OSError):
+        cause = _HOW_TO_NAME
     elif checkpoint.location[1]:
         cause = "It must be a whole GGUF file, of an architecture that transformers reads in that form."
     elif method:
         cause = f"It is quantised with {method}, which could not be set up here."
     else:
-        cause = "Give a causal language model's hub name or folder, or a GGUF file; a gated one needs HF_TOKEN."
+        cause = _HOW_TO_NAME
     return InputError(
         f"Cannot load the model {checkpoint.name!r}. {cause} ({first_line(error) or type(error).__name__})"
     )

@@ -59,6 +59,8 @@ def _quantisation(about: Mapping[str, Any]) -> str | None:
         return None
     if about.get("quantize"):
         return f"weights quantised to {about['quantize']} by {method}"
+    if (config := about.get("quantization_config", {})).get("load_in_8bit") and config.get("llm_int8_threshold"):
+        return "quantised by LLM.int8, under which a prompt's activations depend on its batch"
     return f"weights quantised by {method}"
 
 

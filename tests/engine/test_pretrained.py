@@ -166,6 +166,7 @@ def cut_bin(folder):
         (configured(intermediate_size=64), ["--quantize", "int8"], "has the shape [32, 48], where [32, 64] is"),
         (configured(num_hidden_layers=3), [], "names 3 layers, and they hold 4"),
         (configured(num_hidden_layers=5), [], "lacks weights"),
+        (configured(quantization_config={"load_in_4bit": True}), [], "quantised, and they are not"),
         (configured(hidden_size="wide"), [], "hidden_size"),
     ],
 )

@@ -71,6 +71,13 @@ def test_a_scheme_equals_its_rounded_weights_in_any_batch(folder, scheme, tmp_pa
         mp.load(stored, quantize=next(other for other in SCHEMES if other != scheme))
 
 
+def result_of(model):
+    about = json.loads(json.dumps(model.describe())) | {"data": "facts"}
+    return mp.Result(
+        command="probe", title="", provenance=about, findings={}, summary=[], sections=[], items=pd.DataFrame()
+    )
+
+
 def test_a_run_records_any_configuration_and_reloads_with_it(folder):
     config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="fp4")
     for options, said in [
@@ -78,10 +85,7 @@ def test_a_run_records_any_configuration_and_reloads_with_it(folder):
         ({"quantize": "int8"}, "weights quantised to int8 by torchao"),
     ]:
         model = mp.load(folder, device="cpu", **options)
-        about = json.loads(json.dumps(model.describe())) | {"data": "facts"}
-        result = mp.Result(
-            command="probe", title="", provenance=about, findings={}, summary=[], sections=[], items=pd.DataFrame()
-        )
+        result = result_of(model)
         assert said in paragraph(result)
         scope = {}
         exec(reproduction(result).rpartition("\n")[0], scope)
@@ -101,7 +105,8 @@ def test_llm_int8_warns_if_it_sets_outliers_apart(folder, threshold):
     config = transformers.BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=threshold)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        mp.load(folder, device="cpu", quantization_config=config)
+        model = mp.load(folder, device="cpu", quantization_config=config)
+        assert ("depend on its batch" in paragraph(result_of(model))) == (threshold > 0)
     assert any("depend on its neighbours" in str(w.message) for w in caught) == (threshold > 0)
 
 

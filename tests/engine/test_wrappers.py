@@ -162,6 +162,7 @@ def test_a_bridge_that_adds_a_bos_says_so(folder):
     with pytest.warns(UserWarning, match="puts <s> before plain text"):
         assert mp.load(bridge).encode(["abc"])[0].ids == (0, *named.encode(["abc"])[0].ids)
     assert_same(mp.load(bridge, folder), named)
+    assert not named.describe()["adds_bos"] and mp.load(bridge, bridge.tokenizer).describe()["adds_bos"]
 
 
 @pytest.mark.slow
