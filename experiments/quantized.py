@@ -32,7 +32,7 @@ def audit(folder: Path, flags: list[str]) -> int:
 
 def weight_bytes(name: str, quantize: str | None) -> int:
     """Of every weight, code and scale. Tied weights count once."""
-    from metaprobe.engine.quantize import stored_tensors
+    from metaprobe.engine.packed import stored_tensors
 
     state = mp.load(name, device="cpu", quantize=quantize).module.state_dict()
     return sum({part.data_ptr(): part.nbytes for tensor in state.values() for part in stored_tensors(tensor)}.values())

@@ -10,8 +10,9 @@ import torch
 
 from metaprobe.defaults import DEFAULT_MODEL
 from metaprobe.engine.model import Model
+from metaprobe.engine.packed import prepare
 from metaprobe.engine.pretrained import Checkpoint, read_module, read_tokenizer, with_offsets
-from metaprobe.engine.quantize import check_scheme, prepare
+from metaprobe.engine.quantize import check_scheme
 from metaprobe.engine.remote import RemoteScheduler
 from metaprobe.engine.schedule import Scheduler
 from metaprobe.engine.sites import ModelLayout
@@ -64,7 +65,8 @@ def load(
     if remote and quantized:
         raise InputError("A remote model runs as the service holds it, so it cannot be quantised.")
     check_scheme(quantize, quantization_config)
-    if source := checkpoint if tokenizer is None else _checkpoint(tokenizer, revision, trust_remote_code):
+    source = checkpoint if tokenizer is None else _checkpoint(tokenizer, revision, trust_remote_code)
+    if source:
         tokenizer = read_tokenizer(source)
     if checkpoint and remote:
         tokenizer = with_offsets(tokenizer)

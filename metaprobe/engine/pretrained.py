@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from metaprobe.engine.quantize import check_coverage, choose_quantization, misshapen, stored_quantization
+from metaprobe.engine.packed import check_coverage, misshapen
+from metaprobe.engine.quantize import choose_quantization, stored_quantization
 from metaprobe.engine.sites import find_blocks
 from metaprobe.engine.wrappers import made_by
 from metaprobe.errors import InputError, first_line
@@ -154,13 +155,13 @@ def read_module(
         raise unloadable(checkpoint, error) from error
     options = {"dtype": dtype, "device_map": device_map, "output_loading_info": True, "ignore_mismatched_sizes": True}
     stored = {"quant_method": "gguf"} if checkpoint.location[1] else stored_quantization(config)
-    computing = (config.dtype or torch.float32) if dtype == "auto" else dtype
+    computing = dtype if isinstance(dtype, torch.dtype) else config.dtype or torch.float32
     with _quietly() as reports:
         try:
             options |= choose_quantization(name, stored, quantize, quantization_config, computing)
             module, info = checkpoint.read(_auto_class(config), **options)
         except Exception as error:
-            raise unloadable(checkpoint, error, stored and stored.get("quant_method")) from error
+            raise unloadable(checkpoint, error, (stored or {}).get("quant_method")) from error
         if problem := _misfit(module, info):
             reports.clear()
             raise InputError(f"{name} {problem}")

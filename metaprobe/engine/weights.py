@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from metaprobe.engine.edits import Ablate
 from metaprobe.engine.load import load
 from metaprobe.engine.model import Model
-from metaprobe.engine.quantize import is_packed
+from metaprobe.engine.packed import is_packed
 from metaprobe.engine.sites import Hooks, ModelLayout, inference
 from metaprobe.errors import InputError
 

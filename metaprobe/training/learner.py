@@ -27,9 +27,10 @@ from metaprobe.defaults import RELOAD_OPTIONS
 from metaprobe.engine import cluster
 from metaprobe.engine.load import load_like, weights_hash
 from metaprobe.engine.model import Model
+from metaprobe.engine.packed import frozen_weights
 from metaprobe.engine.pretrained import adapter_base
 from metaprobe.engine.prompts import Prompt
-from metaprobe.engine.quantize import describe_quantization, frozen_weights, why_not_trainable
+from metaprobe.engine.quantize import describe_quantization, why_not_trainable
 from metaprobe.errors import InputError
 from metaprobe.store.cache import batch_folder, checkpoint_folder
 from metaprobe.store.runs import RESULTS

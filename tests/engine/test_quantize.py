@@ -71,6 +71,14 @@ def test_a_scheme_equals_its_rounded_weights_in_any_batch(folder, scheme, tmp_pa
         mp.load(stored, quantize=next(other for other in SCHEMES if other != scheme))
 
 
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_scheme_computes_in_the_models_dtype(folder, scheme):
+    model = mp.load(folder, device="cpu", dtype="bfloat16", quantize=scheme)
+    assert (model.describe()["dtype"], model.describe()["quantize"]) == ("bfloat16", scheme)
+    expected = mp.load(rounded(scheme), tiny.tokenizer()).capture(PROMPTS, 0)
+    assert (model.capture(PROMPTS, 0) - expected).norm() < 0.1 * expected.norm()
+
+
 def result_of(model):
     about = json.loads(json.dumps(model.describe())) | {"data": "facts"}
     return mp.Result(
