@@ -114,7 +114,7 @@ class Asking:
 class Loading:
     """How a model that is given by name is loaded."""
 
-    thinking: Annotated[bool | None, "on or off (True or False), for models that think between tags.", on_or_off] = None
+    thinking: Annotated[bool | None, "on or off (True or False), for models that reason first.", on_or_off] = None
     chat: Annotated[bool | None, "Ask through the chat template, or in plain text. By default, as suits the model."] = (
         None
     )

@@ -121,7 +121,8 @@ class Learner:
             taught = [(prompt, taught[i][1]) for (prompt, _), i in zip(taught, order, strict=True)]
         prompts, replies = zip(*taught, *rehearsed, strict=True)
         encoded = self.base.encode(prompts, max(map(len, replies)) + 2)
-        rows = [(list(p.ids), [*reply, *_ending(self.base, p.ids)]) for p, reply in zip(encoded, replies, strict=True)]
+        ending = _ending(self.base)
+        rows = [(list(p.ids), [*reply, *ending]) for p, reply in zip(encoded, replies, strict=True)]
         return self._stage(label, self._ordered(rows, epochs))
 
     def reinforce(self, label: str, rows: Sequence[tuple[Prompt, Any]], epochs: float, method: Grpo) -> Learner:
@@ -217,8 +218,6 @@ def open_trained(study: Study, source: Any) -> Model:
     return trained.with_thinking(model.thinking)
 
 
-def _ending(model: Model, prompt: Sequence[int]) -> list[int]:
-    """The token that ends a reply. A chat template closes the user's turn with the one that closes the model's."""
-    if not model.chat:
-        return line_break(model)
-    return [*(token for token in reversed(prompt) if token in model.stop_ids), *model.stop_ids][:1]
+def _ending(model: Model) -> list[int]:
+    """The token that ends a reply."""
+    return list(model.template.turn_ends[:1] or model.stop_ids[:1]) if model.chat else line_break(model)
