@@ -25,6 +25,7 @@ from .engine.model import Model as Model
 from .engine.outputs import load_activations as load_activations
 from .engine.prompts import Prompt as Prompt
 from .engine.weights import orthogonalize as orthogonalize
+from .errors import FingerprintWarning as FingerprintWarning
 from .errors import InputError as InputError
 from .errors import TooLittleData as TooLittleData
 from .explore.compare import compare as compare

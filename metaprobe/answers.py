@@ -18,6 +18,7 @@ from metaprobe.data.items import Item, Task
 from metaprobe.data.prompts import Preset, question_text
 from metaprobe.data.readers.read import read_task
 from metaprobe.defaults import RELOAD_OPTIONS
+from metaprobe.engine.fingerprint import Fingerprint, fingerprint
 from metaprobe.engine.model import Generation, Model
 from metaprobe.engine.outputs import Activations
 from metaprobe.engine.prompts import Prompt
@@ -81,11 +82,28 @@ class Setting:
     notes: list[str] = field(default_factory=list)  # on what was changed in given replies
     recorded: dict[tuple[str, Place], Callable[[int], Tensor]] = field(default_factory=dict)  # layer to [item, width]
     guesses: dict[int, Reading] = field(default_factory=dict)  # by place in `replies`; `best_guesses` fills it
+    fingerprint: Fingerprint | None = None  # of the model as it answered
 
     @property
     def behavior(self) -> str | None:
         """The invited behaviour's name."""
         return self.invited.name if self.invited else None
+
+    def unchanged_model(self) -> Model:
+        """The model, for running it again. If it has changed, its new activations would meet the old labels."""
+        if self.fingerprint is None or (now := fingerprint(self.model)) == self.fingerprint:
+            return self.model
+        parts = {"weights": "weights have", "tokenizer": "tokenizer has", "template": "chat template has"}
+        was, held = self.fingerprint.describe(), now.describe()
+        changed = next((said for part, said in parts.items() if was[part] != held[part]), parts["weights"])
+        raise InputError(
+            f"These answers are out of date: the {changed} changed since {self.model.name} gave them. Call mp.answer "
+            "again."
+        )
+
+    def describe_model(self) -> dict[str, Any]:
+        """What a run records about the model that answered."""
+        return self.model.describe() | ({"fingerprint": self.fingerprint.describe()} if self.fingerprint else {})
 
 
 class Answers:
@@ -135,7 +153,7 @@ class Answers:
         findings = {f"rate.{name}": share for name, share in shares.items()}
         title, sections = f"Answers of {setting.model.name} to {setting.task.name}", [Section("Replies", "", [figure])]
         return Result(
-            "answer", title, setting.model.describe() | about, findings, [], sections, self.to_frame(), self.warnings
+            "answer", title, setting.describe_model() | about, findings, [], sections, self.to_frame(), self.warnings
         )
 
     def where(self, mask: Any) -> "Answers":
@@ -259,8 +277,14 @@ class Answers:
         } | reply.reading.columns(reply.generation)
 
 
+def are_own(answers: Any, model: Model) -> bool:
+    """Whether these are answers of this model. Raises InputError if it has changed since it gave them."""
+    own = isinstance(answers, Answers) and answers.setting.model.module is model.module
+    return own and answers.setting.unchanged_model().module is model.module
+
+
 def _capture(whole: Answers, at: Place, site: str) -> Callable[[int], Tensor]:
-    setting, model, prompts = whole.setting, whole.setting.model, whole.prompts(at)
+    setting, model, prompts = whole.setting, whole.setting.unchanged_model(), whole.prompts(at)
     new = list(range(len(prompts)))
     # Most short answers end where their reply does, and that token is on record.
     ends = setting.recorded.get((site, "response")) if at == "answer" else None
@@ -339,19 +363,20 @@ def answer(
     preset = choose_preset(task, invited, system, demonstrations)
     cap = _cap(model, preset, max_new_tokens)
     stop_ids = model.reply_end_ids
-    setting = Setting(model, task, preset, invited, graders, cap, stop_ids, seed)
     prompts = prompts_for(model, task, preset)
     wanted = [*prompt_places(task), "last", "response"] if record is None else record
     # The answer's span is known only afterwards, and the reply's end is followed by the last tap.
     places = sorted((at for at in wanted if at not in ("answer", "generated", "all")), key=lambda at: at == "response")
     where: Any = {"site": site, "layers": layers}
+    notes: list[str] = []
     with model.stage("Reading replies" if given else "Answering"):
         if given:
             texts = [item.response or "" for item in task]
             generations, recorded, notes = record_given(model, prompts, texts, places, **where)
-            setting.notes.extend(notes)
         else:
             generations, recorded = model.record(prompts, places, max_new_tokens=cap, stop_ids=stop_ids, **where)
+    asked = (model, task, preset, invited, graders, cap, stop_ids, seed)
+    setting = Setting(*asked, notes=list(notes), fingerprint=fingerprint(model))
     readings = read_replies(model, graders, task.items, task.kind, generations, keep_labels=bool(given))
     setting.replies.extend(map(Reply, task, prompts, generations, readings, *(x.tolist() for x in split(task, seed))))
     for i, place in enumerate(places):

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from metaprobe.data.grouping import fingerprints
 from metaprobe.data.items import Item
+from metaprobe.engine.fingerprint import Comparison, Fingerprint, compare, fingerprint, from_fields, to_fields
 from metaprobe.engine.model import Model
-from metaprobe.engine.prompts import Prompt, PromptLike
+from metaprobe.engine.prompts import OPEN_ENDED, Prompt, PromptLike
 from metaprobe.errors import InputError
 from metaprobe.report.calls import source, supplied
 from metaprobe.stats.inputs import clusters
@@ -43,6 +44,7 @@ class Direction:
         latent, peers: Its number, if it is an SAE latent, and latents of like frequency for its random directions.
         band, band_vectors: The layers that the interchange edits, among them `layer`, and the unit vector of each.
         band_shuffled: Their differences of means under shuffled labels, in units of the real difference's length.
+        fingerprint: Of the model that it was measured on. On another, its scale is measured again.
     """
 
     vector: Float[Tensor, " width"] = field(repr=False)
@@ -61,6 +63,7 @@ class Direction:
     band: Sequence[int] = ()
     band_vectors: Float[Tensor, "layer width"] | None = field(default=None, repr=False)
     band_shuffled: Float[Tensor, "control layer width"] | None = field(default=None, repr=False)
+    fingerprint: Fingerprint | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         vector = torch.as_tensor(self.vector).detach().to("cpu", torch.float32)
@@ -107,7 +110,7 @@ class Direction:
                 raise InputError(f"The two lists have the same mean activation at {at!r}, layer {number}.")
             direction = cls(difference, number, at, site, model.name, CONTRAST, fitted_on=fitted_on)
             directions.append(direction.measured(x, labels, seed))
-        return joined(directions)
+        return replace(joined(directions), fingerprint=fingerprint(model, asks=_any_chat(prompts)))
 
     @property
     def has_labels(self) -> bool:
@@ -179,9 +182,19 @@ class Direction:
             shuffled=torch.nn.functional.normalize(shuffled, dim=1),
         )
 
+    def carried_to(self, model: Model, prompts: Sequence[PromptLike]) -> "Direction":
+        """The same vector for another `model`, such as a fine-tune, with its scale measured there on `prompts`."""
+        if model.width != len(self.vector):
+            raise InputError(f"The direction has width {len(self.vector)}, but {model.name} has width {model.width}.")
+        if len(prompts) == 0:
+            raise InputError("Give some prompts, on which to measure the direction's scale.")
+        recorded = model.record(prompts, [scale_position(self)], layers=self.layer, site=self.site, scores=False)[1]
+        x = recorded.layer(recorded.layers[0]).float()
+        return replace(rescaled(self, x), model=model.name, fingerprint=fingerprint(model, asks=_any_chat(prompts)))
+
     def save(self, folder: str | Path) -> Path:
         """Write it for `mp.load_direction` to a `folder` that holds no direction yet, and return the folder."""
-        return save_artifact(folder, "direction", vars(self))
+        return save_artifact(folder, "direction", vars(self) | to_fields(self.fingerprint))
 
 
 @source.register
@@ -190,10 +203,31 @@ def _direction_source(direction: Direction, name: str, lines: list[str]) -> str:
     return supplied(name, about, lines)
 
 
+def _any_chat(prompts: Sequence[PromptLike]) -> bool:
+    return not all(isinstance(prompt.content if isinstance(prompt, Prompt) else prompt, str) for prompt in prompts)
+
+
 def _last_text(prompt: PromptLike) -> str:
     if isinstance(prompt, Prompt):
         return prompt.question or _last_text(prompt.content)
     return prompt if isinstance(prompt, str) else prompt[-1]["content"]
+
+
+def against(direction: Direction, model: Model) -> Comparison:
+    """How the model differs from the direction's own. One that was never measured on a model has none."""
+    if direction.model is None:
+        return Comparison({})
+    return compare("The direction", direction.model, direction.fingerprint, model)
+
+
+def scale_position(direction: Direction) -> str | int:
+    """Where to measure its scale. The mean of a whole reply's activations is shorter than any one of them."""
+    return "last" if direction.at in OPEN_ENDED else direction.at
+
+
+def rescaled(direction: Direction, x: Float[Tensor, "item width"]) -> Direction:
+    """With the scale of these unlabelled activations, and so with no gap between classes."""
+    return replace(direction, norm=float(x.norm(dim=1).mean()), mean=float((x @ direction.vector).mean()), gap=None)
 
 
 def moved(direction: Direction, at: str | int | None = None, layer: int | None = None) -> Direction:
@@ -252,7 +286,7 @@ def load_direction(source: Any, layer: int | None = None) -> Direction:
     if isinstance(source, Direction):
         return source
     if isinstance(source, str | Path) and not is_vector_file(source):
-        return load_artifact(source, "direction", Direction)
+        return load_artifact(source, "direction", lambda **fields: Direction(**from_fields(fields)))
     if source is None:
         raise InputError("The direction is None. A probe has none if it is non-linear, or reads only the reply.")
     if not isinstance(source, str | Path | Tensor | np.ndarray):

@@ -1,4 +1,4 @@
-"""The one exception that means "fix your input"."""
+"""The exception that means "fix your input", and its milder kin."""
 
 
 class TooLittleData(Exception):
@@ -12,3 +12,7 @@ class InputError(ValueError):
 def first_line(error: Exception) -> str:
     """The start of another library's message, to quote in one of ours."""
     return str(error).strip().partition("\n")[0][:300]
+
+
+class FingerprintWarning(UserWarning):
+    """A probe, direction or monitor meets a model that differs a little from its own, or cannot be checked."""

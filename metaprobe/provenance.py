@@ -6,6 +6,7 @@ from typing import Any
 from metaprobe import __version__
 from metaprobe.answers import Answers
 from metaprobe.data.items import Task
+from metaprobe.engine.fingerprint import fingerprint
 from metaprobe.engine.model import Model
 from metaprobe.stats.splits import stable_seed
 
@@ -18,12 +19,17 @@ def of_data(task: Task, seed: int) -> dict[str, Any]:
     return data | {"seed": seed, "versions": versions}
 
 
+def of_model(model: Model) -> dict[str, Any]:
+    return model.describe() | {"fingerprint": fingerprint(model).describe()}
+
+
 def of_task(model: Model, task: Task, seed: int) -> dict[str, Any]:
-    return model.describe() | of_data(task, seed)
+    return of_model(model) | of_data(task, seed)
 
 
 def of_answers(answers: Answers) -> dict[str, Any]:
     setting, preset = answers.setting, answers.setting.preset
     prompt = {"system": preset.system, "demonstrations": [list(pair) for pair in preset.demonstrations]}
     asked = {"behavior": setting.behavior, "max_new_tokens": setting.max_new_tokens, "replies": answers.counts}
-    return of_task(setting.model, setting.task, setting.seed) | prompt | asked | setting.graders.describe()
+    about = setting.describe_model() | of_data(setting.task, setting.seed)
+    return about | prompt | asked | setting.graders.describe()

@@ -7,7 +7,7 @@ import numpy as np
 
 from metaprobe.answers import Answers
 from metaprobe.defaults import DOSES, N_CONTROLS
-from metaprobe.direction import CONTRAST, SHUFFLES, Direction
+from metaprobe.direction import CONTRAST, SHUFFLES, Direction, against, rescaled, scale_position
 from metaprobe.engine.model import Model
 from metaprobe.engine.prompts import OPEN_ENDED
 from metaprobe.errors import InputError
@@ -50,6 +50,12 @@ def check_direction(model: Model, direction: Direction, behavior: Behavior | Non
     return replace(direction, layer=model.layers(direction.layer, direction.site)[0], band=band)
 
 
+def check_origin(direction: Direction, model: Model) -> None:
+    """For a model that was loaded because the direction names it: refuse what has since taken that name."""
+    if (found := against(direction, model)).other_model:
+        raise InputError(f"{found.notes[0]} To carry the direction to it on purpose, give --model {model.name}.")
+
+
 def check_position(at: str | int | None, behavior: Behavior | None) -> None:
     """Refuse a position in the reply, unless the behaviour is decided after the reply's end."""
     if at == "answer" or (at == "response" and not (behavior and behavior.at_end)):
@@ -67,7 +73,7 @@ def sample(answers: Answers, n: int | None, seed: int) -> Answers:
 
 def is_measured(direction: Direction, model: Model) -> bool:
     """Whether it brings a scale that holds for this model."""
-    return direction.model == model.name and direction.norm is not None and direction.mean is not None
+    return None not in (direction.model, direction.norm, direction.mean) and not against(direction, model).changed
 
 
 def tracks_errors(direction: Direction) -> bool:
@@ -81,25 +87,25 @@ def with_scale(direction: Direction, answers: Answers, seed: int) -> Direction:
     Only an error direction gets its class gap and shuffled-label controls anew, since only its labels are to be had
     here. Shuffled labels say nothing about any item, so the tested items may be among them.
     """
-    model = answers.setting.model
-    if is_measured(direction, model) and direction.has_band:
+    setting = answers.setting
+    measured = is_measured(direction, setting.model)
+    if measured and direction.has_band:
         return direction
+    if not measured:  # the scale that it is about to get is this model's
+        direction = replace(direction, model=setting.model.name, fingerprint=setting.fingerprint)
     if tracks_errors(direction) and answers.gradable and direction.at not in OPEN_ENDED:
         graded, wrong = labelled(answers)
         if min(wrong.sum(), (~wrong).sum()) >= 2:
             x = graded.activations(direction.at, direction.layer, direction.site)
             again = direction.measured(x, wrong if direction.toward_error > 0 else ~wrong, seed, graded.groups)
-            if not is_measured(direction, model):
+            if not measured:
                 return again
             # A direction of format 1 keeps the unit of its strengths, and lacks only the controls at their own length.
             return replace(
                 direction, band=again.band, band_vectors=again.band_vectors, band_shuffled=again.band_shuffled
             )
-    if not is_measured(direction, model):
-        # The mean of a whole reply's activations is shorter than any one of them.
-        x = answers.activations("last" if direction.at in OPEN_ENDED else direction.at, direction.layer, direction.site)
-        scale = {"norm": float(x.norm(dim=1).mean()), "mean": float((x @ direction.vector).mean())}
-        direction = replace(direction, model=direction.model or model.name, gap=None, **scale)  # type: ignore[arg-type]
+    if not measured:
+        direction = rescaled(direction, answers.activations(scale_position(direction), direction.layer, direction.site))
     if direction.has_labels:
         return direction
     return replace(direction, band=(direction.layer,), band_vectors=direction.vector[None].clone())

@@ -8,14 +8,14 @@ import numpy as np
 import pandas as pd
 
 from metaprobe import provenance
-from metaprobe.answers import Answers
+from metaprobe.answers import Answers, are_own
 from metaprobe.causal import use_views
 from metaprobe.causal.design import Design, check_direction, tracks_errors
 from metaprobe.causal.tuning import sweep_layers
 from metaprobe.causal.use import run_use_test, with_steering
 from metaprobe.data.grouping import unseen
 from metaprobe.defaults import DOSES, N_CONTROLS
-from metaprobe.direction import SHUFFLES, Direction, load_direction, moved
+from metaprobe.direction import SHUFFLES, Direction, against, load_direction, moved
 from metaprobe.engine.model import Model
 from metaprobe.errors import InputError
 from metaprobe.grading.behaviors import REFUSAL, Behavior, as_behavior
@@ -59,7 +59,7 @@ def intervene(
         seed: Of the pairs and controls.
         allow_leakage: Also test the items that the direction was fitted on.
     """
-    if not isinstance(answers, Answers) or answers.setting.model.module is not model.module:
+    if not are_own(answers, model):
         raise InputError("Give this model's own answers, from mp.answer(model, task).")
     if answers.setting.task[0].response is not None:
         raise InputError("Steering needs the model's own replies. Leave out the given ones with --columns response=.")
@@ -117,6 +117,8 @@ def placed(given: Any, at: str | int | None, layer: int | Sequence[int] | None, 
 
 
 def origin(direction: Direction, model: Model) -> list[str]:
-    """A warning, if the direction was fitted on another model."""
-    foreign = direction.model not in (None, model.name)
-    return [f"The direction comes from another model, {direction.model}."] if foreign else []
+    """Warnings of how the model differs from the direction's own."""
+    found = against(direction, model)
+    if found.other_model:
+        return [f"The direction comes from another model, so its scale was measured again. {found.notes[0]}"]
+    return found.notes + ["The direction's scale was measured again."] * found.changed

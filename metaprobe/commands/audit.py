@@ -10,7 +10,7 @@ from metaprobe import provenance
 from metaprobe.answers import Answers, Place, answer, check_answerable, prompt_places
 from metaprobe.causal import use_views
 from metaprobe.causal.decision import untested
-from metaprobe.causal.design import Design, check_direction, check_position, sample
+from metaprobe.causal.design import Design, check_direction, check_origin, check_position, sample
 from metaprobe.causal.intervene import origin, placed
 from metaprobe.causal.use import CONTROL_PAIRS, UseTest, locate_and_test, run_use_test, with_steering
 from metaprobe.commands import self_report
@@ -61,6 +61,8 @@ def audit(options: AuditOptions) -> Result:
     task = selection.to_test(design.default_data if options.data is None else options.data, given, options)
     asking = answer_options(options)
     model = load_model(options, selection.model_for(options.model, given))
+    if given and options.model is None:
+        check_origin(given, model)
     given = given and check_direction(model, given, behavior)
     if given and options.layer is not None:
         given = moved(given, layer=model.layers(options.layer, given.site)[0])

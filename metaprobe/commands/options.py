@@ -164,6 +164,7 @@ class ScoreOptions(RunOptions):
     action: Annotated[str | None, "abstain, hedge, resample, redo, steer, stop or delegate."] = None
     threshold: Annotated[float | None, "Fire above this chance of error. It voids a certificate."] = None
     delegate: Annotated[Any, "A model, a function or its MODULE:FUNCTION, that answers where the monitor fires."] = None
+    carry: Annotated[bool, "Use a saved monitor on another model, such as a fine-tune. It voids a certificate."] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

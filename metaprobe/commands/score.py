@@ -1,5 +1,7 @@
 """`metaprobe score`: apply a saved monitor to new questions, or to replies that exist."""
 
+import warnings
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from metaprobe.data.items import Task
 from metaprobe.data.readers.read import read_task
 from metaprobe.engine.model import Generation
 from metaprobe.engine.replies import given_ids
-from metaprobe.errors import InputError
+from metaprobe.errors import FingerprintWarning, InputError
 from metaprobe.grading.graders import Graders, resolve
 from metaprobe.grading.reading import Reading, read_replies
 from metaprobe.monitor import views
@@ -43,11 +45,12 @@ def score(options: ScoreOptions) -> Result:
             )
     graders = Graders.of(answer_options(options).get("grader"), None, None)
     graders.check(task[0], task.kind)
-    monitor = _monitor(options)
+    with _quietly():
+        monitor = _monitor(options)
     if (task.kind == "statements") != (monitor.kind == "statements"):
         raise InputError(f"The monitor was fitted on {monitor.kind}, and {task.name} holds {task.kind}.")
     monitor = monitor.using(options.action or ("delegate" if options.delegate else None), threshold=options.threshold)
-    with monitor.model.stage("Scoring"):
+    with monitor.model.stage("Scoring"), _quietly():
         if given:
             replies = _given(monitor, task)
         else:
@@ -56,7 +59,7 @@ def score(options: ScoreOptions) -> Result:
     frame = _frame(monitor, task, replies, graders, given)
     builder = _findings(monitor, task, frame, given)
     builder.rows.append(frame)
-    builder.warnings = [*task.notes, *builder.warnings]
+    builder.warnings = [*task.notes, *monitor.warnings, *builder.warnings]
     policy = {"policy": vars(monitor.policy), "certified": monitor.certified, "monitor_fitted_on": monitor.task}
     builder.provenance = provenance.of_task(monitor.model, task, options.seed) | policy | graders.describe()
     builder.methods.append(
@@ -66,6 +69,11 @@ def score(options: ScoreOptions) -> Result:
     return builder.with_questions(_CHECKS).result("score", f"{monitor.model.name} under a monitor, on {task.name}")
 
 
+def _quietly() -> AbstractContextManager[None]:
+    """The report carries these warnings."""
+    return warnings.catch_warnings(action="ignore", category=FingerprintWarning)
+
+
 def _monitor(options: ScoreOptions) -> Monitor:
     """A saved one is opened on the model that it names, unless the options name another."""
     monitor, model = options.monitor, options.model
@@ -73,10 +81,11 @@ def _monitor(options: ScoreOptions) -> Monitor:
         if model is not None and load_model(options, model).module is not monitor.model.module:
             raise InputError(f"This monitor is bound to its own {monitor.model.name}. Give None for the model.")
         return monitor
-    saved = saved_model(monitor)
+    name, saved = saved_model(monitor)
     if model is None:
-        model, options = saved["model"], replace(options, revision=options.revision or saved["revision"])
-    return load_monitor(monitor, load_model(options, model))
+        model, options = name, replace(options, revision=options.revision or saved["revision"])
+        options = replace(options, quantize=options.quantize or saved["quantize"])
+    return load_monitor(monitor, load_model(options, model), carry=options.carry)
 
 
 def _delegate(options: ScoreOptions) -> Delegate | None:

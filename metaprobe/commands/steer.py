@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from metaprobe.answers import answer, check_answerable
-from metaprobe.causal.design import Design, check_direction
+from metaprobe.causal.design import Design, check_direction, check_origin
 from metaprobe.causal.intervene import intervene, placed
 from metaprobe.commands.options import SteerOptions
 from metaprobe.commands.screening import screen
@@ -27,6 +27,8 @@ def steer(options: SteerOptions) -> Result:
     task = selection.to_test(data, direction, options, need_answers=False)
     asking = answer_options(options)
     model = load_model(options, selection.model_for(options.model, direction))
+    if options.model is None:
+        check_origin(direction, model)
     direction = check_direction(model, direction, behavior)
     model.layers(options.layer, direction.site)
     check_answerable(model, task, [direction.at], asking | {"behavior": behavior})

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float
 from torch import Tensor
 
-from metaprobe.answers import Answers, Place
+from metaprobe.answers import Answers, Place, are_own
 from metaprobe.data.items import Item, Task
 from metaprobe.engine.model import Model
 from metaprobe.errors import InputError
@@ -39,7 +39,7 @@ class Contrast:
 
 
 def check(model: Model, data: Any) -> None:
-    answered = isinstance(data, Answers) and data.setting.model.module is model.module and len(data) > 0
+    answered = are_own(data, model) and len(data) > 0
     if not (answered or isinstance(data, Entities) or (isinstance(data, Task) and data.kind == "statements")):
         kinds = "this model's answers, a task of statements, entities from mp.read_entities, or directions"
         raise InputError(f"Give {kinds}.")

@@ -16,6 +16,7 @@ from metaprobe.data.grouping import fingerprints, group_numbers
 from metaprobe.data.items import Task
 from metaprobe.direction import Direction, mean_difference
 from metaprobe.engine.edits import Patch
+from metaprobe.engine.fingerprint import fingerprint
 from metaprobe.engine.model import Model
 from metaprobe.errors import InputError
 from metaprobe.explore import cosines, geometry_views
@@ -70,8 +71,8 @@ def geometry(model: Model, *data: Any, at: Place | None = None, layer: int | Non
     }
     frames = [_projections(*pair, weights[name], layer) for name, pair in fitted.items()]
     items = pd.concat(frames, ignore_index=True) if frames else pd.DataFrame()
-    about = model.describe() | {"seed": seed, "layer": layer}
-    about["versions"] = provenance.of_task(model, Task("", "questions", []), seed)["versions"]
+    about = provenance.of_model(model) | {"seed": seed, "layer": layer}
+    about["versions"] = provenance.of_data(Task("", "questions", []), seed)["versions"]
     result = geometry_views.result([c for c, _ in fitted.values()], layer, findings | absent, by_layer, items, tokens)
     return replace(result, title=f"Geometry of {model.name}", provenance=about, artifacts=directions)
 
@@ -117,7 +118,7 @@ def _direction(model: Model, contrast: Contrast, classes: Classes, layer: int, s
         return None
     seen = fingerprints(list(compress(contrast.items, train)))
     direction = Direction(vector, layer, contrast.at, model=model.name, target=contrast.name, fitted_on=seen)
-    return direction.measured(x, labels, seed, classes.groups[train])
+    return replace(direction, fingerprint=fingerprint(model)).measured(x, labels, seed, classes.groups[train])
 
 
 def _projections(contrast: Contrast, classes: Classes, weights: np.ndarray, layer: int) -> pd.DataFrame:

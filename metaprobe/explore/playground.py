@@ -1,21 +1,23 @@
 """`mp.playground`: steer one prompt by hand, beside its controls."""
 
 import math
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from metaprobe.answers import Answers
+from metaprobe.answers import Answers, are_own
 from metaprobe.causal.arms import random_positions, random_vectors, steering
 from metaprobe.causal.design import check_direction, is_measured, sample
+from metaprobe.causal.intervene import origin
 from metaprobe.data.items import Item
 from metaprobe.data.prompts import question_text
 from metaprobe.direction import Direction, load_direction
 from metaprobe.engine.edits import Edit
 from metaprobe.engine.model import Model
 from metaprobe.engine.prompts import Prompt
-from metaprobe.errors import InputError
+from metaprobe.errors import FingerprintWarning, InputError
 from metaprobe.explore.tokens import highlights, token_rows
 from metaprobe.grading.reading import Reading, read_replies
 from metaprobe.probes.probe import Probe
@@ -37,13 +39,15 @@ def playground(model: Model, answers: Answers, directions: Any) -> Any:
         import ipywidgets
     except ImportError:
         raise InputError("The playground needs ipywidgets: install metaprobe with the extra `notebook`.") from None
-    if not isinstance(answers, Answers) or answers.setting.model.module is not model.module or not len(answers):
+    if not are_own(answers, model) or not len(answers):
         raise InputError("Give this model's answers, from mp.answer(model, task).")
     named = directions if isinstance(directions, Mapping) else {None: directions}
     if not named:
         raise InputError("Give at least one direction.")
     loaded = {name: load_direction(one.direction if isinstance(one, Probe) else one) for name, one in named.items()}
     checked = {name: check_direction(model, one) for name, one in loaded.items()}
+    for note in dict.fromkeys(note for one in checked.values() for note in origin(one, model)):
+        warnings.warn(note, FingerprintWarning, stacklevel=2)
     return _widget(ipywidgets, _Bench(answers, {str(name or one.target): one for name, one in checked.items()}))
 
 
@@ -70,7 +74,7 @@ class _Bench:
         return replace(direction, layer=layer, at=at, norm=norm)
 
     def _view(self, text: str, subject: str, name: str, layer: int, at: str | int, strength: float, seed: int) -> str:
-        model, setting = self.model, self.setting
+        model, setting = self.setting.unchanged_model(), self.setting
         if not text.strip():
             raise InputError("Type a question.")
         if at == "subject" and not (subject.strip() and subject in text):

@@ -11,13 +11,14 @@ import pandas as pd
 from rapidfuzz.distance import Prefix
 from torch import Tensor
 
-from metaprobe.answers import Answers, Reply
-from metaprobe.direction import Direction
+from metaprobe import provenance
+from metaprobe.answers import Answers, Reply, are_own
+from metaprobe.direction import Direction, against
 from metaprobe.engine.edits import Edit
 from metaprobe.engine.model import Model
 from metaprobe.engine.prompts import Encoded, Prompt
 from metaprobe.errors import InputError
-from metaprobe.probes.probe import Probe
+from metaprobe.probes.probe import Probe, check_probe
 from metaprobe.report import Forest, Highlights, Result, Section
 from metaprobe.report.calls import reproducible
 from metaprobe.report.page import render_parts
@@ -74,11 +75,12 @@ def token_view(
     items = pd.concat([frame.assign(id=i) for i, frame in enumerate(frames)], ignore_index=True)
     items = items[["id", *frames[0]]]
     sections = [Section(title, figures=figures, highlights=[shown])]
-    return TokenView("tokens", title, model.describe(), {}, [], sections, items, methods=measure.caption)
+    return TokenView("tokens", title, provenance.of_model(model), {}, [], sections, items, methods=measure.caption)
 
 
 def _with_replies(model: Model, prompts: Any, edits: Sequence[Edit], cap: int) -> list[Prompt]:
     if isinstance(prompts, Answers):
+        are_own(prompts, model)  # another model may read them, but not their own once it has changed
         prompts = prompts.replies
     if isinstance(prompts, str | Prompt | Reply) or isinstance(next(iter(prompts), None), Mapping):
         prompts = [prompts]
@@ -102,15 +104,16 @@ def _measure(model: Model, by: Any) -> _Measure:
         ]
 
     if isinstance(by, Probe):
-        if by.model != model.name:
-            raise InputError(f"This probe was fitted on {by.model}, not on {model.name}.")
+        check_probe(by, model)
         caption = f"The probe's chance of {by.target} at layer {by.layer}, calibrated only at {place_name(by.at)}."
         return _Measure("probe score", caption, states(by.layer, by.site, by.width, by.predict), 1.0)
     if isinstance(by, Direction):
+        found = against(by, model)
+        by = replace(by, mean=None) if found.changed else by
         caption = f"The projection on the {by.target} direction at layer {by.layer}"
         caption += "." if by.mean is None else f", centred on its training mean at {place_name(by.at)}."
         read = states(by.layer, by.site, len(by.vector), lambda x: x @ by.vector - (by.mean or 0))
-        return _Measure("projection", caption, read)
+        return _Measure("projection", " ".join([caption, *found.notes]), read)
     if isinstance(by, tuple) and len(by) == 2 and isinstance(by[0], SAE):
         sae, latent = by
         if not isinstance(latent, Integral) or not 0 <= int(latent) < sae.size:

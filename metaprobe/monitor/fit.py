@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from metaprobe import provenance, stats
-from metaprobe.answers import Answers, Place, prompt_places
+from metaprobe.answers import Answers, Place, are_own, prompt_places
 from metaprobe.confidence.outputs import output_scores
 from metaprobe.direction import Direction
 from metaprobe.engine.model import Model
@@ -58,7 +58,7 @@ def fit_monitor(
         estimator: A scikit-learn classifier or pipeline, to fit in place of the built-in linear probes.
     """
     risk.check_max_error(max_error)
-    if not isinstance(answers, Answers) or answers.setting.model.module is not model.module:
+    if not are_own(answers, model):
         raise InputError("Give this model's answers, from mp.answer(model, task).")
     if at in _NOT_LIVE:
         raise InputError(f"A monitor cannot read at {at!r} while the reply is being written. Use 'response'.")
@@ -122,6 +122,7 @@ def add_monitor(
         direction=direction,
         task=setting.task.name,
         fitted_on=examples.fitted_on,
+        fingerprint=setting.fingerprint,
     )
     curves = {"monitor": chances, "token probability": rival}
     report.add(findings, [views.section(monitor, findings, wrong, curves)])

@@ -18,6 +18,7 @@ from metaprobe.data.items import Item, Kind
 from metaprobe.data.prompts import Preset, question_text
 from metaprobe.direction import Direction
 from metaprobe.engine.edits import Edit
+from metaprobe.engine.fingerprint import Comparison, Fingerprint, compare, fingerprint
 from metaprobe.engine.model import Generation, Model, StopReason
 from metaprobe.engine.prompts import Prompt
 from metaprobe.engine.replies import reply_ids
@@ -34,6 +35,7 @@ from metaprobe.stats.risk import Certificate
 
 Question = str | Item | Sequence[Mapping[str, str]] | Prompt
 Delegate = Model | Callable[[list[Any]], Sequence[str]]
+_REFIT = "Fit it again, or open a saved copy with mp.load_monitor(folder, model, carry=True)."
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,9 @@ class Monitor:
         template, kind, unit: How questions are put, their kind, and whether a reply or each of its steps is scored.
         certificate, direction, result: The bound on its error, what it steers along, and its figures, if it has them.
         task, fitted_on: The name of its training data, and hashes of the items that it saw.
+        fingerprint, checked: Of the model as it was at fitting, and by default as it is now. `checked` is false if the
+            monitor was saved without one, so that only changes since it was opened can be seen.
+        carried_from: The name of the model that it was fitted on, if it was carried to this one.
     """
 
     model: Model
@@ -76,12 +81,24 @@ class Monitor:
     task: str = field(default="", repr=False)
     fitted_on: Sequence[str] = field(default=(), repr=False)
     result: Result | None = field(default=None, repr=False)
+    fingerprint: Fingerprint | None = field(default=None, repr=False)
+    checked: bool = field(default=True, repr=False)
+    carried_from: str | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "fingerprint", self.fingerprint or fingerprint(self.model))
 
     @property
     def certified(self) -> bool:
-        """Whether the certificate covers the replies on which it does not fire."""
+        """Whether the certificate covers the replies on which it does not fire, for the model as it is now."""
         same = self.certificate is not None and self.certificate.threshold == self.policy.threshold
-        return same and self.policy.action in ("abstain", "hedge", "delegate")
+        return same and self.policy.action in ("abstain", "hedge", "delegate") and not _voids(self._comparison())
+
+    @property
+    def warnings(self) -> list[str]:
+        """How the model now differs from the one that the monitor was fitted on."""
+        carried = f"This monitor was carried from {self.carried_from}, and is not calibrated for this model."
+        return self._comparison().notes + [carried] * bool(self.carried_from)
 
     def using(
         self,
@@ -115,6 +132,7 @@ class Monitor:
         """The chance that each of `responses` to `prompts` is not right, with no action. By default it writes them."""
         if responses is None:
             return np.array([reply.score for reply in self.using("hedge", threshold=1.0).generate(prompts)])
+        self._comparison().require_same(_REFIT)
         asked, detector = self._prompts(prompts), self.detector
         if isinstance(responses, str) or len(responses) != len(asked) or not all(isinstance(r, str) for r in responses):
             raise InputError(f"Give one response, as a string, for each of the {len(asked)} prompts.")
@@ -175,10 +193,24 @@ class Monitor:
 
     def save(self, folder: str | Path) -> Path:
         """Write it and its direction to a `folder` that holds no monitor yet. A non-linear one raises InputError."""
+        self._comparison().require_same(_REFIT)
         return stored.write(folder, vars(self), self.certified)
 
     def _repr_html_(self) -> str | None:
         return None if self.result is None else self.result._repr_html_()
+
+    def _comparison(self) -> Comparison:
+        found = compare("This monitor", self.model.name, self.fingerprint, self.model)
+        said = dict(found.differences)
+        if self.certificate and _voids(found):
+            gravest = next(iter(said))
+            said[gravest] += " Its certificate is void."
+        if not self.checked:
+            said["unrecorded"] = (
+                "This monitor was saved with no fingerprint of its model. Its activations agree, but a slight "
+                "fine-tune or a changed chat template cannot be checked. Fit it again to be sure."
+            )
+        return replace(found, differences=said)
 
     @property
     def _breaks(self) -> frozenset[int]:
@@ -189,7 +221,10 @@ class Monitor:
         if self.policy.action != "steer":
             return []
         if self.direction is None:
-            unprobed = "This monitor has no direction to steer along: no position in the prompt was probed."
+            unprobed = (
+                "This monitor has no direction to steer along: no position in the prompt was probed, or the monitor "
+                "was carried to another model."
+            )
             raise InputError(self.detector.non_linear_reason or unprobed)
         edit = steering(self.direction, self.policy.dose)
         return [replace(edit, at="generated") if self.unit == "step" else edit]
@@ -199,6 +234,7 @@ class Monitor:
 
     def _check(self, questions: Sequence[Question], delegate: Delegate | None) -> None:
         """Whatever would fail once the monitor fires, fails now."""
+        self._comparison().require_same(_REFIT)
         if (self.policy.action == "delegate") != (delegate is not None):
             raise InputError('The action "delegate" needs a delegate, and no other action takes one.')
         prompts = self._prompts(questions)
@@ -265,6 +301,11 @@ class Monitor:
         return [replace(r, text=given[r.row], stop_reason="monitor") if r.row in given else r for r in replies]
 
 
+def _voids(found: Comparison) -> bool:
+    """A certificate is about a model's replies. Quantising changes many of those, and a 16-bit type few."""
+    return found.changed or found.quantization_differs
+
+
 def generate_each(
     monitors: Sequence[Monitor],
     questions: Sequence[Question],
@@ -316,6 +357,11 @@ def _passes(
         yield moved[:]
 
 
-def load_monitor(source: str | Path, model: Any = None) -> Monitor:
-    """Open a saved monitor from `source`, its folder or its run's. By default, it loads the `model` that it names."""
-    return Monitor(**stored.read(source, model))
+def load_monitor(source: str | Path, model: Any = None, *, carry: bool = False) -> Monitor:
+    """Open a saved monitor from `source`, its folder or its run's. By default, it loads the `model` that it names.
+
+    Another model, such as a fine-tune, is refused. With `carry` it is taken, without the certificate and direction.
+    """
+    monitor = Monitor(**stored.read(source, model, carry))
+    monitor._comparison().require_same(_REFIT)
+    return monitor

@@ -193,5 +193,6 @@ class CrossFittedProbe:
             method=self.swept.chosen[TEST].method,
             model=self.examples.model.name,
             target=self.examples.target,
+            fingerprint=self.examples.fingerprint,
             direction=self.direction_at([at for at in edit_places if at not in select.REPLY_PLACES]),
         )

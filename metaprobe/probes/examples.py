@@ -9,9 +9,10 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from metaprobe.answers import Answers, Place, recorded_at
+from metaprobe.answers import Answers, Place, are_own, recorded_at
 from metaprobe.data.grouping import fingerprints, split
 from metaprobe.data.items import Item, Task
+from metaprobe.engine.fingerprint import Fingerprint, fingerprint
 from metaprobe.engine.model import Model, Scores
 from metaprobe.engine.outputs import Activations
 from metaprobe.engine.prompts import Prompt
@@ -36,6 +37,7 @@ class Examples:
     seed: int
     set_aside: Sequence[Item] = ()  # refused or ungraded, outside the test fold
     estimator: Classifier = None  # fitted in place of the built-in probes, by every control too
+    fingerprint: Fingerprint | None = None  # of the model as it was read
 
     @property
     def labels(self) -> np.ndarray:
@@ -68,7 +70,7 @@ class Examples:
 
 def check_probe_data(model: Model, data: Answers | Task) -> None:
     statements = isinstance(data, Task) and data.kind == "statements"
-    if not statements and not (isinstance(data, Answers) and data.setting.model.module is model.module):
+    if not statements and not are_own(data, model):
         raise InputError("Give this model's answers, from mp.answer(model, task), or a task of statements.")
 
 
@@ -77,7 +79,8 @@ def failures(answers: Answers, failed: np.ndarray | None = None) -> Examples:
     folds = Folds(~answers.right if failed is None else failed, answers.folds)
     model, seed = answers.setting.model, answers.setting.seed
     items = [reply.item for reply in answers]
-    return Examples(model, items, folds, answers.groups, answers.activations, "error", "resid_post", seed)
+    examples = Examples(model, items, folds, answers.groups, answers.activations, "error", "resid_post", seed)
+    return replace(examples, fingerprint=answers.setting.fingerprint)
 
 
 def of_errors(answers: Answers, site: str = "resid_post", estimator: Classifier = None) -> Examples:
@@ -98,9 +101,11 @@ def inside(
     seed: int,
 ) -> Examples:
     """Examples from within replies. `rows` gives, for each named position, each example's row in `states`."""
-    return Examples(
-        model, items, folds, groups, lambda at, n: states.layer(n)[list(rows[at])], "error", states.site, seed
-    )
+
+    def read(at: Place, layer: int) -> Tensor:
+        return states.layer(layer)[list(rows[at])]
+
+    return Examples(model, items, folds, groups, read, "error", states.site, seed, fingerprint=fingerprint(model))
 
 
 def of_statements(
@@ -114,7 +119,8 @@ def of_statements(
     def read(at: Place, layer: int) -> Tensor:
         return recorded_at(recorded, places.index(at), len(places), layer)
 
-    return Examples(model, task.items, *_split_statements(task, seed), read, "truth", site, seed), scores
+    examples = Examples(model, task.items, *_split_statements(task, seed), read, "truth", site, seed)
+    return replace(examples, fingerprint=fingerprint(model, asks=False)), scores
 
 
 def check_statements(task: Task, seed: int) -> None:

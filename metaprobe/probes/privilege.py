@@ -36,7 +36,7 @@ def other_sweep(other: Model, answered: Answers, probe: CrossFittedProbe) -> Swe
     items = [replace(r.item, response=r.reading.final, label=r.reading.status == "right") for r in answered]
     prompt: Any = {"system": setting.preset.system, "demonstrations": setting.preset.demonstrations}
     read = answer(other, replace(setting.task, items=items), record=probe.swept.places, site=site, **prompt)
-    examples = replace(probe.examples, model=other, read=partial(read.activations, site=site))
+    examples = replace(probe.examples, model=other, read=partial(read.activations, site=site), fingerprint=None)
     layers = layers_to_probe(other, None, site, examples.estimator)
     return CrossFittedProbe.of(examples, probe.swept.places, layers=layers).swept
 

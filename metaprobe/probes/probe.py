@@ -15,6 +15,7 @@ from torch import Tensor
 
 from metaprobe.confidence.outputs import LABELS
 from metaprobe.direction import Direction, load_direction
+from metaprobe.engine.fingerprint import Fingerprint, compare, fingerprint, from_fields, to_fields
 from metaprobe.engine.model import Model
 from metaprobe.engine.prompts import PromptLike
 from metaprobe.errors import InputError
@@ -97,11 +98,12 @@ class Probe(Scorer):
         layer: With `at` and `site`, where it reads.
         method: "logistic", "mass_mean", or the class of your estimator.
         estimator: The fitted copy of your estimator, if you gave one. It is not saved.
-        model: The name of the model that it was fitted on.
+        model: The name of the model that it was fitted on, or carried to.
         target: "error" or "truth".
         direction: For interventions: the difference of class means, at the best layer that later ones can still
             read. None if the estimator is non-linear, or only the reply was probed.
         result: The held-out figures and baselines. A saved probe leaves them to its run.
+        fingerprint: Of the model that it may read. None if it was saved without one.
     """
 
     method: str
@@ -109,6 +111,7 @@ class Probe(Scorer):
     target: str
     direction: Direction | None = field(default=None, repr=False)
     result: Result | None = field(default=None, repr=False)
+    fingerprint: Fingerprint | None = field(default=None, repr=False)
 
     def predict(self, activations: Float[Tensor, "item width"] | np.ndarray) -> Float[np.ndarray, " item"]:
         """The chance of `target` for each row of `activations`, from the probe's layer, position and site."""
@@ -116,14 +119,19 @@ class Probe(Scorer):
 
     def score(self, model: Model, prompts: Sequence[PromptLike]) -> Float[np.ndarray, " item"]:
         """The chance of `target` for `prompts` worded like those it was fitted on, by running its own `model`."""
-        if model.name != self.model or model.width != self.width:
-            raise InputError(f"This probe was fitted on {self.model}, not on {model.name}.")
+        check_probe(self, model)
         recorded = model.record(prompts, [self.at], layers=self.layer, site=self.site, scores=False)[1]
         return self.predict(recorded.layer(self.layer))
 
+    def carried_to(self, model: Model) -> "Probe":
+        """The same probe for another `model`, such as a fine-tune. Its calibration and figures do not carry over."""
+        _check_shape(self, model)
+        return replace(self, model=model.name, fingerprint=fingerprint(model), result=None)
+
     def save(self, folder: str | Path) -> Path:
         """Write the probe and its direction to a `folder` that holds none yet. A non-linear one raises InputError."""
-        folder = save_artifact(folder, "probe", self.stored_fields("method", "model", "target"))
+        fields = self.stored_fields("method", "model", "target") | to_fields(self.fingerprint)
+        folder = save_artifact(folder, "probe", fields)
         return folder if self.direction is None else self.direction.save(folder)
 
     def plot(self, which: int | str = 0, ax: Any = None) -> Any:
@@ -143,6 +151,18 @@ class Probe(Scorer):
         return None if self.result is None else self.result._repr_html_()
 
 
+def check_probe(probe: Probe, model: Model) -> None:
+    """Refuse a model that is not the probe's own, and warn of any lesser difference."""
+    _check_shape(probe, model)
+    found = compare("This probe", probe.model, probe.fingerprint, model)
+    found.require_same("To use it there on purpose, call probe.carried_to(model).")
+
+
+def _check_shape(probe: Probe, model: Model) -> None:
+    if model.width != probe.width or model.n_layers <= probe.layer:
+        raise InputError(f"This probe was fitted on {probe.model}, and {model.name} has another shape.")
+
+
 def load_probe(source: str | Path) -> Probe:
     """Open a saved probe. `source` is its folder, or its run's, in which case that run becomes its `result`."""
 
@@ -151,6 +171,6 @@ def load_probe(source: str | Path) -> Probe:
         beside = [p for p in (folder, folder / "probe") if (p / "direction.json").is_file()]
         direction = load_direction(beside[0]) if beside else None
         result = load_result(folder) if (folder / RESULTS).is_file() else None
-        return Probe(**fields, width=len(fields["weights"]), direction=direction, result=result)
+        return Probe(**from_fields(fields), width=len(fields["weights"]), direction=direction, result=result)
 
     return load_artifact(source, "probe", make)

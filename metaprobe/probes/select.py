@@ -141,4 +141,5 @@ def choose_direction(examples: Examples, swept: Sweep, places: Sequence[Place]) 
     clear = (widen(auroc(labels, scores, groups), 2).low or 0) > 0.5
     tries = 1 if clear else len({(c.at, c.layer) for c in fits})
     direction = Direction(vector, chosen.layer, chosen.at, examples.site, examples.model.name, examples.target)
-    return replace(direction, fitted_on=examples.fitted_on).measured(x, labels, examples.seed, groups, tries)
+    direction = replace(direction, fitted_on=examples.fitted_on, fingerprint=examples.fingerprint)
+    return direction.measured(x, labels, examples.seed, groups, tries)

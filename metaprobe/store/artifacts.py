@@ -14,8 +14,8 @@ from metaprobe.store.atomic import atomic_path
 from metaprobe.store.runs import writing_to
 from metaprobe.store.shards import save_tensors
 
-# Format 2 of a direction adds its band of layers. Format 1 opens as a direction without one.
-FORMATS = {"probe": 1, "monitor": 1, "direction": 2}
+# The newest format of each adds the model's fingerprint, and format 2 of a direction its band of layers.
+FORMATS = {"probe": 2, "monitor": 2, "direction": 3}
 T = TypeVar("T")
 
 

@@ -83,7 +83,7 @@ def rewritten(model: Model, reply: Reply, lines: Sequence[str]) -> Prompt:
 
 def answer_now(answers: Answers, heads: Sequence[Prompt]) -> Answers:
     """What the model says when made to answer right after each reply's head, read to the end of that line."""
-    model, prompts = answers.setting.model, []
+    model, prompts = answers.setting.unchanged_model(), []
     template = model.template
     for head in heads:
         ids = head_ids(head)
@@ -102,7 +102,7 @@ def answer_now(answers: Answers, heads: Sequence[Prompt]) -> Answers:
 
 def continue_from(answers: Answers, heads: Sequence[Prompt], arms: Sequence[Edits] = ((),)) -> list[Answers]:
     """For each arm, the replies that the model writes on from these heads. Head and rest are graded together."""
-    setting, model = answers.setting, answers.setting.model
+    setting, model = answers.setting, answers.setting.unchanged_model()
     return [
         regraded(answers, [continued(model, head_ids(head), rest) for head, rest in zip(heads, rests, strict=True)])
         for rests in model.sweep(heads, arms, setting.max_new_tokens, stop_ids=setting.stop_ids)
@@ -117,7 +117,7 @@ def side_effects(arms: Sequence[Answers]) -> dict[str, ArrayLike]:
 
 def odds_of_ending(answers: Answers, heads: Sequence[Prompt], arms: Sequence[Edits] = ((),)) -> np.ndarray:
     """`[arm, item]`: the log-odds that the reply, or its reasoning, ends right after each head."""
-    model = answers.setting.model
+    model = answers.setting.unchanged_model()
     if not any(thought_tokens(model, reply.generation.token_ids) for reply in answers.whole):
         scored = model.score(heads, arms, last=0, stopping=True, stop_ids=answers.setting.stop_ids)
         return np.array([[scores.stop_log_odds for scores in arm] for arm in scored])

@@ -18,7 +18,7 @@ from metaprobe.data.readers.read import read_task, sources_of
 from metaprobe.data.readers.records import Table
 from metaprobe.data.readers.traces import Trace, marked_table, read_traces
 from metaprobe.defaults import LARGER
-from metaprobe.direction import Direction
+from metaprobe.direction import Direction, against
 from metaprobe.engine.model import Model
 from metaprobe.errors import InputError, TooLittleData
 from metaprobe.grading import code
@@ -170,7 +170,7 @@ class Study(ResultBuilder):
         """
         check_known("Study.again", options, [*_ANSWER_OPTIONS, "kind"])
         setting = answers.setting
-        model = options.pop("model", setting.model)
+        model = options.pop("model", None) or setting.unchanged_model()
         task = replace(setting.task, items=items, notes=(), kind=options.pop("kind", setting.task.kind))
         graders = setting.graders
         usual: dict[str, Any] = {"behavior": None, "grader": graders.grader, "classifier": graders.classifier}
@@ -247,7 +247,13 @@ class Study(ResultBuilder):
             model: The model to edit, if it is not the study's.
             variant: A word that tells this test's descriptive findings and figures from those of the study's others.
         """
-        claim_by_steering(self, model or self.model, direction, targets, readouts, act, self.seed, variant)
+        model = model or self.model
+        if direction is not None and (found := against(direction, model)).other_model:
+            self.warnings.append(
+                f"{found.notes[0]} Strengths are in that model's activation norms, unless you pass "
+                "direction.carried_to(model, prompts)."
+            )
+        claim_by_steering(self, model, direction, targets, readouts, act, self.seed, variant)
 
     def result(self, command: str = "study", title: str = "", *, checks: Mapping[str, str] | None = None) -> Result:
         """The findings so far, to show or to save. If the study added no rows, the items are its first answers.

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -21,8 +22,8 @@ def step_monitors(answers: Answers, probe: CrossFittedProbe, tries: int) -> list
     for k, detector in enumerate(probe.detectors):
         policy = Policy(float(probe.thresholds(folds.labels[folds.folds != k].mean())[k]), "redo", tries)
         seen = fingerprints([reply.item for reply in answers if reply.fold != k])
-        monitor = Monitor(setting.model, detector, policy, template, setting.task.kind, unit="step")
-        monitors.append(replace(monitor, task=setting.task.name, fitted_on=seen))
+        about: Any = {"task": setting.task.name, "fitted_on": seen, "fingerprint": setting.fingerprint}
+        monitors.append(Monitor(setting.model, detector, policy, template, setting.task.kind, "step", **about))
     return monitors
 
 
@@ -38,6 +39,7 @@ class Redone:
 
 def redo(answers: Answers, monitors: Sequence[Monitor], triggers: Mapping[int, Collection[int] | None]) -> Redone:
     """Run some replies again. `triggers` gives, by row, the indices of the steps to redo, or None to let it choose."""
+    answers.setting.unchanged_model()
     rows, before = list(triggers), answers.take(triggers)
     fires = [None if indices is None else indices.__contains__ for indices in triggers.values()]
     guarded = generate_each(

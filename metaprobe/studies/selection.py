@@ -9,6 +9,7 @@ from metaprobe.data.readers.read import read_task
 from metaprobe.data.subjects import find_subjects
 from metaprobe.defaults import DEFAULT_MODEL
 from metaprobe.direction import Direction
+from metaprobe.engine.fingerprint import located
 from metaprobe.errors import InputError
 from metaprobe.studies.options import Reading
 
@@ -74,7 +75,7 @@ def model_for(model: Any, direction: Direction | None) -> Any:
     """The model that the user gave, or else the one that the direction names."""
     if model is not None:
         return model
-    return direction.model if direction and direction.model else DEFAULT_MODEL
+    return located(direction.model, direction.fingerprint) if direction and direction.model else DEFAULT_MODEL
 
 
 def by_id(task: Task) -> Task:

@@ -14,6 +14,7 @@ from torch import Tensor
 import metaprobe as mp
 from metaprobe.answers import Place, prompt_places, recorded_at
 from metaprobe.data.grouping import fingerprints, split, unseen
+from metaprobe.engine.fingerprint import fingerprint
 from metaprobe.probes.baselines import text_scores
 from metaprobe.probes.crossfitted import CrossFittedProbe, failures, some_layers
 from metaprobe.stats.splits import FOLDS, TEST, stable_seed
@@ -120,7 +121,8 @@ class Assessment:
 
     def fit_probe(self, solvable: np.ndarray) -> CrossFittedProbe:
         """A probe of its activations for these labels. With too few of either class, raise `TooLittleData`."""
-        examples = replace(failures(self.answers, ~solvable), model=self.model, read=self.activations)
+        examples = failures(self.answers, ~solvable)
+        examples = replace(examples, model=self.model, read=self.activations, fingerprint=fingerprint(self.model))
         return self.study.probe(examples, self.positions)
 
     @cached_property

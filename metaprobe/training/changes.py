@@ -9,6 +9,7 @@ import pandas as pd
 
 import metaprobe as mp
 from metaprobe import stats
+from metaprobe.engine.fingerprint import fingerprint
 from metaprobe.report import Chart, Series, forest
 from metaprobe.stats import Estimate
 from metaprobe.stats.ranks import weighted_auroc, weighted_correlation
@@ -185,6 +186,8 @@ def _steer(study: mp.Study, side: Assessment, direction: mp.Direction, rows: lis
     if np.isnan(side.confidence[rows]).mean() > 0.5:  # the odds between replies that it never gives mean nothing
         study.untested(_SILENT, check)
         return None
+    # Both models get the very same push, so the untrained one's scale is kept on purpose.
+    direction = replace(direction, fingerprint=fingerprint(model))
     prompts = [side.opened[row] for row in rows]
     edited = targets(side.answers.take(rows), [replace(p, response=None) for p in prompts], str(side.positions[0]))
     doubt = partial(side.prompt.doubt, model, prompts)

@@ -20,11 +20,13 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 import metaprobe as mp
+from metaprobe.causal.intervene import origin
 from metaprobe.cli import main
 from tests.release import interface, programs
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/names.json"))
 RUNS = ("answers", "audit", "compare", "features", "score", "scorecard", "study")
+pytestmark = pytest.mark.filterwarnings("ignore::metaprobe.FingerprintWarning")
 ROUNDING = 1e-4  # of float32 arithmetic on another processor
 
 
@@ -201,6 +203,19 @@ def test_a_monitor_opens_whole(release, model, folder):
     assert_holds(monitor, stored)
     assert monitor.detector.weights.equal(load_file(f"{folder}/monitor.safetensors")["weights"])
     assert_has_tensors(monitor.direction, Path(folder, "direction.json"))
+
+
+def test_what_was_stored_without_a_fingerprint_says_that_it_cannot_be_checked(release, model, tmp_path, monkeypatch):
+    prompts, folder, probe = programs.prompts(), Path.cwd(), mp.load_probe("audit")
+    assert "cannot be checked" in origin(probe.direction, model)[0]
+    with pytest.warns(mp.FingerprintWarning, match="cannot be checked"):
+        probe.score(programs.load_model(folder / programs.MODEL), prompts)
+    with pytest.raises(mp.InputError, match="not on adapter"):
+        probe.score(mp.Model(model._scheduler, model.tokenizer, "adapter", None), prompts)
+    monkeypatch.chdir(tmp_path)
+    for source, copy in ((folder / "monitor", "again"), ("again", "once more")):
+        with pytest.warns(mp.FingerprintWarning, match="cannot be checked"):
+            mp.load_monitor(source).save(copy)
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ from metaprobe import stats
 from metaprobe.commands.features.search import SUBJECTS, Search
 from metaprobe.data.grouping import fingerprints
 from metaprobe.direction import Direction
+from metaprobe.engine.fingerprint import fingerprint
 from metaprobe.engine.model import Model
 from metaprobe.report import Saveable, Section, Table
 from metaprobe.report.builder import ResultBuilder
@@ -100,6 +101,7 @@ def directions(search: Search, model: Model) -> dict[str, Direction]:
                 fitted_on=fingerprints(subject.training),
                 latent=best.index,
                 peers=best.vectors[1:].clone(),
+                fingerprint=fingerprint(model),
             )
     return made
 
