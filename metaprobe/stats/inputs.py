@@ -14,8 +14,16 @@ RESAMPLES = 1000
 FEWEST_GROUPS = 5
 
 
+def on_host(values: Any) -> Any:
+    """A torch tensor of any device and precision as an array, and anything else as it is. This imports no torch."""
+    if not hasattr(values, "detach"):
+        return values
+    values = values.detach().cpu()
+    return (values.double() if values.is_floating_point() else values).numpy()
+
+
 def numbers(*columns: ArrayLike) -> list[np.ndarray]:
-    arrays = [np.asarray(column, dtype=np.float64) for column in columns]
+    arrays = [np.asarray(on_host(column), dtype=np.float64) for column in columns]
     if any(a.ndim != 1 or len(a) != len(arrays[0]) for a in arrays):
         raise InputError(f"Give one number for each item; the shapes are {[a.shape for a in arrays]}.")
     if not all(np.isfinite(a).all() for a in arrays):
@@ -35,7 +43,7 @@ def clusters(groups: Any, n: int) -> np.ndarray | None:
         return None
     if len(groups) != n:
         raise InputError(f"There are {n} items but {len(groups)} group names.")
-    names, codes = np.unique(np.asarray(groups), return_inverse=True)
+    names, codes = np.unique(np.asarray(on_host(groups)), return_inverse=True)
     return codes if len(names) < n else None
 
 

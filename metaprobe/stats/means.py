@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from scipy import stats
 
 from metaprobe.stats.estimate import Estimate, independent_difference, undefined
-from metaprobe.stats.inputs import FEWEST_GROUPS, binary, clusters, effective_groups, numbers
+from metaprobe.stats.inputs import FEWEST_GROUPS, binary, clusters, effective_groups, numbers, on_host
 
 
 def rate(flags: ArrayLike, groups: Any = None) -> Estimate:
@@ -69,7 +69,8 @@ def rate_change(after: ArrayLike, before: ArrayLike, groups: Any = None) -> Esti
 def rate_gap(flags: ArrayLike, first: ArrayLike, groups: Any = None) -> Estimate:
     """The share of true `flags` where `first` is true − that elsewhere. Newcombe's interval, clustered by `groups`."""
     x, in_first = (binary(column) for column in numbers(flags, first))
-    a, b = (rate(x[side], None if groups is None else np.asarray(groups)[side]) for side in (in_first, ~in_first))
+    names = np.asarray(on_host(groups))
+    a, b = (rate(x[side], None if groups is None else names[side]) for side in (in_first, ~in_first))
     return independent_difference(a, b)
 
 
@@ -88,7 +89,7 @@ def rank_test(observed: float, controls: ArrayLike, n: int) -> Estimate:
     The test is one-sided, and the interval lies above zero exactly when p ≤ 0.05. Below 39 controls its ends come
     from the extreme ones.
     """
-    ordered = np.sort(numbers(controls)[0])
+    observed, ordered = float(observed), np.sort(numbers(controls)[0])
     k = len(ordered)
     if k < 19:
         return undefined(f"A rank test needs 19 controls to reach p = 0.05; there are {k}.", n)

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from scipy import stats
 
 from metaprobe.stats.estimate import Estimate, undefined
-from metaprobe.stats.inputs import binary, bootstrap, clusters, numbers
+from metaprobe.stats.inputs import binary, bootstrap, clusters, numbers, on_host
 
 
 def auroc(labels: ArrayLike, scores: ArrayLike, groups: Any = None) -> Estimate:
@@ -46,6 +46,7 @@ def auroc_within(labels: np.ndarray, scores: np.ndarray, strata: np.ndarray, gro
         labels, scores, strata: Arrays of each item's boolean class, its score, and its stratum, such as a topic.
         groups: Each item's group, if items are not independent.
     """
+    labels, scores, strata = map(on_host, (labels, scores, strata))
     masks = [rows for rows in (strata == name for name in np.unique(strata)) if len(set(labels[rows])) == 2]
     if not masks:
         return undefined("No stratum holds items of both classes.", len(labels))
