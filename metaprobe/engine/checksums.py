@@ -8,7 +8,7 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from metaprobe.engine.quantize import stored_tensors
+from metaprobe.engine.packed import stored_tensors
 
 _CHUNK = 2**26  # values at a time, which bounds the memory that a rounded copy takes
 _LANES = 8191  # a prime, so that rows or columns which change places fall into other lanes
