@@ -97,8 +97,8 @@ def run_interchange(
     def arms(among: np.ndarray, kinds: Sequence[str]) -> list[Arm]:
         def push(along: Float[Tensor, "layer width"], row: int, at: At) -> list[Edit]:
             """The swap's own pushes, along these vectors. A vector's length scales its push."""
-            layers = zip(pushes[among[row]], along, direction.band, strict=True)
-            return [Steer(size * vector, layer, at, site=direction.site) for size, vector, layer in layers]
+            layers = zip((pushes[among[row], :, None] * along).unbind(), direction.band, strict=True)
+            return [Steer(vector, layer, at, site=direction.site) for vector, layer in layers]
 
         items = pairs.targets[among]
         here, elsewhere = ([positions[i] for i in items] for positions in (swaps.edited.positions, swaps.elsewhere))

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy import sparse, stats
+from scipy import sparse
+from scipy.special import stdtr, stdtrit
 
 from metaprobe.stats.estimate import Estimate, undefined
 from metaprobe.stats.inputs import FEWEST_GROUPS
@@ -40,7 +41,7 @@ class Pairs:
         members = sparse.csr_array((np.ones(len(rows)), (rows, columns)))
         return (members @ members.T).sign()
 
-    @property
+    @cached_property
     def independent(self) -> float:
         """How many independent pairs these are worth. For clusters it is Kish's effective number."""
         return len(self) ** 2 / float(self._linked.sum()) if len(self) else 0.0
@@ -52,7 +53,7 @@ class Pairs:
 
     @property
     def _quantile(self) -> float:
-        return float(stats.t.ppf(0.975, self.independent - 1))
+        return float(stdtrit(self.independent - 1, 0.975))
 
     def mean(self, values: np.ndarray) -> Estimate:
         """The mean of a value for each pair, with a t interval and a two-sided p."""
@@ -63,7 +64,7 @@ class Pairs:
             return Estimate(value, n=len(self), reason=f"An interval needs {FEWEST_GROUPS} independent pairs or more.")
         # The dyadic estimate can fall to zero or below by chance, so that of independent pairs is its floor.
         error = np.sqrt(max(self._covariance(values, values), values.var(ddof=1) / len(self)))
-        p = 2 * stats.t.sf(abs(value) / error, self.independent - 1) if error else float(value == 0)
+        p = 2 * stdtr(self.independent - 1, -abs(value) / error) if error else float(value == 0)
         return Estimate(value, value - self._quantile * error, value + self._quantile * error, len(self), p)
 
     def ratio(self, part: np.ndarray, whole: np.ndarray) -> Estimate:

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import lru_cache
 
 _UNITS = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen "
@@ -79,6 +80,7 @@ def plain_number(text: str) -> str:
     return "0" if digits == "-0" else digits
 
 
+@lru_cache(maxsize=2**14)
 def _key(text: str) -> str:
     text = unicodedata.normalize("NFKD", text.casefold()).translate(_LETTERS).removesuffix("'s")
     text = re.sub(r"[.'\u0300-\u036f]", "", text)

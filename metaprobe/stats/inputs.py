@@ -1,6 +1,7 @@
 """Checks that every estimator shares, and the bootstrap."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -74,8 +75,7 @@ def bootstrap(
             return undefined("It is not defined on these items.", n)
         if count < FEWEST_GROUPS:
             return Estimate(value, n=n, reason=f"An interval needs {FEWEST_GROUPS} groups or more; there are {count}.")
-        rng = np.random.default_rng(0)
-        draws = np.concatenate([statistic(_resample(rng, count, RESAMPLES // 10)[:, codes]) for _ in range(10)])
+        draws = np.concatenate([statistic(times[:, codes].astype(float)) for times in _resamples(count)])
     draws = draws[np.isfinite(draws)]
     if len(draws) < RESAMPLES / 2:
         return Estimate(value, n=n, reason="Too few resamples define it for an interval.")
@@ -87,7 +87,11 @@ def bootstrap(
     return Estimate(value, low, high, n, 2 * stdtr(freedom, ndtri(beyond) * narrowness) if tested else None)
 
 
-def _resample(rng: np.random.Generator, count: int, times: int) -> np.ndarray:
-    """`[resample, group]`: how often each group was drawn."""
-    drawn = rng.integers(count, size=(times, count)) + count * np.arange(times)[:, None]
-    return np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape).astype(float)
+@lru_cache(maxsize=4)  # a run's intervals are mostly over the same groups
+def _resamples(count: int) -> list[np.ndarray]:
+    """In ten parts, `[resample, group]`: how often each group was drawn."""
+    rng, rows, parts = np.random.default_rng(0), RESAMPLES // 10, []
+    for _ in range(10):
+        drawn = rng.integers(count, size=(rows, count)) + count * np.arange(rows)[:, None]
+        parts.append(np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape).astype(np.uint8))
+    return parts

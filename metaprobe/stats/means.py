@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import stats
+from scipy.special import ndtri, stdtr, stdtrit
 
 from metaprobe.stats.estimate import Estimate, independent_difference, undefined
 from metaprobe.stats.inputs import FEWEST_GROUPS, binary, clusters, effective_groups, numbers, on_host
@@ -17,11 +18,11 @@ def rate(flags: ArrayLike, groups: Any = None) -> Estimate:
     x = binary(numbers(flags)[0]).astype(float)
     if not len(x):
         return undefined("There are no items.")
-    share, n, z = x.mean(), float(len(x)), stats.norm.ppf(0.975)
+    share, n, z = x.mean(), float(len(x)), ndtri(0.975)
     if clusters(groups, len(x)) is not None:
         error, count, freedom = _error(x, groups)
         # Korn and Graubard: an error that rests on few groups counts for fewer items still.
-        n = min(n, share * (1 - share) / error**2) * (z / stats.t.ppf(0.975, freedom)) ** 2 if error else count
+        n = min(n, share * (1 - share) / error**2) * (z / stdtrit(freedom, 0.975)) ** 2 if error else count
     centre, margin = share + z**2 / (2 * n), z * np.sqrt(share * (1 - share) / n + z**2 / (4 * n**2))
     low, high = ((centre + sign * margin) / (1 + z**2 / n) for sign in (-1, 1))
     return Estimate(share, min(max(low, 0), share), max(min(high, 1), share), len(x))
@@ -35,8 +36,8 @@ def mean(values: ArrayLike, groups: Any = None) -> Estimate:
     error, count, freedom = _error(x, groups)
     if count < FEWEST_GROUPS:
         return Estimate(x.mean(), n=len(x), reason=f"An interval needs {FEWEST_GROUPS} independent items or more.")
-    margin = stats.t.ppf(0.975, freedom) * error
-    p = 2 * stats.t.sf(abs(x.mean()) / error, freedom) if error else float(x.mean() == 0)
+    margin = stdtrit(freedom, 0.975) * error
+    p = 2 * stdtr(freedom, -abs(x.mean()) / error) if error else float(x.mean() == 0)
     return Estimate(x.mean(), x.mean() - margin, x.mean() + margin, len(x), p)
 
 
@@ -59,10 +60,10 @@ def rate_change(after: ArrayLike, before: ArrayLike, groups: Any = None) -> Esti
     centre = (up - down) / (n + 2)
     error = np.sqrt(((up + down + 2) / (n + 2) - centre**2) / (n + 2))
     p = stats.binomtest(up, up + down).pvalue if up + down else 1.0
-    margin, value = stats.norm.ppf(0.975) * error, (up - down) / n
+    margin, value = ndtri(0.975) * error, (up - down) / n
     if clusters(groups, n) is not None:
         error, _, freedom = _error(a - b, groups)
-        margin, p = max(margin, stats.t.ppf(0.975, freedom) * error), max(p, mean(a - b, groups).p or 0.0)
+        margin, p = max(margin, stdtrit(freedom, 0.975) * error), max(p, mean(a - b, groups).p or 0.0)
     return Estimate(value, min(max(centre - margin, -1), value), max(min(centre + margin, 1), value), n, p)
 
 

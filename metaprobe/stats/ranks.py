@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import stats
+from scipy.special import ndtr, ndtri
 
 from metaprobe.stats.estimate import Estimate, undefined
 from metaprobe.stats.inputs import binary, bootstrap, clusters, numbers, on_host
@@ -94,10 +95,10 @@ def _area(y: np.ndarray, a: np.ndarray, b: np.ndarray | None, groups: Any) -> Es
         second = weighted_auroc(y, b)
         return bootstrap(lambda weights: first(weights) - second(weights), n, groups)
     error = np.sqrt(positive.var(ddof=1) / len(positive) + negative.var(ddof=1) / len(negative))
-    margin = stats.norm.ppf(0.975) * error
+    margin = ndtri(0.975) * error
     if b is None:
         return Estimate(value, max(value - margin, 0), min(value + margin, 1), n)
-    p = 2 * stats.norm.sf(abs(value) / error) if error else float(value == 0)
+    p = 2 * ndtr(-abs(value) / error) if error else float(value == 0)
     return Estimate(value, max(value - margin, -1), min(value + margin, 1), n, p)
 
 
