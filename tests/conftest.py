@@ -1,19 +1,44 @@
+import atexit
+import compileall
 import gc
 import os
+import sys
 from collections import Counter
 
 import pytest
+from xdist.scheduler import LoadFileScheduling
 
 # Threads only slow tensors this small, and their number changes the last bits of a float32 product. These are read as
 # each library loads, here and in every process that a test starts.
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
+# Where a test does ask for threads, idle ones would spin on the cores that the other workers need.
+os.environ.update(OMP_WAIT_POLICY="PASSIVE", OPENBLAS_THREAD_TIMEOUT="4")
+# glibc would hand each freed array back to the system, and fault its pages in again for the next one.
+os.environ.update(MALLOC_MMAP_THRESHOLD_=str(2**25), MALLOC_TRIM_THRESHOLD_=str(2**28))
 
 # At the default threshold, searching torch's and transformers' million objects for cycles is a twentieth of a run.
 gc.set_threshold(100_000)
+atexit.register(gc.freeze)
+
+# jsonschema does without this checker of web addresses, whose import builds parsers for three seconds.
+sys.modules["rfc3987_syntax"] = None
 
 
 def pytest_configure(config):
     config.option.loadscopereorder = False  # xdist would leave for last the files of few tests, which are the slowest
+    # Under PYTHONDONTWRITEBYTECODE, every worker and every process that a test starts would compile the package anew.
+    compileall.compile_dir(config.rootpath / "metaprobe", quiet=2)
+
+
+class _TrainingTogether(LoadFileScheduling):
+    """The training tests go to one worker, so that the model that they share is taught once."""
+
+    def _split_scope(self, nodeid):
+        return "training" if nodeid.startswith("tests/training/") else super()._split_scope(nodeid)
+
+
+def pytest_xdist_make_scheduler(config, log):
+    return _TrainingTogether(config, log) if config.option.dist == "loadfile" else None
 
 
 def pytest_collection_modifyitems(items):
@@ -23,6 +48,14 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def lasting_objects_set_aside():
+    """Trainers collect garbage before each stage, and would search all that earlier files imported or cached."""
+    yield
+    gc.collect()
     gc.freeze()
 
 

@@ -3,18 +3,20 @@
 With DIE_AT=N, the process is killed halfway through writing its Nth shard.
 """
 
+import gc
 import os
 import signal
 from itertools import count
 from pathlib import Path
 
-from metaprobe.cli import main
-from metaprobe.engine import batching, schedule
-from metaprobe.report import page
-
 BUDGET = (200, 2**21)
 
 if __name__ == "__main__":
+    gc.set_threshold(100_000)  # as in conftest.py, and before the imports, which it shortens most
+    from metaprobe.cli import main
+    from metaprobe.engine import batching, schedule
+    from metaprobe.report import page
+
     batching.BUDGETS["cpu"] = BUDGET
     page.to_svg = lambda figure: b""
     run_batch, replace, writes = schedule.run_batch, Path.replace, count(1)

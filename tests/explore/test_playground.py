@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,10 @@ doubt, idle = (mp.Direction(planted.SIGNAL.roll(i), planted.LAYER, "subject") fo
 board = mp.playground(subject.model, mp.answer(subject.model, subject.task), {"doubt": doubt, "<b>idle": idle})
 board
 """
+# What conftest.py does for this process, for the server and the kernel.
+QUICK_START = "import atexit, gc, sys; gc.set_threshold(100_000); atexit.register(gc.freeze); "
+QUICK_START += "sys.modules['rfc3987_syntax'] = None"
+SERVER = f"{QUICK_START}; from jupyterlab.labapp import main; main()"
 ODD = "<script>alert(1)</script> $x_1$ [red] 😀 שלום"
 ODD_CELL = f"mp.answer(subject.model, [mp.Item('a', 'Why?', ('red',), response={ODD!r})])"
 
@@ -65,10 +70,12 @@ def test_the_replies_are_those_of_the_edits_that_the_controls_name(monkeypatch):
 @pytest.fixture
 def lab(tmp_path):
     """A JupyterLab on the loopback address, with its news and update checks off. Gives its address and token."""
-    pytest.importorskip("jupyterlab")
+    if not find_spec("jupyterlab"):
+        pytest.skip("JupyterLab is not installed.")
     import nbformat
 
-    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell.strip()) for cell in (CELL, ODD_CELL)])
+    cells = (QUICK_START, CELL, ODD_CELL)
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell.strip()) for cell in cells])
     notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
     nbformat.write(notebook, tmp_path / "board.ipynb")
     env = {f"JUPYTER_{kind}_DIR": str(tmp_path / kind) for kind in ("CONFIG", "DATA", "RUNTIME")}
@@ -89,7 +96,7 @@ def lab(tmp_path):
         flags.append(f"--port={free.getsockname()[1]}")
     with (tmp_path / "lab.log").open("w") as log:
         server = subprocess.Popen(
-            [sys.executable, "-m", "jupyterlab", *flags], cwd=tmp_path, env=os.environ | env, stderr=log
+            [sys.executable, "-c", SERVER, *flags], cwd=tmp_path, env=os.environ | env, stderr=log
         )
     try:
         for _ in range(600):

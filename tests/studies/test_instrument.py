@@ -198,9 +198,9 @@ def test_the_notebook_path():
         mp.intervene(model, answers.train, probe.direction)
 
 
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    return audited("used").save(tmp_path_factory.mktemp("saved") / "run")
+@pytest.fixture
+def saved(tmp_path, no_figures):
+    return audited("used").save(tmp_path / "run")
 
 
 def test_a_run_and_what_it_fitted_come_back_from_disk(saved):
