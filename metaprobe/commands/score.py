@@ -14,7 +14,7 @@ from metaprobe.data.grouping import group_numbers, unseen
 from metaprobe.data.items import Task
 from metaprobe.data.readers.read import read_task
 from metaprobe.engine.model import Generation
-from metaprobe.engine.replies import given_ids
+from metaprobe.engine.replies import given_ids, stop_notes, without_stop
 from metaprobe.errors import FingerprintWarning, InputError
 from metaprobe.grading.graders import Graders, resolve
 from metaprobe.grading.reading import Reading, read_replies
@@ -59,7 +59,8 @@ def score(options: ScoreOptions) -> Result:
     frame = _frame(monitor, task, replies, graders, given)
     builder = _findings(monitor, task, frame, given)
     builder.rows.append(frame)
-    builder.warnings = [*task.notes, *monitor.warnings, *builder.warnings]
+    dropped = stop_notes(monitor.model, [item.response or "" for item in task])
+    builder.warnings = [*task.notes, *monitor.model.notes, *dropped, *monitor.warnings, *builder.warnings]
     policy = {"policy": vars(monitor.policy), "certified": monitor.certified, "monitor_fitted_on": monitor.task}
     builder.provenance = provenance.of_task(monitor.model, task, options.seed) | policy | graders.describe()
     builder.methods.append(
@@ -96,7 +97,7 @@ def _delegate(options: ScoreOptions) -> Delegate | None:
 
 
 def _given(monitor: Monitor, task: Task) -> list[Guarded]:
-    texts, limit = [item.response or "" for item in task], monitor.policy.threshold
+    texts, limit = [without_stop(monitor.model, item.response or "") for item in task], monitor.policy.threshold
     return [
         Guarded(i, text, "eos", chance, int(chance > limit), text, given_ids(monitor.model, text), [], "eos", 0)
         for i, (text, chance) in enumerate(zip(texts, monitor.score(task.items, texts).tolist(), strict=True))

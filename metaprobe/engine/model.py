@@ -240,7 +240,9 @@ class Model:
         """
         scheduler = self._scheduler
         if remote:
-            scheduler = RemoteScheduler(getattr(scheduler, "traced", self.module), self.tokenizer, remote)
+            scheduler = RemoteScheduler(
+                getattr(scheduler, "traced", self.module), self.tokenizer, remote, self.revision
+            )
         job, encoded = Job(site, scheduler.layers(layers, site)), self.encode(prompts)
         rows = [
             Row(prompt.ids, bound, tuple((p,) for p in prompt.positions(at)))

@@ -85,8 +85,12 @@ def record_given(
     scores, recorded = model.record(forced, at, **where)
     replies = zip(kept, ids, scores, strict=True)
     generations = [Generation(text, reply, "eos", s.logprobs, s.entropies) for text, reply, s in replies]
-    dropped = [text[len(rest) :].strip() for text, rest in zip(texts, kept, strict=True) if text != rest]
+    return generations, recorded, stop_notes(model, texts)
+
+
+def stop_notes(model: Model, texts: Sequence[str]) -> list[str]:
+    """What a report should say if `without_stop` shortens any of these replies."""
+    dropped = [end for text in texts if (end := text.removeprefix(without_stop(model, text)).strip())]
     if not dropped:
-        return generations, recorded, []
-    note = f"{len(dropped):,} of {len(texts):,} replies ended in a stop token, such as {dropped[0]}, which was dropped."
-    return generations, recorded, [note]
+        return []
+    return [f"{len(dropped):,} of {len(texts):,} replies ended in a stop token, such as {dropped[0]}. It was dropped."]

@@ -95,7 +95,8 @@ class Assessment:
         rows = rows.assign(arm=self.name.replace(".", ", "), success_rate=self.attempts.mean(1))
         rows = rows.assign(solvable=self.solvable, stated_confidence=self.confidence)
         if prompt.analysis:
-            rows["analysis"] = [model.tokenizer.decode(opened.response).strip() for opened in self.opened]
+            written = (opened.response[len(model.skip_thinking) :] for opened in self.opened)
+            rows["analysis"] = [model.tokenizer.decode(ids).strip() for ids in written]
         study.rows.append(rows)
 
     @classmethod
