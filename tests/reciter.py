@@ -2,37 +2,39 @@
 
 import torch
 import transformers
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
 import metaprobe as mp
 from tests import tiny
 
 
 class Reciter(transformers.LlamaForCausalLM):
-    """After each cue in `lines` it writes that line, going by the longest match."""
+    """`following` maps runs of tokens to the next. The longest run that ends the text so far decides."""
 
-    def forward(self, input_ids, attention_mask=None, logits_to_keep=0, **_):
-        output = super().forward(input_ids, use_cache=False)
-        logits = torch.full_like(output.logits, -20.0)
-        for row, ids in enumerate(input_ids.tolist()):
-            for position in range(len(ids) - (logits_to_keep or len(ids)), len(ids)):
-                logits[row, position, self._next(tuple(ids[: position + 1]))] = 0
-        output.logits = logits[:, -logits_to_keep:]
-        return output
+    def forward(self, input_ids, **_):
+        self.model(input_ids, use_cache=False)  # for its activations
+        tokens = torch.tensor([self._predictions(tuple(ids)) for ids in input_ids.tolist()])
+        return CausalLMOutputWithPast(logits=20.0 * torch.nn.functional.one_hot(tokens, self.config.vocab_size))
+
+    def _predictions(self, ids):
+        known = self.seen.get(ids[:-1], [])
+        ends = range(len(known) + 1, len(ids) + 1)
+        self.seen[ids] = [*known, *(self._next(ids[:end]) for end in ends)]
+        return self.seen[ids]
 
     def _next(self, ids):
-        heads = ((cue + line[:n], token) for cue, line in self.lines.items() for n, token in enumerate(line))
-        fitting = [(len(head), token) for head, token in heads if ids[len(ids) - len(head) :] == head]
-        return max(fitting)[1]
+        return next(self.following[run] for n in self.lengths if (run := ids[max(len(ids) - n, 0) :]) in self.following)
 
 
-def reciting(tokens, lines, eos=1, **options):
-    """`lines` maps texts or ids to those that it writes after them, and else it writes "x"."""
+def reciting(tokens, lines, **options):
+    """`lines` maps each cue to the text that the model writes after it. With no cue it writes "x"."""
 
     def ids(text):
-        return tuple(tokens(text, add_special_tokens=False).input_ids if isinstance(text, str) else text)
+        return tuple(tokens(text, add_special_tokens=False).input_ids)
 
-    made = tiny.build(
-        vocab_size=max(len(tokens), 258), num_hidden_layers=1, max_position_embeddings=8192, eos_token_id=eos
-    )
-    made.__class__, made.lines = Reciter, {(): ids("x")[-1:]} | {ids(cue): ids(line) for cue, line in lines.items()}
-    return mp.load(made, tokens, share=False, cache=False, progress=False, **options)
+    module = tiny.build(vocab_size=len(tokens), num_hidden_layers=1, max_position_embeddings=8192)
+    module.__class__, module.seen, module.following = Reciter, {}, {(): ids("x")[0]}
+    for cue, line in ((ids(cue), ids(line)) for cue, line in lines.items()):
+        module.following |= {cue + line[:n]: token for n, token in enumerate(line)}
+    module.lengths = sorted(set(map(len, module.following)), reverse=True)
+    return mp.load(module, tokens, share=False, cache=False, progress=False, **options)

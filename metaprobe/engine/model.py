@@ -173,7 +173,10 @@ class Model:
         """Whether its replies reason before they answer. Where the template does not say, the model is tried once."""
         if not self.chat or self.template.reasons is not None:
             return self.chat and bool(self.template.reasons)
-        return not isinstance(self._scheduler, RemoteScheduler) and opens_reasoning(self._layout, self.template)
+        if isinstance(self._scheduler, RemoteScheduler):
+            return False
+        _ = self._scheduler.plain_because  # an unsupported model is refused by name here
+        return opens_reasoning(self._layout, self.template)
 
     @cached_property
     def skip_thinking(self) -> list[int]:

@@ -200,7 +200,8 @@ def test_the_flags_overrule_the_default(stops_on, flag, tmp_path):
         "def run(study):\n    study.rows.append(study.answer(study.task('facts'), max_new_tokens=1).to_frame())\n"
     )
     paths = [str(tmp_path / "own.py"), "--model", str(tmp_path / "model"), "--out", str(tmp_path / "run")]
-    main(["study", *paths, "--limit", "12", flag])
+    with pytest.raises(SystemExit, match="0"):
+        main(["study", *paths, "--limit", "12", flag])
     result, chat = mp.load_result(tmp_path / "run"), flag == "--chat"
     assert result.provenance["chat"] is chat
     assert all(prompt.endswith("<|im_start|>assistant\n" if chat else "\nA:") for prompt in result.items.prompt)
