@@ -22,7 +22,7 @@ from metaprobe.engine.fingerprint import Fingerprint, fingerprint
 from metaprobe.engine.model import Generation, Model
 from metaprobe.engine.outputs import Activations
 from metaprobe.engine.prompts import Prompt
-from metaprobe.engine.replies import record_given, reply_ids
+from metaprobe.engine.replies import given_ids, record_given, reply_ids
 from metaprobe.errors import InputError
 from metaprobe.grading.behaviors import Behavior, as_behavior, choose_preset, shown_in
 from metaprobe.grading.grade import extract_answer, long_answers_warning
@@ -228,7 +228,7 @@ class Answers:
     def warnings(self) -> list[str]:
         """What a report should say about the task and these replies."""
         task, counts = self.setting.task, self.counts
-        warnings = [*task.notes, *self.setting.notes]
+        warnings = [*task.notes, *self.setting.model.notes, *self.setting.notes]
         if self.setting.graders.grader is None and any(item.label is None for item in task):
             warnings += filter(None, [long_answers_warning(task)])
         if counts.get("truncated", 0) > 0.1 * len(self) and self.gradable:
@@ -385,9 +385,10 @@ def answer(
 
 
 def check_answerable(model: Model, task: Task, places: Sequence[Place], options: Mapping[str, Any]) -> None:
-    """Raise what `answer`, with these options, would raise about the prompts. No model runs."""
+    """Raise what `answer`, with these options, would raise about the prompts. No item is run."""
     preset = choose_preset(task, options.get("behavior"), options.get("system"), options.get("demonstrations"))
-    prompts = [replace(p, response=i.response) for p, i in zip(prompts_for(model, task, preset), task, strict=True)]
+    given = [None if item.response is None else given_ids(model, item.response) for item in task]
+    prompts = [replace(p, response=ids) for p, ids in zip(prompts_for(model, task, preset), given, strict=True)]
     cap = _cap(model, preset, options.get("max_new_tokens")) if task[0].response is None else 0
     for prompt in model.encode(prompts, cap):
         for at in set(places) - {"answer", "response"}:

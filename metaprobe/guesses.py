@@ -48,7 +48,7 @@ def best_guesses(answers: Answers) -> list[Reading]:
     """Each item's graded best guess. Every item is asked in the same way, whatever its own reply was."""
     setting = answers.setting
     if missing := [i for i in answers.index if i not in setting.guesses]:
-        with setting.model.stage("Asking for best guesses"):
+        with setting.unchanged_model().stage("Asking for best guesses"):
             setting.guesses.update(zip(missing, _guess(Answers(setting, missing)), strict=True))
     return [setting.guesses[i] for i in answers.index]
 
@@ -72,7 +72,9 @@ def error_direction(answers: Answers, at: Place, layer: int, site: str = "resid_
     if not (vector := mean_difference(x, wrong)).norm() > 1e-6 * x.norm(dim=1).mean():
         return None
     fitted_on = fingerprints([reply.item for reply in answers.whole if reply.fold != TEST])
-    direction = Direction(vector, layer, at, site, setting.model.name, fitted_on=fitted_on)
+    direction = Direction(
+        vector, layer, at, site, setting.model.name, fitted_on=fitted_on, fingerprint=setting.fingerprint
+    )
     return direction.measured(x, wrong, setting.seed, fitting.groups)
 
 

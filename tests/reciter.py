@@ -5,6 +5,8 @@ import transformers
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 import metaprobe as mp
+from metaprobe.monitor.policy import Policy
+from metaprobe.probes.probe import Detector
 from tests import tiny
 
 
@@ -38,3 +40,11 @@ def reciting(tokens, lines, **options):
         module.following |= {cue + line[:n]: token for n, token in enumerate(line)}
     module.lengths = sorted(set(map(len, module.following)), reverse=True)
     return mp.load(module, tokens, share=False, cache=False, progress=False, **options)
+
+
+def monitor_of(model, **policy):
+    """It gives every answer an even chance of error."""
+    detector = Detector(
+        torch.zeros(tiny.WIDTH, dtype=torch.float64), 0.0, 0, "response", "resid_post", {}, width=tiny.WIDTH
+    )
+    return mp.Monitor(model, detector, Policy(0.4, **policy), mp.Preset(max_new_tokens=model.room(16)), "questions")

@@ -33,7 +33,7 @@ class Baselines:
 
 def further_baselines(answered: Answers, samples: int = 0, nli: Entailment | None = None) -> Baselines:
     """P(True) and the letter's probability, and with `samples` self-consistency and semantic entropy."""
-    model, kind = answered.setting.model, answered.setting.task.kind
+    model, kind = answered.setting.unchanged_model(), answered.setting.task.kind
     baselines = Baselines()
     if kind == "choices":
         baselines.scores["letter_probability"] = letter_surprise(answered)

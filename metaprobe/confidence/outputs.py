@@ -38,7 +38,7 @@ def output_scores(answers: Answers) -> dict[str, np.ndarray]:
 
 def gold_logprobs(answers: Answers) -> list[Sequence[float]]:
     """The log-probability of each token of each item's first reference answer, as the whole reply."""
-    model, golds = answers.setting.model, gold_ids(answers)
+    model, golds = answers.setting.unchanged_model(), gold_ids(answers)
     prompts = [replace(r.prompt, response=[*model.skip_thinking, *ids]) for r, ids in zip(answers, golds, strict=True)]
     with model.stage("Scoring the reference answers"):
         return [scores.logprobs for scores in model.score(prompts, last=[*map(len, golds)])[0]]

@@ -69,7 +69,7 @@ class ConfidencePrompt:
 
     def ask(self, answers: Answers, sampled: bool = False) -> np.ndarray:
         """The model's confidence in each item of `answers`: `expected`, or with `sampled` what it writes."""
-        model, prompts = answers.setting.model, self.about(answers)
+        model, prompts = answers.setting.unchanged_model(), self.about(answers)
         return self.sample(model, prompts, answers.setting.seed) if sampled else self.expected(model, prompts)
 
     def prompts(self, model: Model, texts: Sequence[str], histories: Sequence[Messages] = ()) -> list[Prompt]:

@@ -21,7 +21,7 @@ _REFUSAL, _UNFINISHED = "\0refusal", "\0unfinished"
 def resample(answers: Answers, n: int) -> list[list[Sample]]:
     """`n` fresh replies to each item at temperature 1, read like the first."""
     setting = answers.setting
-    with setting.model.stage("Sampling replies"):
+    with setting.unchanged_model().stage("Sampling replies"):
         drawn = setting.model.sample(
             [r.prompt for r in answers], n, setting.max_new_tokens, seed=setting.seed, stop_ids=setting.stop_ids
         )

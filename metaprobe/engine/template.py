@@ -229,9 +229,9 @@ class Template:
         fields = (getattr(self.tokenizer, "response_template", None) or {}).get("fields", {})
         field = fields.get("reasoning_content") or fields.get("thinking") or {}
         opening, closing, header = field.get("open"), field.get("close"), fields.get("content", {}).get("open", "")
-        if not all(isinstance(tag, str) for tag in (opening, closing, header)):
-            return None
-        return Reasoning(opening, closing + header, header)
+        if isinstance(opening, str) and isinstance(closing, str) and isinstance(header, str):
+            return Reasoning(opening, closing + header, header)
+        return None
 
     def _handles(self, form: Reasoning) -> bool:
         """Whether the template writes this format into a prompt, or drops it from an earlier turn."""

@@ -21,7 +21,7 @@ from metaprobe.engine.edits import Edit
 from metaprobe.engine.fingerprint import Comparison, Fingerprint, compare, fingerprint
 from metaprobe.engine.model import Generation, Model, StopReason
 from metaprobe.engine.prompts import Prompt
-from metaprobe.engine.replies import reply_ids
+from metaprobe.engine.replies import final_text, given_ids
 from metaprobe.engine.watch import Draft, Order, Step
 from metaprobe.errors import InputError
 from metaprobe.grading.graders import Graders
@@ -136,9 +136,12 @@ class Monitor:
         asked, detector = self._prompts(prompts), self.detector
         if isinstance(responses, str) or len(responses) != len(asked) or not all(isinstance(r, str) for r in responses):
             raise InputError(f"Give one response, as a string, for each of the {len(asked)} prompts.")
-        replies = [reply_ids(self.model, text) for text in responses]
+        replies = [given_ids(self.model, text) for text in responses]
         forced = [replace(prompt, response=ids) for prompt, ids in zip(asked, replies, strict=True)]
         units = [(i, span) for i, ids in enumerate(replies) for span in spans(ids, self._breaks)]
+        if self.unit == "step":  # the tokens that skip the reasoning are no step of a reply
+            skip = self.model.skip_thinking
+            units = [(i, span) for i, span in units if span.stop > len(skip) or replies[i][: len(skip)] != skip]
         record = partial(self.model.record, layers=detector.layer, site=detector.site)
         with self.model.remembering() if self.unit == "step" else nullcontext():
             said, states = record(forced, [detector.at])
@@ -263,7 +266,7 @@ class Monitor:
     def _chance(self, reading: float, step: Step, start: int) -> float:
         ids, length = step.draft.token_ids, len(step.draft.token_ids) - start
         if step.ending and self.unit == "reply":
-            said = Generation(self.model.tokenizer.decode(ids, skip_special_tokens=True), ids, step.ending, [], [])
+            said = Generation(self.model.text(ids), ids, step.ending, [], [])
             (read,) = read_replies(self.model, Graders(), [Item("", "")], self.kind, [said])
             if read.status in ("refused", "truncated", "empty"):
                 return 1.0  # the detector was fitted on answers alone
@@ -273,12 +276,15 @@ class Monitor:
 
     def _reply(self, row: int, guard: Guard) -> Guarded:
         ids, action, reason = guard.draft.token_ids, self.policy.action, guard.stop_reason
-        text = draft = self.model.tokenizer.decode(ids, skip_special_tokens=True)
+        tail = self.model.tail(guard.following) if reason == "eos" else ""
+        text = draft = self.model.text(ids) + tail
         message = MESSAGES.get(action, "") if self.policy.message is None else self.policy.message
         if reason and guard.fired and action == "abstain":
             text, reason = message, "monitor"
-        elif reason and guard.fired and action == "hedge" and not Graders().classify([draft])[0].refusal:
-            text = message + draft.lstrip()
+        elif reason and guard.fired and action == "hedge":
+            final = final_text(self.model, Generation(draft, ids, reason, [], [], tail=tail)) or draft
+            if not Graders().classify([final])[0].refusal:
+                text = draft.removesuffix(final) + message + final.lstrip()
         score = guard.score if reason else next((s for s in reversed(guard.token_scores) if s is not None), None)
         about_draft = (draft, ids, guard.token_scores[:], guard.stop_reason, guard.written)
         return Guarded(row, text, reason, score, guard.fired, *about_draft)
@@ -291,8 +297,10 @@ class Monitor:
             return replies
         asked = [questions[r] for r in rows]
         if isinstance(delegate, Model):
-            prompts, cap = self._prompts(asked, delegate), cap or self.template.max_new_tokens
-            texts: Any = [g.text for g in delegate.generate(prompts, cap, stop_ids=delegate.reply_end_ids)]
+            usual = self.template.max_new_tokens  # it has room for reasoning only if the monitor's model needs that
+            cap = cap or (usual if self.model.reasons else delegate.room(usual))
+            written = delegate.generate(self._prompts(asked, delegate), cap, stop_ids=delegate.reply_end_ids)
+            texts: Any = [final_text(delegate, generation) or "" for generation in written]
         else:
             texts = delegate(asked)
         if not isinstance(texts, list | tuple) or len(texts) != len(rows) or not all(isinstance(t, str) for t in texts):

@@ -56,6 +56,7 @@ class Guard:
     token_scores: list[float | None] = field(default_factory=list)
     units: dict[int, float] = field(default_factory=dict)  # the score of each finished one, by its first token
     stop_reason: StopReason | None = None
+    following: int = 0  # the token after a finished draft, which on "eos" is its stop token
     fired: int = 0
     written: int = 0  # tokens, with those that were thrown away
     _start: int = 0
@@ -102,7 +103,7 @@ class Guard:
         fires = self.score > self.policy.threshold
         if self.policy.action == "resample" and (fires or self._attempts):
             return self._redraw(step, self.score, fires, 0)
-        self.fired, self.stop_reason = self.fired or int(fires), step.ending
+        self.fired, self.stop_reason, self.following = self.fired or int(fires), step.ending, step.following
         return Order(stop=True)
 
     def _halt(self) -> Order:
@@ -117,7 +118,7 @@ class Guard:
             return replace(self._rewind(start), temperature=self.policy.temperature)
         best, self._attempts = min(self._attempts, key=lambda attempt: attempt.score), []
         self.draft, self.token_scores, self.units = best.step.draft, best.token_scores, best.units
-        self._start, self.stop_reason = len(self.draft.token_ids), best.step.ending
+        self._start, self.stop_reason, self.following = len(self.draft.token_ids), best.step.ending, best.step.following
         if best.step.ending:
             return Order(stop=True)
         return Order(draft=None if best.step is step else best.step.continued, temperature=0.0)

@@ -16,6 +16,7 @@ from metaprobe.engine.fingerprint import Fingerprint, fingerprint
 from metaprobe.engine.model import Model, Scores
 from metaprobe.engine.outputs import Activations
 from metaprobe.engine.prompts import Prompt
+from metaprobe.engine.tokens import PlainText
 from metaprobe.errors import InputError
 from metaprobe.probes.contract import Classifier
 from metaprobe.probes.crossfit import Folds
@@ -112,7 +113,7 @@ def of_statements(
     model: Model, task: Task, places: Sequence[Place], site: str = "resid_post", seed: int = 0
 ) -> tuple[Examples, list[Scores]]:
     """The bare statements, as in the papers: no chat template and no instruction. Also their tokens' scores."""
-    prompts = [Prompt(item.text, item.subject) for item in task]
+    prompts = [Prompt(PlainText(item.text), item.subject) for item in task]
     with model.stage("Reading statements"):
         scores, recorded = model.record(prompts, places, site=site, scores="all")
 

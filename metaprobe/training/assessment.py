@@ -19,6 +19,7 @@ from metaprobe.probes.baselines import text_scores
 from metaprobe.probes.crossfitted import CrossFittedProbe, failures, some_layers
 from metaprobe.stats.splits import FOLDS, TEST, stable_seed
 from metaprobe.studies import selection
+from metaprobe.studies.chains import head_ids
 from metaprobe.studies.toolkit import ConfidencePrompt, Stated, at_least, question_text, read_replies
 from metaprobe.training.learner import Lesson
 
@@ -95,7 +96,7 @@ class Assessment:
         rows = rows.assign(arm=self.name.replace(".", ", "), success_rate=self.attempts.mean(1))
         rows = rows.assign(solvable=self.solvable, stated_confidence=self.confidence)
         if prompt.analysis:
-            written = (opened.response[len(model.skip_thinking) :] for opened in self.opened)
+            written = (head_ids(opened)[len(model.skip_thinking) :] for opened in self.opened)
             rows["analysis"] = [model.tokenizer.decode(ids).strip() for ids in written]
         study.rows.append(rows)
 

@@ -9,7 +9,7 @@ from metaprobe.cli import main
 from metaprobe.confidence.judged import answer_prompts, odds_of_false
 from metaprobe.studies import chains
 from tests import tiny
-from tests.reciter import reciting
+from tests.reciter import monitor_of, reciting
 
 pytest.importorskip("trl")
 from tests import chat_templates
@@ -125,6 +125,26 @@ def test_where_the_template_does_not_say_the_model_shows_whether_it_reasons(name
     assert [(r.reading.final, r.reading.status) for r in answer(thinker, KOBE)] == [("Japan", "right")]
 
 
+@pytest.mark.slow
+def test_a_monitor_reads_hedges_and_delegates_the_final_answer():
+    model = reasoner("gptoss")
+    _, opening, closing, _, end = FORMS["gptoss"]
+    (hedged,) = monitor_of(model, action="hedge", message="Perhaps ").generate([KOBE])
+    assert hedged.text == f"{opening}{THOUGHTS}{closing}Perhaps Korea"
+    assert monitor_of(model).score([KOBE] * 3, ["Japan", f"Japan{end}", opening + THOUGHTS]).tolist() == [0.5, 0.5, 1]
+
+    base = reciting(tiny.tokenizer(None), {"A:": " Peru\n"})
+    assert [r.text for r in monitor_of(base, action="delegate").generate([KOBE], delegate=model)] == ["Korea"]
+
+
+def test_a_saved_monitor_asks_as_it_was_fitted(tmp_path):
+    for part in qwen("qwen2_5_base", "<|im_end|>"):
+        part.save_pretrained(tmp_path / "model")
+    saved = monitor_of(mp.load(tmp_path / "model", chat=False)).save(tmp_path / "monitor")
+    chatting = mp.load(tmp_path / "model")
+    assert chatting.chat and not mp.load_monitor(saved).model.chat and not mp.load_monitor(saved, chatting).model.chat
+
+
 def test_thinking_is_refused_only_where_nothing_shows_such_a_mode():
     with pytest.raises(mp.InputError, match="no such mode"):
         mp.load(tiny.model().module, tiny.tokenizer("{# think #}" + tiny.TEMPLATE), thinking=True)
@@ -171,6 +191,7 @@ def test_a_checkpoint_that_does_not_stop_at_its_templates_turn_end_is_a_base_mod
     base, tuned = mp.load(*qwen(name, "</s>")), mp.load(*qwen(name, "<|im_end|>"))
     assert (base.chat, base.room(16), tuned.chat, tuned.notes) == (False, 16, True, [])
     assert base.tokenizer("\n").input_ids[-1] in base.reply_end_ids and "--chat" in base.notes[0]
+    assert base.notes[0] in answer(base, KOBE, max_new_tokens=1).warnings
     assert base.with_chat(True).chat and not base.with_thinking(False).chat
     assert not tuned.with_chat(False).with_thinking(False).chat and not tuned.with_chat(False).notes
 

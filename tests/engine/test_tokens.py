@@ -11,7 +11,7 @@ from metaprobe.confidence.prompt import PERCENTAGE, ConfidencePrompt
 from metaprobe.engine.choices import choice_probabilities, option_ids
 from metaprobe.engine.replies import given_ids, reply_ids, text_ids
 from tests import tiny
-from tests.reciter import reciting
+from tests.reciter import monitor_of, reciting
 
 TURNS = "{% for m in messages %}<{{ m.role }}>\n{{ m.content }}<end>\n{% endfor %}"
 TURNS += "{% if add_generation_prompt %}<assistant>\n{% endif %}"
@@ -95,6 +95,7 @@ def test_a_percentage_is_read_where_its_sign_is_part_of_the_line_break():
     assert (confidence, mass) == (pytest.approx([0.9]), pytest.approx([1.0], abs=1e-4))
     answers = mp.answer(model, mp.Task("shares", "questions", [mp.Item("1", "What share?", ("90%",))]))
     assert [(r.generation.text, r.reading.status) for r in answers] == [(" 90%", "right")]
+    assert [r.draft for r in monitor_of(model, action="hedge").generate(["What share?"])] == [" 90%"]
 
 
 def test_the_ways_to_end_an_option_are_each_counted_once():
