@@ -1,5 +1,6 @@
 """Running a job: each batch from the cache, from this process or from another."""
 
+import math
 import time
 import warnings
 from collections.abc import Iterator, Sequence
@@ -96,7 +97,7 @@ class Scheduler:
         if not rows:
             return []
         self._fits = 2**31
-        rows, batches = self._plan(job, rows, batch_size, batch_size)
+        rows, batches = self.plan(job, rows, batch_size, batch_size)
         reuse = self.reusable()
         folder = out or (batch_folder() if self.cache and self._labels and reuse else None)
         paths: list[Path | None] = [None] * len(batches)
@@ -143,12 +144,12 @@ class Scheduler:
         """The batches that plain generation would make of these rows, for the caller to run."""
         if self._past:
             self._past.clear()  # these batches outlive the call, so they keep their own; make room for it
-        planned, batches = self._plan(job, [replace(row, taps=()) for row in rows], None, 1 if rewinds else None)
+        planned, batches = self.plan(job, [replace(row, taps=()) for row in rows], None, 1 if rewinds else None)
         for batch in batches:
             tapped = [replace(planned[r], taps=rows[r].taps) for r in batch.rows]
             yield batch.rows, self.runner(job, tapped, batch.shared)
 
-    def _plan(
+    def plan(
         self, job: Job, rows: Sequence[Row], most_shared: int | None, most_plain: int | None
     ) -> tuple[Sequence[Row], list[batching.Batch]]:
         """The rows as they are to be fed, and their batches, each with the path that is exact for it."""
@@ -210,7 +211,9 @@ class Scheduler:
     def seconds(self, tokens: float) -> float:
         """About how long this many tokens take through the whole model."""
         rate = _flops(self.layout.device, self.layout.module.dtype)
-        return 2 * tokens * sum(p.numel() for p in self.layout.blocks.parameters()) / rate / self.world
+        # Four-bit weights are stored two to a byte, and keep their true shape beside them.
+        weights = sum(math.prod((getattr(p, "quant_state", None) or p).shape) for p in self.layout.blocks.parameters())
+        return 2 * tokens * weights / rate / self.world
 
 
 def _plain_notice(reason: str, taken: Sequence[batching.Batch], ideal: Sequence[batching.Batch]) -> str:
