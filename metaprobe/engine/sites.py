@@ -102,9 +102,14 @@ def _summands(seen: list[tuple[nn.Module, Tensor]]) -> tuple[nn.Module, nn.Modul
 
 
 def find_blocks(module: Any) -> tuple[str, nn.ModuleList]:
-    """The largest list of as many modules as the model has layers, and its dotted path."""
-    count = getattr(module.config.get_text_config(), "num_hidden_layers", None)
-    lists = [(n, m) for n, m in module.named_modules() if isinstance(m, nn.ModuleList) and count in (None, len(m))]
+    """The language model's largest list of as many modules as it has layers, and its dotted path."""
+    text = module.config.get_text_config()
+    towers = {type(getattr(module.config, name, None)) for name in module.config.sub_configs} - {type(text), type(None)}
+    apart = tuple(f"{path}." for path, m in module.named_modules() if type(getattr(m, "config", None)) in towers)
+    lists = [(n, m) for n, m in module.named_modules() if isinstance(m, nn.ModuleList) and not n.startswith(apart)]
+    # A decoder that was half of an encoder-decoder gives its depth under another name.
+    depths = [size for name, size in vars(text).items() if "layer" in name and type(size) is int]
+    lists = [(n, m) for n, m in lists if len(m) in (getattr(text, "num_hidden_layers", None), *depths)]
     if not lists:
         raise InputError(f"This {module.config.model_type} model is not supported: it has no list of blocks.")
     return max(lists, key=lambda named: sum(p.numel() for p in named[1].parameters()))
@@ -134,7 +139,7 @@ class Hooks(ExitStack):
             if isinstance(output, Tensor):
                 return function(output)
             if isinstance(output, tuple | list) and isinstance(output[0], Tensor):
-                return type(output)([function(output[0]), *output[1:]])
+                return getattr(output, "_make", type(output))([function(output[0]), *output[1:]])
             return output
 
         self.enter_context(module.register_forward_hook(hook))

@@ -3,8 +3,9 @@
 The reference is always the model's own forward pass over whole rows, with no cache.
 """
 
+import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -44,10 +45,10 @@ def check_supported(layout: ModelLayout) -> None:
 def why_not_shared(layout: ModelLayout) -> str | None:
     """None if the shared path reproduces the reference on a small tree of rows, edited from early to late layers."""
     kinds = getattr(layout.config, "layer_types", None)
-    if not getattr(layout.module, "_supports_attention_backend", False):
-        return "its attention does not go through transformers' attention interface"
     if other := set(kinds or ()) - {"full_attention", "sliding_attention"}:
         return f"it has {', '.join(sorted(other))} layers"
+    if not getattr(layout.module, "_supports_attention_backend", False):
+        return "its attention does not go through transformers' attention interface"
     try:
         rows = _edited_rows(layout)
         tree = Tree(layout, _DECODING, rows)
@@ -58,10 +59,7 @@ def why_not_shared(layout: ModelLayout) -> str | None:
         return f"it cannot run as a tree ({type(error).__name__}: {first_line(error)})"
     if len(tree.memory.windows) < len(layout.blocks):
         return "some of its blocks do not use attention"
-    # The trial is shorter than any real window, so each layer's is compared with what the model's masks would apply.
-    window = getattr(layout.config, "sliding_window", None) or None
-    expected = {layer: None if kinds and kinds[layer] == "full_attention" else window for layer in tree.memory.windows}
-    if tree.memory.windows != expected:
+    if not _windows_match(layout, tree.memory.windows):
         return "it applies its sliding window by a mask of its own"
     if not _agree(layout, shared, _reference(layout, rows)).all():
         return "its logits depend on how tokens are laid out"
@@ -109,6 +107,17 @@ def length_threshold(layout: ModelLayout) -> int | None:
     first_changed = bisect_left(range(layout.context), True, lo=3, key=lambda length: encoding(length) != short)
     encoding(3)  # some rotary modules keep the last length's frequencies in a buffer, which the cache's key reads
     return first_changed - 1
+
+
+def _windows_match(layout: ModelLayout, asked: Mapping[int, int | None]) -> bool:
+    """Whether each layer's attention asked for the window that the model's masks apply. No trial is that long."""
+    kinds, window = getattr(layout.config, "layer_types", None), getattr(layout.config, "sliding_window", None)
+
+    def reach(size: int | None) -> float:
+        return min(size or math.inf, layout.context or math.inf)
+
+    masked = [None if kinds and kinds[layer] == "full_attention" else window for layer in asked]
+    return [*map(reach, masked)] == [*map(reach, asked.values())]
 
 
 def _stop(_: Tensor) -> Tensor:

@@ -48,6 +48,18 @@ _NAMES = [
 SIZES = {name: size for size, names in _NAMES for name in names.split()}
 
 _ALTERNATE = {"layer_types": ["sliding_attention", "full_attention"] * 2}
+_LINEAR = {"layer_types": ["linear_attention", "full_attention"] * 2}
+_HYBRID = {"layer_types": ["hybrid_sliding", "hybrid"] * 2}
+_LONG_ROPE = {
+    "original_max_position_embeddings": THRESHOLD,
+    "rope_parameters": {
+        "rope_type": "longrope",
+        "rope_theta": 1e4,
+        "short_factor": [1.0] * 4,
+        "long_factor": [1.0, 4.0, 16.0, 32.0],
+        "original_max_position_embeddings": THRESHOLD,
+    },
+}
 _LATENT = {"num_key_value_heads": 4, "head_dim": None}  # keys and values are expanded from one latent
 
 
@@ -68,19 +80,19 @@ SETTINGS = {
         "num_kv_shared_layers": 10,
         "initializer_range": 0.05,
     },
-    "phi3:LongRoPE": {
-        "original_max_position_embeddings": THRESHOLD,
-        "rope_parameters": {
-            "rope_type": "longrope",
-            "rope_theta": 1e4,
-            "short_factor": [1.0] * 4,
-            "long_factor": [1.0, 4.0, 16.0, 32.0],
-            "original_max_position_embeddings": THRESHOLD,
-        },
+    "phi3:LongRoPE": _LONG_ROPE,
+    "phimoe:LongRoPE": {
+        "sliding_window": 256,
+        "rope_parameters": _LONG_ROPE["rope_parameters"] | {"short_mscale": 1.1, "long_mscale": 1.3},
     },
-    **dict.fromkeys(["gemma3_text", "kolibri1"], _ALTERNATE),
-    **dict.fromkeys(["bailing_hybrid", "kimi_linear"], {"layer_types": ["linear_attention", "full_attention"] * 2}),
-    **dict.fromkeys(["inkling_text", "inkling2_text"], {"layer_types": ["hybrid_sliding", "hybrid"] * 2}),
+    "gemma3_text": _ALTERNATE,
+    "kolibri1": _ALTERNATE,
+    "qwen2:windows": {"use_sliding_window": True, "max_window_layers": 2},
+    "bailing_hybrid": _LINEAR,
+    "kimi_linear": _LINEAR,
+    "inkling_text": _HYBRID,
+    "inkling2_text": _HYBRID,
+    "moshi": {"sliding_window": 256},  # as in its checkpoints, the window is the whole context
     "lfm2": {"full_attn_idxs": [1, 3]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm3": {"layer_types": ["conv", "sliding_attention", "conv", "full_attention"]},
@@ -128,7 +140,7 @@ def configure(kind):
         default = config_class()
         for name in config_class.sub_configs:
             if (nested := getattr(default, name, None)) is not None:
-                own = SETTINGS.get(nested.model_type, {}) if name == "text_config" else {"depth": 1}
+                own = SETTINGS.get(nested.model_type, {}) if name == "text_config" else {}
                 arguments[name] = _small(type(nested), own | arguments.get(name, {}))
     return config_class(**arguments)
 
@@ -142,7 +154,7 @@ def build(kind, dtype=torch.float32):
     torch.manual_seed(0)
     module = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     with torch.no_grad():
-        for weight in module.parameters():  # gates, biases and sinks that start at a constant would hide mistakes
-            if weight.numel() and weight.min() == weight.max():
+        for weight in module.state_dict().values():  # gates, scales and sinks that start constant would hide mistakes
+            if weight.is_floating_point() and weight.numel() and weight.min() == weight.max():
                 weight.add_(0.1 * torch.randn_like(weight))
     return module

@@ -70,12 +70,12 @@ def sweep_error(model, blocks):
     sizes = recompute(model.module, blocks, model.encode(PROMPTS)[0].ids)[1][-3].abs().mean(-1)
     vector = torch.randn(model.width, generator=torch.Generator().manual_seed(0))
     edits = [(layer, sign * sizes[layer] * vector) for layer in layers for sign in (1, -1)[: 1 + (layer > 0)]]
-    replies = model.sweep(PROMPTS, [[], *([mp.Steer(v, layer, -3)] for layer, v in edits)], STEPS, stop_ids=[])
+    replies = model.sweep(PROMPTS, [[], *([mp.Steer(v, layer, [-3, -1])] for layer, v in edits)], STEPS, stop_ids=[])
     assert len({arm[0].logprobs[0] for arm in replies}) > 2, "the edits change nothing, so they would test nothing"
     errors = []
     for arm, edit in zip(replies, [None, *edits], strict=True):
         for prompt, reply in zip(model.encode(PROMPTS), arm, strict=True):
-            changes = [(edit[0], tiny.adding(edit[1], len(prompt.ids) - 3))] if edit else []
+            changes = [(edit[0], tiny.adding(edit[1], [len(prompt.ids) - 3, len(prompt.ids) - 1]))] if edit else []
             for step in (0, STEPS - 1):
                 logp = recompute(model.module, blocks, [*prompt.ids, *reply.token_ids[:step]], changes)[0][-1]
                 errors += [abs(logp[reply.token_ids[step]] - reply.logprobs[step]), logp.max() - reply.logprobs[step]]
