@@ -60,11 +60,11 @@ class RemoteScheduler(Scheduler):
     def runners(self, job: Job, rows: Sequence[Row], rewinds: bool) -> Any:
         raise InputError("The remote backend cannot generate or score; it only captures.")
 
-    def _plan(
+    def plan(
         self, job: Job, rows: Sequence[Row], most_shared: int | None, most_plain: int | None
     ) -> tuple[Sequence[Row], list[batching.Batch]]:
         """The plain path's batches, joined into jobs."""
-        rows, traces = super()._plan(job, rows, most_shared, most_plain)
+        rows, traces = super().plan(job, rows, most_shared, most_plain)
         jobs: list[batching.Batch] = []
         tokens = size = 0
         for trace in traces:

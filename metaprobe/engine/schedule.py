@@ -60,7 +60,10 @@ class Scheduler:
 
     @cached_property
     def _cache_is_exact(self) -> bool:
-        return cache_is_exact(self.layout)
+        if not (exact := cache_is_exact(self.layout)):
+            cost = "So every new token reads its whole row again, and a reply of n tokens takes about n times as long."
+            warnings.warn(f"This model's own cache does not reproduce its forward pass. {cost}", stacklevel=1)
+        return exact
 
     def reusable(self) -> bool:
         """What another's hook does is in no key, so nothing computed under one is reused."""

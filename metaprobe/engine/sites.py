@@ -107,9 +107,10 @@ def find_blocks(module: Any) -> tuple[str, nn.ModuleList]:
     towers = {type(getattr(module.config, name, None)) for name in module.config.sub_configs} - {type(text), type(None)}
     apart = tuple(f"{path}." for path, m in module.named_modules() if type(getattr(m, "config", None)) in towers)
     lists = [(n, m) for n, m in module.named_modules() if isinstance(m, nn.ModuleList) and not n.startswith(apart)]
-    # A decoder that was half of an encoder-decoder gives its depth under another name.
-    depths = [size for name, size in vars(text).items() if "layer" in name and type(size) is int]
-    lists = [(n, m) for n, m in lists if len(m) in (getattr(text, "num_hidden_layers", None), *depths)]
+    if depth := getattr(text, "num_hidden_layers", None):
+        # In a decoder that was half of an encoder-decoder, that is the encoder's depth.
+        depths = {depth, *(size for name, size in vars(text).items() if "layer" in name and type(size) is int)}
+        lists = [(n, m) for n, m in lists if len(m) in depths]
     if not lists:
         raise InputError(f"This {module.config.model_type} model is not supported: it has no list of blocks.")
     return max(lists, key=lambda named: sum(p.numel() for p in named[1].parameters()))

@@ -38,7 +38,7 @@ def check_supported(layout: ModelLayout) -> None:
             raise
         reason = f"it does not run on token ids alone ({type(error).__name__}: {first_line(error)})"
         raise layout.refusal(reason) from error
-    if not foreign_hooks(layout.module) and not _agree(layout, logits[0, 0], logits[1, 0]):
+    if not foreign_hooks(layout.module) and not _is_rounding(layout, rows, _difference(*logits[:, 0])):
         raise layout.refusal("its prediction at a token depends on later tokens, so it is not a causal language model")
 
 
@@ -61,7 +61,7 @@ def why_not_shared(layout: ModelLayout) -> str | None:
         return "some of its blocks do not use attention"
     if not _windows_match(layout, tree.memory.windows):
         return "it applies its sliding window by a mask of its own"
-    if not _agree(layout, shared, _reference(layout, rows)).all():
+    if not _is_rounding(layout, rows, _difference(shared, _reference(layout, rows))).all():
         return "its logits depend on how tokens are laid out"
     return None
 
@@ -75,7 +75,7 @@ def cache_is_exact(layout: ModelLayout) -> bool:
     except Exception:  # as in `why_not_shared`
         return False
     # A fault of the cache shows in every row, while rounding that tips a choice of experts shows in one.
-    return int(_agree(layout, cached, _reference(layout, rows))[:, -1].sum()) >= 2
+    return int(_is_rounding(layout, rows, _difference(cached, _reference(layout, rows))[:, -1]).sum()) >= 2
 
 
 def length_threshold(layout: ModelLayout) -> int | None:
@@ -139,7 +139,7 @@ def _edited_rows(layout: ModelLayout) -> list[Row]:
     with inference(layout.module):
         states = Plain(layout, job, [row]).step({0: row.ids}, [(0, 2)], []).taps[0]
     # Edits scale with the layer's activations, since a fixed one would vanish in a late layer's rounding.
-    nudges = [Change(torch.linspace(-1, 1, layout.width) * size) for size in states.abs().median(1).values]
+    nudges = [Change(torch.linspace(-4, 4, layout.width) * size) for size in states.abs().median(1).values]
     edits = [Bound("resid_post", layer, nudge, (2,)) for layer, nudge in zip(layers, nudges, strict=True)]
     rows = [Row((a, b, c, d), (edit,), reads=_READS) for edit in edits]
     return rows + [Row(ids, reads=_READS) for ids in ((a, d, b, c), (d, c, b, a))]
@@ -160,8 +160,27 @@ def _in_two_passes(runner: Runner) -> Float[Tensor, "row read vocabulary"]:
     return torch.cat([_feed(runner, range(3)), _feed(runner, range(3, 4))], dim=1)
 
 
-def _agree(layout: ModelLayout, logits: Tensor, reference: Tensor) -> Bool[Tensor, "..."]:
-    tolerance = max(1e-3, 8 * torch.finfo(layout.module.dtype).eps)
-    used = reference > -1e4  # some models rule tokens out with a huge negative logit, which would swamp the norm
-    error, size = ((x.where(used, 0)).norm(dim=-1) for x in (logits - reference, reference))
-    return error <= tolerance * size
+def _difference(logits: Tensor, reference: Tensor) -> Tensor:
+    """As a share of the reference's spread about its mean. The mean can be far larger, and predicts nothing."""
+    used = reference > -1e4  # some models rule tokens out with a huge negative logit
+    logits, reference = logits.where(used, 0), reference.where(used, 0)
+    return (logits - reference).std(-1) / reference.std(-1).clamp(min=1e-30)
+
+
+def _is_rounding(layout: ModelLayout, rows: Sequence[Row], difference: Tensor) -> Bool[Tensor, "..."]:
+    """Which differences rounding explains. Models magnify it very unequally, so this one's is measured on `rows`."""
+    eps = torch.finfo(layout.module.dtype).eps
+    small = difference <= max(1e-3, 2 * eps)
+    if small.all():
+        return small
+    generator = torch.Generator().manual_seed(0)
+
+    def rounded_otherwise(hidden: Tensor) -> Tensor:
+        return hidden * (1 + eps * torch.randint(-1, 2, (layout.width,), generator=generator)).to(hidden)
+
+    reference = _reference(layout, rows)
+    with Hooks() as hook:
+        for block in layout.blocks:
+            hook.after(block, rounded_otherwise)
+        noise = float(_difference(_reference(layout, rows), reference).max())
+    return small | (difference <= min(2 * noise, 0.5))  # the logits of two unrelated tokens differ by about 1

@@ -31,7 +31,8 @@ _NAMES = [
     (2, "num_experts_per_tok moe_k moe_topk moe_top_k"),
     (1, "n_group topk_group num_expert_group n_groups mamba_n_groups first_k_dense_replace"),
     (8, "kv_lora_rank q_lora_rank o_lora_rank qk_nope_head_dim v_head_dim hidden_size_per_layer_input adapter_rank"),
-    (4, "qk_rope_head_dim rotary_dim laurel_rank index_n_heads"),
+    (4, "qk_rope_head_dim rotary_dim laurel_rank"),
+    (32, "index_n_heads"),  # with few, tokens tie at a score of zero and the model's own choice of them is arbitrary
     (8, "linear_key_head_dim linear_value_head_dim linear_head_dim index_head_dim hc_lowrank"),
     (4, "linear_num_key_heads linear_num_value_heads linear_num_heads mamba_n_heads mamba_num_heads"),
     (16, "mamba_d_head mamba_head_dim"),
@@ -90,6 +91,8 @@ SETTINGS = {
     "qwen2:windows": {"use_sliding_window": True, "max_window_layers": 2},
     "bailing_hybrid": _LINEAR,
     "kimi_linear": _LINEAR,
+    "granitemoehybrid": _LINEAR,
+    "bamba": {"attn_layer_indices": [1, 3]},
     "inkling_text": _HYBRID,
     "inkling2_text": _HYBRID,
     "moshi": {"sliding_window": 256},  # as in its checkpoints, the window is the whole context
@@ -98,6 +101,17 @@ SETTINGS = {
     "lfm3": {"layer_types": ["conv", "sliding_attention", "conv", "full_attention"]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
+    "blt": {"encoder_hash_byte_group_vocab": 64, "patch_in_forward": False},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
+    },
+    "qwen4_exp_text": {
+        "indexer_n_heads": 4,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 8,
+        "indexer_budget": 8,
+        "indexer_compress_ratio": 2,
+    },
     "dots1": {"n_shared_experts": 1},
     "falcon_h1": {"mamba_d_ssm": 64},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
@@ -119,6 +133,12 @@ SETTINGS = {
     "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
     "zaya": {"num_experts_per_tok": 1},
     "granite": {"residual_multiplier": 0.22, "embedding_multiplier": 12.0},
+}
+NOT_BUILT = {
+    "gemma3n": "its vision tower needs timm; its language model is `gemma3n_text`",
+    **dict.fromkeys(["gemma4_assistant", "gemma4_unified_assistant"], "it only drafts for another model"),
+    **dict.fromkeys(["musicgen", "musicgen_melody"], "it writes audio codes"),
+    **dict.fromkeys(["dots3_note", "dots3_note_text"], "its configuration sets full sizes layer by layer"),
 }
 KINDS = sorted([*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *(kind for kind in SETTINGS if ":" in kind)])
 

@@ -115,4 +115,6 @@ def check(module):
     assert max(errors.values()) < TOLERANCE, errors
     notices = sum("plain path" in str(warning.message) for warning in said)
     assert notices == (path == "plain" or model._scheduler.threshold is not None)
+    if any("own cache" in str(warning.message) for warning in said):
+        reason += ", and its own cache fails the check"
     return Outcome(path, reason, branches is not None, max(errors.values()))
