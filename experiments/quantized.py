@@ -5,8 +5,10 @@ import os
 import subprocess
 import sys
 import tempfile
+from multiprocessing import get_context
 from pathlib import Path
 
+import psutil
 from common import print_table
 
 import metaprobe as mp
@@ -30,12 +32,14 @@ def audit(folder: Path, flags: list[str]) -> int:
     return int(note.read_text())
 
 
-def weight_bytes(name: str, quantize: str | None) -> int:
-    """Of every weight, code and scale. Tied weights count once."""
+def loaded(name: str, quantize: str | None) -> tuple[int, int]:
+    """The bytes of every weight, code and scale, with tied weights once; and those resident after a short reply."""
     from metaprobe.engine.packed import stored_tensors
 
-    state = mp.load(name, device="cpu", quantize=quantize).module.state_dict()
-    return sum({part.data_ptr(): part.nbytes for tensor in state.values() for part in stored_tensors(tensor)}.values())
+    model = mp.load(name, device="cpu", quantize=quantize)
+    model.generate(["The capital of France is"], 4)
+    parts = [part for tensor in model.module.state_dict().values() for part in stored_tensors(tensor)]
+    return sum({part.data_ptr(): part.nbytes for part in parts}.values()), psutil.Process().memory_info().rss
 
 
 def main() -> None:
@@ -49,13 +53,18 @@ def main() -> None:
     # Before this process loads anything large: a child's peak starts from its parent's size.
     peaks = [audit(folders[label], shared + (["--quantize", q] if q else [])) for label, q in SCHEMES.items()]
 
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = str(2**20)  # or glibc keeps the memory of the matrices that were unpacked
+    with get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        sizes = [pool.apply(loaded, (given.model, quantize)) for quantize in SCHEMES.values()]
+
     results = {label: mp.load_result(folder) for label, folder in folders.items()}
     print_table(results, {f"`{name}`": name for name in (*FINDINGS, *results["float32"].headline)})
     counts = [result.provenance["replies"] for result in results.values()]
     rows = {
         "right, wrong, refused": [", ".join(str(n.get(k, 0)) for k in ("right", "wrong", "refused")) for n in counts],
-        "weights": [f"{weight_bytes(given.model, q) / 1e6:,.0f} MB" for q in SCHEMES.values()],
-        "peak resident memory": [f"{peak / 1e6:,.0f} MB" for peak in peaks],
+        "weights": [f"{weights / 1e6:,.0f} MB" for weights, _ in sizes],
+        "resident once loaded": [f"{resident / 1e6:,.0f} MB" for _, resident in sizes],
+        "peak resident in the audit": [f"{peak / 1e6:,.0f} MB" for peak in peaks],
     }
     for label, cells in rows.items():
         print("|", label, "|", " | ".join(cells), "|")

@@ -1,5 +1,7 @@
 """The command line: parse flags, call one function, print. Heavy libraries load only once a command runs."""
 
+import atexit
+import gc
 import logging
 import sys
 import warnings
@@ -48,6 +50,9 @@ def _as_one_line(message: Warning | str, *_: Any, **__: Any) -> str:
 
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
+    # torch and transformers make a million lasting objects, and searching them for cycles takes seconds.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     warnings.formatwarning = _as_one_line
     # transformers imports torchao wherever it is installed, and it then lists the GPU kernels that it could not load.
     for name in ("torchao", "torch.utils._pytree"):

@@ -19,6 +19,7 @@ from metaprobe.engine.wrappers import made_by
 from metaprobe.errors import InputError, first_line
 
 _LFS_POINTER = b"version https://git-lfs"
+_READ_TOO = ("*config.json", "*.index.json", "tokenizer.*", "tekken.json", "chat_template.json")
 _HOW_TO_NAME = (
     "Give a causal language model's hub name or folder, or a GGUF file as in OWNER/REPOSITORY/FILE.gguf; a gated one "
     "needs HF_TOKEN."
@@ -274,7 +275,8 @@ def _damage(checkpoint: Checkpoint) -> str | None:
     if folder is None:
         return None
     whole = [*folder.glob("*.safetensors")] or [*folder.glob("*model*.bin")]
-    for file in [folder / gguf] if gguf else sorted([*whole, *folder.glob("tokenizer.*"), *folder.glob("tekken.json")]):
+    others = [file for pattern in _READ_TOO for file in folder.glob(pattern)]
+    for file in [folder / gguf] if gguf else sorted([*whole, *others]):
         with suppress(OSError), file.open("rb") as stream:
             if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
                 return f"{file.name} is a Git LFS pointer, not the file itself. Run `git lfs pull` in that folder."
@@ -283,6 +285,8 @@ def _damage(checkpoint: Checkpoint) -> str | None:
                     safe_open(file, "pt")
                 elif file.suffix == ".bin":
                     torch.load(file, map_location="meta", weights_only=True)
+                elif file.suffix == ".json":
+                    json.loads(file.read_bytes())
             except Exception:  # each reader has its own, and torch's has several
                 return f"{file.name} is cut short or damaged. Download or copy it again."
     return None

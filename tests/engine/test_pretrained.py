@@ -160,7 +160,7 @@ def cut_bin(folder):
         (cut_bin, [], "pytorch_model.bin is cut short"),
         (rewritten("model.safetensors", lambda _: POINTER), [], "model.safetensors is a Git LFS pointer"),
         (rewritten("tokenizer.json", lambda _: POINTER), [], "tokenizer.json is a Git LFS pointer"),
-        (rewritten("config.json", lambda whole: whole[:50]), [], "config.json"),
+        (rewritten("config.json", lambda whole: whole[:50]), [], "config.json is cut short"),
         (configured(intermediate_size=64), [], "has the shape [32, 48], where [32, 64] is expected"),
         (configured(intermediate_size=64), ["--quantize", "nf4"], "has the shape [32, 48], where [32, 64] is"),
         (configured(intermediate_size=64), ["--quantize", "int8"], "has the shape [32, 48], where [32, 64] is"),
