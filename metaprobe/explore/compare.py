@@ -23,7 +23,7 @@ _AXES = {
     "Difference in mediated share": ("mediated_share",),
 }
 _SETTINGS = (
-    *("model", "revision", "dtype", "data", "test_data", "items"),
+    *("model", "revision", "dtype", "quantization", "quantize", "data", "test_data", "items"),
     *("behavior", "system", "demonstrations", "grader", "seed", "method_version"),
 )
 _CAUSAL = ("used_by_model", "beats_random")

@@ -69,6 +69,8 @@ def run(
     chosen = {**vars(options), **(further or {})}
     recorded = {name: _plain(value) for name, value in chosen.items() if value is not None and name != "out"}
     result = replace(result, provenance=result.provenance | {"options": recorded} | dict(origin))
+    if method := result.provenance.get("quantization"):  # the model's name alone would pass for the original
+        result = replace(result, title=f"{result.title} (quantised: {result.provenance.get('quantize', method)})")
     if options.out is None or _rank(options) > 0:
         return result
     in_terminal = "command_line" in origin

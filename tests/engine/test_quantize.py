@@ -13,6 +13,8 @@ from torch.testing import assert_close
 import metaprobe as mp
 from metaprobe.engine import quantize
 from metaprobe.report.methods import paragraph, reproduction
+from metaprobe.studies import runner
+from metaprobe.studies.options import RunOptions
 from metaprobe.training.learner import Learner, open_trained
 from metaprobe.training.options import Recipe
 from tests import tiny
@@ -82,7 +84,7 @@ def test_a_scheme_computes_in_the_models_dtype(folder, scheme):
 def result_of(model):
     about = json.loads(json.dumps(model.describe())) | {"data": "facts"}
     return mp.Result(
-        command="probe", title="", provenance=about, findings={}, summary=[], sections=[], items=pd.DataFrame()
+        command="probe", title="Run", provenance=about, findings={}, summary=[], sections=[], items=pd.DataFrame()
     )
 
 
@@ -106,6 +108,15 @@ def test_the_flag_reaches_the_model_under_study_alone(folder, capsys):
     assert study.model.describe()["quantize"] == "nf4" and "quantization" not in study.other(folder).describe()
     code, _, message = run(capsys, "audit", "--model", str(folder), "--quantize", "int3", "--out", str(folder / "run"))
     assert code == 2 and "nf4 or int8, not 'int3'" in message
+
+
+def test_a_title_and_a_comparison_say_that_a_run_was_quantised(folder):
+    def run_of(model):
+        return runner.run(lambda _: result_of(model), RunOptions(), {})
+
+    plain, small = run_of(mp.load(folder, device="cpu")), run_of(mp.load(folder, device="cpu", quantize="nf4"))
+    assert (plain.title, small.title) == ("Run", "Run (quantised: nf4)")
+    assert "quantization" in mp.compare(plain, small).summary[0]
 
 
 @pytest.mark.parametrize("threshold", [6.0, 0.0])
