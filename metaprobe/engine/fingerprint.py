@@ -28,7 +28,7 @@ _SAID: dict[Difference, str] = {
     "precision": "{thing} was fitted in {was}, and these are the same weights in {held}. Scores may move a little.",
     "rounding": (
         "{thing} was fitted in {was}, and these weights are in {held}. They agree as far as rounding lets that be "
-        "checked, which could miss an edit far smaller than the rounding. Scores may move."
+        "checked, which could miss an edit far smaller than the rounding. Scores can move far; check them on labels."
     ),
     "unrecorded": "{thing} has no fingerprint of its model, so it cannot be checked against {now}.",
     "remote": "{thing} cannot be checked against the weights of {now}: a remote model does not show its weights.",

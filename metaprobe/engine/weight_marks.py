@@ -3,6 +3,7 @@
 No name of a tensor enters, since wrappers and library versions rename them.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -155,20 +156,23 @@ def _sample(layers: list[Any], packed: set[nn.Module], layout: ModelLayout) -> F
     sample = torch.zeros(len(matrices), rows, _RUN, dtype=torch.float16)
     for number, layer in enumerate(matrices):
         with present(layer), inference(layer):
-            columns = _columns(layer, number, layer in packed, layout.module.dtype)
-            chosen = torch.arange(rows) * len(columns) // rows
-            sample[number, :, : columns.shape[1]] = columns[chosen].to("cpu", torch.float16)
+            runs = _runs(layer, number, layer in packed, layout.module.dtype)
+            sample[number, :, : runs.shape[1]] = runs[torch.arange(rows) * len(runs) // rows].to("cpu", torch.float16)
     return sample
 
 
-def _columns(layer: Any, number: int, packed: bool, dtype: torch.dtype) -> Float[Tensor, "output column"]:
-    """A run of the matrix's columns, which moves along with `number`. Codes are read by what the layer computes."""
+def _runs(layer: Any, number: int, packed: bool, dtype: torch.dtype) -> Float[Tensor, "row column"]:
+    """A run from the matrix's rows, which moves along with `number`. Codes are read by what the layer computes."""
     weight = None if packed else layer.weight.T if type(layer).__name__ == "Conv1D" else layer.weight
     width = layer.in_features if weight is None else weight.shape[1]
     start = _RUN * (number % max(width // _RUN, 1))
+    step = _RUN // math.gcd(width, _RUN)  # a scale may run on over a row's end, and so change within the other rows
     if weight is not None:
-        return weight[:, start : start + _RUN]  # type: ignore[no-any-return]
-    inputs = torch.zeros(min(_RUN, width) + 1, width)  # the last row gives the bias
-    inputs[:-1, start : start + _RUN] = _LOUD * torch.eye(len(inputs) - 1)
-    outputs: Tensor = layer.forward(inputs.to(next(held(layer))[1].device, dtype)).float()
-    return (outputs[:-1] - outputs[-1]).T / _LOUD
+        return weight[::step, start : start + _RUN]  # type: ignore[no-any-return]
+    inputs = torch.zeros(1, min(_RUN, width) + 1, width)  # the last token gives the bias
+    inputs[0, :-1, start : start + _RUN] = _LOUD * torch.eye(min(_RUN, width))
+    inputs = inputs.to(next(held(layer))[1].device, dtype)
+    # Where only the weight was replaced, the layer may do more than multiply, as a router does.
+    in_weight = hasattr(layer._parameters.get("weight"), "__tensor_flatten__")
+    outputs: Tensor = (nn.functional.linear(inputs, layer.weight) if in_weight else layer.forward(inputs))[0].float()
+    return (outputs[:-1] - outputs[-1]).T[::step] / _LOUD

@@ -126,7 +126,8 @@ class Probe(Scorer):
     def carried_to(self, model: Model) -> "Probe":
         """The same probe for another `model`, such as a fine-tune. Its calibration and figures do not carry over."""
         _check_shape(self, model)
-        return replace(self, model=model.name, fingerprint=fingerprint(model), result=None)
+        asks = self.fingerprint is None or self.fingerprint.template is not None
+        return replace(self, model=model.name, fingerprint=fingerprint(model, asks), result=None)
 
     def save(self, folder: str | Path) -> Path:
         """Write the probe and its direction to a `folder` that holds none yet. A non-linear one raises InputError."""

@@ -12,7 +12,7 @@ from metaprobe.engine.fingerprint import compare, fingerprint
 from metaprobe.engine.load import weights_hash
 from tests import tiny
 
-WIDE = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 16, "num_hidden_layers": 2, "attention_bias": True}
+WIDE = {"hidden_size": 64, "intermediate_size": 80, "head_dim": 16, "num_hidden_layers": 2, "attention_bias": True}
 SCALES = {
     "nf4": lambda layer: layer.weight.quant_state.absmax,
     "llm.int8": lambda layer: layer.state.SCB,
