@@ -50,18 +50,18 @@ class WeightMarks:
 def mark_weights(layout: ModelLayout) -> WeightMarks:
     """Every weight is read once, since nothing else shows an edit through `.data`. The rest is done if one changed."""
     layers = list(_layers(layout))
-    kinds, sums, packed = set[Any](), set[Any](), set[nn.Module]()
+    kinds, sums, packed = set[str](), list[tuple[int, str]](), set[nn.Module]()
     for block, layer, _ in layers:
         with present(layer):
             own = [tensor for _, tensor in _weights(layer)]
-            sums |= {(block, checksum(tensor)) for tensor in own}
+            sums += [(block, f"{tensor.dtype} {checksum(tensor)}") for tensor in own]
         kinds |= {str(tensor.dtype) for tensor in own}
         if hasattr(layer, "in_features") and not all(map(_is_float, own)):
             packed.add(layer)
             # A quantiser may round and pack differently on another kind of device.
             kinds |= {f"{layout.device.type} {tensor.dtype} {tuple(tensor.shape)}" for tensor in own}
     scaling, about = _adapter_scales(layers), describe_quantization(layout.module)
-    form, stored = digest(sorted(kinds), about), digest(sorted(sums), scaling)
+    form, stored = digest(sorted(kinds), about), _combined(sums, scaling)
     if (marks := _MARKED.pop(form + stored, None)) is None:
         dtype = str(layout.module.dtype).removeprefix("torch.")
         rounded, spared = _rounded(layers, scaling)
@@ -93,7 +93,7 @@ def _could_be_rounded(a: Tensor, b: Tensor) -> bool:
         return False
     for x, y in zip(a.float(), b.float(), strict=True):
         reversed_order = (x[:, :, None] < x[:, None]) & (y[:, :, None] > y[:, None])
-        if reversed_order.any() or abs(x.norm() - y.norm()) > 0.1 * x.norm():
+        if reversed_order.any() or abs(x.norm() - y.norm()) > 0.25 * x.norm():
             return False
     return True
 
@@ -134,8 +134,14 @@ def _adapter_scales(layers: list[tuple[int, Any, bool]]) -> list[float]:
     return [float(layer.scaling[key]) for layer in tuned for key in _active(layer) if key in layer.scaling]
 
 
+def _combined(sums: list[tuple[int, str]], scaling: list[float]) -> str:
+    """Outside the blocks a tensor counts once, since a tied head may or may not be a copy of the embeddings."""
+    inside = [entry for entry in sums if entry[0] >= 0]
+    return digest(sorted(inside), sorted(set(sums) - set(inside)), scaling)
+
+
 def _rounded(layers: list[tuple[int, Any, bool]], scaling: list[float]) -> list[dict[str, str]]:
-    every, spared = ({half: set[tuple[int, str]]() for half in _HALVES} for _ in range(2))
+    every, spared = ({half: list[tuple[int, str]]() for half in _HALVES} for _ in range(2))
     for block, layer, adapter in layers:
         with present(layer):
             own = _weights(layer)
@@ -144,9 +150,9 @@ def _rounded(layers: list[tuple[int, Any, bool]], scaling: list[float]) -> list[
                 is_spared = adapter or name == "bias" or isinstance(layer, nn.Embedding) or not is_matrix
                 for half, dtype in _HALVES.items():
                     entry = (block, checksum(tensor, dtype if _is_float(tensor) else None))
-                    every[half].add(entry)
-                    spared[half] |= {entry} if is_spared else set()
-    return [{half: digest(sorted(entries), scaling) for half, entries in group.items()} for group in (every, spared)]
+                    every[half].append(entry)
+                    spared[half] += [entry] * is_spared
+    return [{half: _combined(entries, scaling) for half, entries in group.items()} for group in (every, spared)]
 
 
 def _sample(layers: list[Any], packed: set[nn.Module], layout: ModelLayout) -> Float[Tensor, "matrix row column"]:

@@ -62,7 +62,7 @@ def test_a_fingerprint_is_the_one_that_is_stored_in_users_files():
     for weight in module.parameters():
         weight.data = (torch.arange(weight.numel()) % 251 / 64).view_as(weight)
     found = fingerprint(load(module))
-    stored = ["1a3f154672454138", "3f559afa3e2de8ec", "f231061d838fa172", "e5c173676126f8c2", "e887f0d62a926bf7"]
+    stored = ["a6ce1e7a4b90c511", "3f559afa3e2de8ec", "f231061d838fa172", "72b004655f46708e", "e887f0d62a926bf7"]
     assert [*found.describe().values(), found.weights.rounded["bfloat16"], found.weights.form] == stored
 
 
@@ -90,6 +90,13 @@ def test_one_last_bit_edited_through_data_is_seen_and_so_is_its_undoing():
     blocks = tiny.blocks(model.module)
     blocks[0], blocks[1] = blocks[1], blocks[0]
     assert differences(kept, model) == ["weights"]
+
+
+def test_a_further_tensor_counts_even_if_another_has_its_bytes():
+    module = tiny.build()
+    kept, block = fingerprint(load(module)), tiny.blocks(module)[0]
+    block.register_buffer("further", block.input_layernorm.weight.detach().clone())
+    assert differences(kept, load(module)) == ["weights"]
 
 
 def test_names_of_tensors_a_padding_token_and_offloading_change_nothing(tmp_path):
