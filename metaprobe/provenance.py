@@ -1,5 +1,6 @@
 """What a result records about how it was made."""
 
+from functools import cache
 from importlib.metadata import version
 from typing import Any
 
@@ -13,8 +14,13 @@ from metaprobe.stats.splits import stable_seed
 _LIBRARIES = ("torch", "transformers", "numpy", "scipy", "scikit-learn")
 
 
+@cache
+def _library_versions() -> dict[str, str]:
+    return {name: version(name) for name in _LIBRARIES}
+
+
 def of_data(task: Task, seed: int) -> dict[str, Any]:
-    versions = {"metaprobe": __version__} | {name: version(name) for name in _LIBRARIES}
+    versions = {"metaprobe": __version__} | _library_versions()
     data = {"data": task.name, "data_hash": f"{stable_seed(*task.items):016x}", "items": len(task)}
     return data | {"seed": seed, "versions": versions}
 

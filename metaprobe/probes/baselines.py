@@ -34,10 +34,16 @@ def text_scores(folds: Folds, *fields: Sequence[str]) -> Nested:
     )
     # The marks keep a field of empty texts from having no vocabulary.
     blocks = [counter.fit_transform([f"^{text}$" for text in texts]) for texts in fields for counter in counters]
+    counts = sparse.hstack(blocks, format="csr", dtype=float)
+    block_of = np.repeat(np.arange(len(blocks)), [block.shape[1] for block in blocks])
 
     def scorer(train: np.ndarray) -> np.ndarray:
-        seen = [block[:, block[train].getnnz(axis=0) > 0] for block in blocks]
-        x = sparse.hstack([TfidfTransformer(sublinear_tf=True).fit(b[train]).transform(b) for b in seen], format="csr")
+        seen = counts[train].getnnz(axis=0) > 0
+        known = counts[:, seen]
+        x = TfidfTransformer(sublinear_tf=True, norm=None).fit(known[train]).transform(known).tocoo()
+        part = x.row * len(blocks) + block_of[seen][x.col]  # each block of each row is scaled to length one
+        x.data /= np.sqrt(np.bincount(part, x.data**2))[part]
+        x = x.tocsr()
         fitted = LogisticRegression(solver="liblinear", dual=True, random_state=0).fit(x[train], folds.labels[train])
         scores = fitted.decision_function(x)
         return np.asarray(scores - scores[train].mean())

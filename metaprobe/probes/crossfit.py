@@ -7,13 +7,14 @@ calibration and combiners for the fold use those inner scores, so no label reach
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache
 from itertools import combinations_with_replacement
 from typing import TypeVar
 
 import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from metaprobe.probes.solver import centred, fit_logistic
@@ -28,6 +29,7 @@ FEWEST_PER_CLASS = 10
 # Leaving out outer fold i and inner fold j is the same fit as the reverse: 15 fits serve for 25.
 _LEFT_OUT = list(combinations_with_replacement(range(FOLDS), 2))
 _FIT = np.array([[_LEFT_OUT.index((min(i, j), max(i, j))) for j in range(FOLDS)] for i in range(FOLDS)])
+_thread_pools = cache(ThreadpoolController)  # making one searches every loaded library
 
 
 @dataclass(frozen=True)
@@ -194,7 +196,7 @@ def sweep(
     shape = (len(splits), len(places), len(layers), len(PENALTIES) + 1, FOLDS, len(splits[0].labels))
     scores, threads = np.empty(shape, dtype=np.float32), torch.get_num_threads()
     workers = min(threads, len(chains))
-    with threadpool_limits(threads // workers, "blas"), ThreadPoolExecutor(workers) as pool:
+    with _thread_pools().limit(limits=threads // workers, user_api="blas"), ThreadPoolExecutor(workers) as pool:
         for i in range(len(layers)):
             scores[:, :, i] = np.reshape(list(pool.map(next, chains)), scores[:, :, i].shape)
             advance(len(places))
