@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import metaprobe as mp
+from metaprobe.guesses import best_guesses
 from metaprobe.studies import toolkit
 from tests import planted, tiny
 
@@ -167,6 +168,16 @@ def test_a_certificate_holds_only_while_the_model_is_as_it_was(home, tmp_path):
         assert mp.load_monitor(home / "runs/monitor", fresh(dtype=torch.bfloat16)).certified
 
 
+@pytest.mark.slow
+def test_quantising_keeps_a_monitor_and_voids_its_certificate(home, tmp_path):
+    pytest.importorskip("torchao")
+    with pytest.warns(mp.FingerprintWarning, match="quantised.*certificate is void"):
+        monitor = mp.load_monitor(home / "runs/monitor", mp.load(home / "planted", quantize="int8"))
+    assert not monitor.certified
+    reopened = mp.load_monitor(replace(monitor, fingerprint=None).save(tmp_path))  # as if it had been fitted there
+    assert reopened.model.describe()["quantize"] == "int8" and reopened.certified
+
+
 def test_a_saved_monitor_notices_another_configuration(home):
     model = fresh()
     for norm in (m for m in model.module.modules() if hasattr(m, "variance_epsilon")):
@@ -186,6 +197,10 @@ USES = {
     "playground": lambda model, answers: mp.playground(model, answers, DIRECTION),
     "activations": lambda _, answers: answers.activations("question_end", 0),
     "again": lambda model, answers: mp.Study(model).again(answers, [reply.item for reply in answers]),
+    "best_guesses": lambda _, answers: best_guesses(answers),
+    "resample": lambda _, answers: toolkit.resample(answers, 2),
+    "gold_logprobs": lambda _, answers: toolkit.gold_logprobs(answers),
+    "confidence": lambda _, answers: toolkit.ConfidencePrompt.of("before").ask(answers),
     "continue_from": lambda _, answers: toolkit.chains.continue_from(answers, answers.prompts("last")),
 }
 
