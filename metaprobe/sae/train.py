@@ -83,7 +83,7 @@ def _fit(
 
     schedule = {"lr": 1e-3, "lr_end": 1e-5, "lr_decay_steps": steps // 3, "dead_feature_window": 200}
     with torch.random.fork_rng([]), torch.enable_grad(), redirect_stderr(io.StringIO()):  # its bar would garble ours
-        torch.manual_seed(seed)
+        torch.default_generator.manual_seed(seed)  # every draw is the CPU's, and a GPU's own state is the user's
         sae = TopKTrainingSAE(config)
         sae.b_dec.data = ordinary.mean(0).cpu()
         SAETrainer(SAETrainerConfig(steps * BATCH, BATCH, device=device, **schedule), sae, batches()).fit()
