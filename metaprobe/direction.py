@@ -17,7 +17,7 @@ from metaprobe.engine.model import Model
 from metaprobe.engine.prompts import OPEN_ENDED, Prompt, PromptLike
 from metaprobe.errors import InputError
 from metaprobe.report.calls import source, supplied
-from metaprobe.stats.inputs import clusters
+from metaprobe.stats.inputs import clusters, on_host
 from metaprobe.store.artifacts import load_artifact, save_artifact
 from metaprobe.store.vectors import is_vector_file, read_vector
 
@@ -66,13 +66,16 @@ class Direction:
     fingerprint: Fingerprint | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        vector = torch.as_tensor(self.vector).detach().to("cpu", torch.float32)
+        vector = _on_cpu(self.vector)
         if vector.ndim != 1 or not vector.isfinite().all() or not vector.any():
             raise InputError(f"A direction is one finite, non-zero vector; this has shape {tuple(vector.shape)}.")
         length = vector.norm()
         # Dividing a unit vector again would move its last bits on every save and load.
         object.__setattr__(self, "vector", vector.clone() if abs(length - 1) < 1e-6 else vector / length)
         object.__setattr__(self, "band", tuple(self.band))
+        for name in ("shuffled", "peers", "band_vectors", "band_shuffled"):
+            if (rows := getattr(self, name)) is not None:
+                object.__setattr__(self, name, _on_cpu(rows))
 
     @classmethod
     def from_contrast(
@@ -136,8 +139,8 @@ class Direction:
 
     def cosine(self, other: "Direction | Tensor") -> float:
         """The cosine of the angle to `other`, a direction or a vector."""
-        vector = other.vector if isinstance(other, Direction) else other
-        return float(self.vector @ vector.to(self.vector) / vector.to(self.vector).norm())
+        vector = other.vector if isinstance(other, Direction) else _on_cpu(other)
+        return float(self.vector @ vector / vector.norm())
 
     def shuffled_controls(self, own_length: bool) -> Float[Tensor, "control width"]:
         """The directions fitted to shuffled labels, as unit vectors.
@@ -162,6 +165,7 @@ class Direction:
         The `labels` are shuffled by `seed`, and those of one of the `groups` move together. Each control is the one of
         `tries` shuffles whose class means lie furthest apart, to match a direction that was the luckiest of several.
         """
+        x, labels = _on_cpu(x), on_host(labels)
         rng, centred, shuffled = np.random.default_rng([seed, 3]), x - x.mean(0), torch.empty(SHUFFLES, x.shape[1])
         codes = clusters(groups, len(labels))
         for i in range(SHUFFLES):
@@ -205,6 +209,10 @@ def _direction_source(direction: Direction, name: str, lines: list[str]) -> str:
 
 def _any_chat(prompts: Sequence[PromptLike]) -> bool:
     return not all(isinstance(prompt.content if isinstance(prompt, Prompt) else prompt, str) for prompt in prompts)
+
+
+def _on_cpu(values: Any) -> Tensor:
+    return torch.as_tensor(values).detach().to("cpu", torch.float32)
 
 
 def _last_text(prompt: PromptLike) -> str:

@@ -10,6 +10,7 @@ from sklearn.linear_model import LogisticRegression
 
 from metaprobe.errors import InputError
 from metaprobe.probes.crossfit import Folds, Nested
+from metaprobe.stats.inputs import on_host
 
 METHODS = ("temperature", "platt", "isotonic")
 
@@ -27,9 +28,10 @@ def fit_calibrator(scores: np.ndarray, labels: np.ndarray, method: str = "platt"
 
     `method` is "platt", "isotonic" or "temperature". The last only rescales, so its scores must be logits.
     """
-    scores, labels = np.asarray(scores, dtype=float), np.asarray(labels, dtype=bool)
+    scores, labels = np.asarray(on_host(scores), dtype=float), np.asarray(on_host(labels), dtype=bool)
     if method == "isotonic":
-        return IsotonicRegression(y_min=0, y_max=1, out_of_bounds="clip").fit(scores, labels).predict  # type: ignore[no-any-return]
+        fitted = IsotonicRegression(y_min=0, y_max=1, out_of_bounds="clip").fit(scores, labels)
+        return lambda new: fitted.predict(on_host(new))
     if method == "platt":
         slope, intercept = platt(scores, labels)
     elif method == "temperature":
@@ -38,7 +40,7 @@ def fit_calibrator(scores: np.ndarray, labels: np.ndarray, method: str = "platt"
         slope, intercept = float(np.exp(best.x)), 0.0
     else:
         raise InputError(f"Unknown calibration {method!r}. Use one of: {', '.join(METHODS)}.")
-    return lambda new: expit(slope * np.asarray(new) + intercept)
+    return lambda new: expit(slope * np.asarray(on_host(new)) + intercept)
 
 
 def calibrated(folds: Folds, nested: Nested, method: str = "platt") -> np.ndarray:

@@ -14,6 +14,8 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from metaprobe.stats.inputs import on_host
+
 
 class _Binary(ClassifierMixin, BaseEstimator):
     def __sklearn_tags__(self) -> Any:
@@ -22,7 +24,7 @@ class _Binary(ClassifierMixin, BaseEstimator):
         return tags
 
     def _training(self, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
-        X, y = validate_data(self, X, y, dtype=np.float64)
+        X, y = validate_data(self, on_host(X), on_host(y), dtype=np.float64)
         check_classification_targets(y)
         self.classes_ = np.unique(y)
         if len(self.classes_) != 2:
@@ -33,7 +35,7 @@ class _Binary(ClassifierMixin, BaseEstimator):
 
     def _checked(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        return np.asarray(validate_data(self, X, dtype=np.float64, reset=False))
+        return np.asarray(validate_data(self, on_host(X), dtype=np.float64, reset=False))
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """The chance of each of `classes_`, for each row of `X`."""
@@ -114,10 +116,12 @@ class TTPDProbe(_Linear):
         Each kind is centred apart, within each dataset.
         """
         X, y = self._training(X, y)
-        negated = np.zeros(len(y), dtype=bool) if negated is None else np.asarray(negated, dtype=bool)
+        negated = np.zeros(len(y), dtype=bool) if negated is None else np.asarray(on_host(negated), dtype=bool)
         if negated.all() or not negated.any():
             raise ValueError("TTPD needs both affirmed and negated statements: pass negated= to fit.")
-        sets = 2 * np.unique(np.zeros(len(y)) if datasets is None else datasets, return_inverse=True)[1] + negated
+        sets = (
+            2 * np.unique(np.zeros(len(y)) if datasets is None else on_host(datasets), return_inverse=True)[1] + negated
+        )
         centred = X.copy()
         for number in np.unique(sets):
             centred[sets == number] -= X[sets == number].mean(0)

@@ -22,6 +22,7 @@ from metaprobe.errors import InputError
 from metaprobe.probes.contract import Classifier, estimator_name, estimator_scores
 from metaprobe.probes.examples import Examples
 from metaprobe.report import Result, load_result
+from metaprobe.stats.inputs import on_host
 from metaprobe.store.artifacts import load_artifact, save_artifact
 from metaprobe.store.runs import RESULTS
 
@@ -47,7 +48,7 @@ class Scorer:
 
     def read(self, activations: Float[Tensor, "item width"] | np.ndarray) -> Float[np.ndarray, " item"]:
         """The score of each row of `activations`. Once calibrated, it is a log-odds."""
-        x = torch.as_tensor(activations).double()
+        x = torch.as_tensor(on_host(activations)).double()
         if self.weights is not None:
             return (x @ self.weights.double() + self.bias).numpy()
         return self.slope * estimator_scores(self.estimator, x.numpy()) + self.bias if len(x) else np.empty(0)
