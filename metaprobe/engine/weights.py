@@ -14,6 +14,8 @@ from metaprobe.engine.packed import is_packed
 from metaprobe.engine.sites import Hooks, ModelLayout, inference
 from metaprobe.errors import InputError
 
+_NO_PLAIN_WRITER = "something other than a plain matrix, such as a norm or an adapter, writes to its residual stream"
+
 
 def removal(vector: Tensor) -> list[Ablate]:
     """The hooks that `orthogonalize` equals: nothing that writes to the residual stream writes along `vector`."""
@@ -26,10 +28,9 @@ def orthogonalize(model: Model, direction: Any) -> Model:
     The copy is checked against ablation by hooks. A model where no such edit exists is refused.
     """
     if is_packed(model.module):
-        raise InputError(
-            f"The weights of {model.name} are quantised, and rounding would undo the edit. Load it unquantised, or use "
-            "mp.Ablate at attn_out and mlp_out, which has the intended effect."
-        )
+        raise _refusal(model.name, "they are quantised, and rounding would undo the edit")
+    if any(weight.is_meta for weight in model.module.parameters()):
+        raise _refusal(model.name, "some are offloaded, where no edit reaches them")
     vector = torch.as_tensor(getattr(direction, "vector", direction)).detach().float().cpu()
     probe = ["A short line of text."]
     expected = model.logits(probe, removal(vector))
@@ -73,8 +74,8 @@ def _writers(layout: ModelLayout, name: str) -> list[Any]:
     return writers
 
 
-def _refusal(name: str) -> InputError:
+def _refusal(name: str, reason: str = _NO_PLAIN_WRITER) -> InputError:
     return InputError(
-        f"The weights of {name} cannot be orthogonalised: something other than a plain matrix, such as a norm or an "
-        "adapter, writes to its residual stream. Use mp.Ablate at attn_out and mlp_out, which has the intended effect."
+        f"The weights of {name} cannot be orthogonalised: {reason}. Use mp.Ablate at attn_out and mlp_out, which has "
+        "the intended effect."
     )

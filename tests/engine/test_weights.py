@@ -27,3 +27,14 @@ def test_orthogonalised_weights_equal_ablation_by_hooks(kind, tied):
 def test_a_model_whose_norms_write_to_the_stream_is_refused():
     with pytest.raises(mp.InputError, match="cannot be orthogonalised"):
         mp.orthogonalize(tiny.model("gemma2"), tiny.vector(1))
+
+
+def test_offloaded_weights_are_refused(tmp_path):
+    tiny.build().save_pretrained(tmp_path)
+    kept = [
+        "lm_head",
+        *(f"model.{n}" for n in ("embed_tokens", "norm", "rotary_emb", "layers.0", "layers.1", "layers.2")),
+    ]
+    model = mp.load(tmp_path, tiny.tokenizer(), device_map=dict.fromkeys(kept, "cpu") | {"model.layers.3": "disk"})
+    with pytest.raises(mp.InputError, match="some are offloaded"):
+        mp.orthogonalize(model, tiny.vector(1))
