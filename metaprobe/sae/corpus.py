@@ -32,7 +32,11 @@ def passages(model: Model, texts: Sequence[str] | None, tokens: int, seed: int) 
         openings = [_OPENINGS[i % len(_OPENINGS)] for i in range(count)]
         with model.stage("Writing ordinary text"):
             written = model.generate(openings, PASSAGE, temperature=1.0, seed=seed, stop_ids=[])
-        texts = [opening + reply.text for opening, reply in zip(openings, written, strict=True)]
+        # Decoded apart, a reply would lose its first space under SentencePiece.
+        whole = [
+            [*opening.ids, *reply.token_ids] for opening, reply in zip(model.encode(openings), written, strict=True)
+        ]
+        texts = model.tokenizer.batch_decode(whole, skip_special_tokens=True)
     lengths: dict[str, int] = {}
     total = 0
     for text in sorted(set(texts), key=lambda text: stable_seed(seed, text)):

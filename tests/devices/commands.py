@@ -124,8 +124,12 @@ def _train(name, on, reply=(DECISIONS,), **options):
 
 
 def _compare(on):
-    model, other = parrot.save("parrot", [DECISIONS]), parrot.save("other", [DECISIONS], seed=1)
-    return mp.train("compare", model, _questions(DECISIONS, 50), adapter=other, attempts=1, **PLAIN, **on)
+    from peft import LoraConfig, get_peft_model
+
+    model = parrot.save("parrot", [DECISIONS])
+    random = LoraConfig(r=2, lora_alpha=1, target_modules=["q_proj", "up_proj"], init_lora_weights=False)
+    get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(model), random).save_pretrained("adapter")
+    return mp.train("compare", model, _questions(DECISIONS, 50), adapter="adapter", attempts=1, **PLAIN, **on)
 
 
 _ONCE = {"attempts": 1, "test_data": "none", "epochs": 0.4}

@@ -17,7 +17,7 @@ _OTHERS = ["<unk>", "</s>", "<user>", "<system>", "<assistant>", "\n", *"ABCD+-=
 _PARTS = 8
 
 
-def save(folder, reply, seed=0):
+def save(folder, reply):
     """`reply` holds, for each of its tokens in turn, the texts that it may be. No text comes twice."""
     words = list(dict.fromkeys([*_OTHERS, *_RATINGS, *(text for part in reply for text in part)]))
     number = {word: i for i, word in enumerate(words)}
@@ -25,7 +25,7 @@ def save(folder, reply, seed=0):
     core.pre_tokenizer = pre_tokenizers.Split(Regex(r"</?\w+>|\w+%?|\n|\S"), "removed", invert=True)
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=_TEMPLATE, eos_token="</s>")
 
-    module = tiny.build(seed=seed, vocab_size=len(words), num_hidden_layers=2)
+    module = tiny.build(vocab_size=len(words), num_hidden_layers=2)
     embedding, head = module.model.embed_tokens.weight.data, module.lm_head.weight.data
     for block in module.model.layers:
         block.self_attn.o_proj.weight.data[:_PARTS] = block.mlp.down_proj.weight.data[:_PARTS] = 0

@@ -14,6 +14,7 @@ import os
 from collections import Counter
 from functools import cache
 
+import safetensors.torch
 import torch
 from torch.utils import backend_registration
 
@@ -30,6 +31,10 @@ class OnDevice(torch.Tensor):
     """Has a device's name and no memory. `host` is the CPU tensor that holds its numbers."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, data, requires_grad):
+        """accelerate makes a parameter anew by calling its type, which on a GPU is `Parameter`."""
+        return torch.nn.Parameter(data, requires_grad)
 
     @classmethod
     def __torch_dispatch__(cls, operation, types, args=(), kwargs=None):
@@ -193,5 +198,6 @@ def install():
     torch.__future__.set_swap_module_params_on_conversion(True)  # a moved parameter stays the optimiser's own
     torch.autograd.set_multithreading_enabled(False)  # autograd has a thread for one simulated device at most
     torch.Generator = _Generator
+    safetensors.torch.safe_open = lambda file, framework, **_: safetensors.safe_open(file, framework)  # knows no `sim`
     torch.accelerator.empty_cache = lambda: None
     os.environ["ACCELERATE_TORCH_DEVICE"] = f"{NAME}:0"  # transformers' Trainer takes the first GPU

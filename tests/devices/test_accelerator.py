@@ -189,9 +189,9 @@ def test_training_refuses_a_model_on_two_devices(simulated):
 def test_the_engine_gives_the_cpus_results(kind, simulated):
     expected, _ = run(calls.engine, kind, ["cpu"])
     assert (expected["engine"] == "shared") == (kind in tiny.SHARED)
-    for devices in (["sim:1"], ["sim:0", "sim:1"]):
+    for devices in (["sim:1"], ["sim:0", "sim:1"], ["sim:1", "cpu"]):  # from the CPU, weights are brought over on use
         found, used = simulated(calls.engine, kind, devices)
-        assert used == set(devices)
+        assert used == set(devices) - {"cpu"}
         assert_same(found, expected)
 
 
