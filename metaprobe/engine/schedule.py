@@ -236,4 +236,6 @@ def _flops(device: torch.device, dtype: torch.dtype) -> float:
         start = time.perf_counter()
         float((x @ x)[0, 0])
         times.append(time.perf_counter() - start)
+        if device.type == "cpu" and times[-1] > 0.2:  # half precision that the processor lacks; once is enough
+            break
     return 0.7 * 2 * 768**3 / min(times)  # a model reaches about this share of the bare product's rate
