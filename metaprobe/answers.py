@@ -279,8 +279,10 @@ class Answers:
 
 def are_own(answers: Any, model: Model) -> bool:
     """Whether these are answers of this model. Raises InputError if it has changed since it gave them."""
-    own = isinstance(answers, Answers) and answers.setting.model.module is model.module
-    return own and answers.setting.unchanged_model().module is model.module
+    if not isinstance(answers, Answers) or answers.setting.model.module is not model.module:
+        return False
+    answers.setting.unchanged_model()
+    return True
 
 
 def _capture(whole: Answers, at: Place, site: str) -> Callable[[int], Tensor]:

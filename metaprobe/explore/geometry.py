@@ -57,7 +57,12 @@ def geometry(model: Model, *data: Any, at: Place | None = None, layer: int | Non
         fitted = _usable([c for source in sources for c in contrasts(model, source, at, layers, seed)], seed)
         weights = {name: classes.weights(seed) for name, (_, classes) in fitted.items()}
         by_layer = [_at_layer(fitted, weights, n) for n in layers]
-        directions = {name: d for name, pair in fitted.items() if (d := _direction(model, *pair, layer, seed))}
+        identity = fingerprint(model)
+        directions = {
+            name: replace(direction, fingerprint=identity)
+            for name, pair in fitted.items()
+            if (direction := _direction(model, *pair, layer, seed))
+        }
         shown = {name: d.vector for name, d in directions.items()}
         shown |= {f"{d.target} (given, layer {d.layer})" + "′" * i: d.vector for i, d in enumerate(given)}
         tokens = _promoted(model, shown | {"random (control)": random_vectors(1, model.width, seed)[0]})
@@ -118,7 +123,7 @@ def _direction(model: Model, contrast: Contrast, classes: Classes, layer: int, s
         return None
     seen = fingerprints(list(compress(contrast.items, train)))
     direction = Direction(vector, layer, contrast.at, model=model.name, target=contrast.name, fitted_on=seen)
-    return replace(direction, fingerprint=fingerprint(model)).measured(x, labels, seed, classes.groups[train])
+    return direction.measured(x, labels, seed, classes.groups[train])
 
 
 def _projections(contrast: Contrast, classes: Classes, weights: np.ndarray, layer: int) -> pd.DataFrame:

@@ -87,7 +87,7 @@ def report_quality(builder: ResultBuilder, search: Search) -> None:
 
 def directions(search: Search, model: Model) -> dict[str, Direction]:
     """The decoder row of each best latent, with those of its peers as controls."""
-    made = {}
+    made, identity = {}, fingerprint(model)
     for name, ranked in search.rankings.items():
         if ranked.latents:
             best, subject = ranked.latents[0], search.subject(name)
@@ -101,7 +101,7 @@ def directions(search: Search, model: Model) -> dict[str, Direction]:
                 fitted_on=fingerprints(subject.training),
                 latent=best.index,
                 peers=best.vectors[1:].clone(),
-                fingerprint=fingerprint(model),
+                fingerprint=identity,
             )
     return made
 
