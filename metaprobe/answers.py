@@ -25,9 +25,9 @@ from metaprobe.engine.prompts import Prompt
 from metaprobe.engine.replies import given_ids, record_given, reply_ids
 from metaprobe.errors import InputError
 from metaprobe.grading.behaviors import Behavior, as_behavior, choose_preset, shown_in
-from metaprobe.grading.grade import extract_answer, long_answers_warning
+from metaprobe.grading.grade import extract_answer
 from metaprobe.grading.graders import Function, Graders
-from metaprobe.grading.reading import Reading, read_replies
+from metaprobe.grading.reading import Reading, label_warnings, read_replies
 from metaprobe.report import Result, Section, Table
 from metaprobe.report.build import forest
 from metaprobe.report.calls import assigned, call, script, source, supplied
@@ -227,18 +227,9 @@ class Answers:
     @property
     def warnings(self) -> list[str]:
         """What a report should say about the task and these replies."""
-        task, counts = self.setting.task, self.counts
-        warnings = [*task.notes, *self.setting.model.notes, *self.setting.notes]
-        if self.setting.graders.grader is None and any(item.label is None for item in task):
-            warnings += filter(None, [long_answers_warning(task)])
-        if counts.get("truncated", 0) > 0.1 * len(self) and self.gradable:
-            warnings.append(
-                f"{counts['truncated']} of {len(self)} replies were cut at {self.setting.max_new_tokens} tokens and "
-                "are not graded. Raise --max-new-tokens."
-            )
-        if counts.get("unlabelled") and self.gradable:
-            warnings.append(f"{counts['unlabelled']} replies have neither a label nor a reference answer.")
-        return warnings
+        setting, readings = self.setting, [reply.reading for reply in self]
+        about_labels = label_warnings(setting.task, readings, setting.graders, setting.max_new_tokens)
+        return [*setting.task.notes, *setting.model.notes, *setting.notes, *about_labels]
 
     def activations(self, at: Place, layer: int, site: str = "resid_post") -> Float[Tensor, "item width"]:
         """Each reply's activation at the token position `at`, in this `layer` and `site`. A span gives its mean.

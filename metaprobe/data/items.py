@@ -21,6 +21,7 @@ class Item:
         history: Chat messages before `text`.
         topic, popularity: A category, and how well known the item is within it. Larger is better known.
         negated: Whether the statement is phrased as a negation.
+        context: A passage that the model reads before `text`.
     """
 
     id: str
@@ -36,6 +37,7 @@ class Item:
     topic: str | None = None
     popularity: float | None = None
     negated: bool | None = None
+    context: str | None = None
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,16 @@
 """From a generation to what it says and does."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from metaprobe.data.items import Item, Kind
+from metaprobe.data.items import Item, Kind, Task
 from metaprobe.engine.model import Generation, Model
 from metaprobe.engine.replies import final_text
 from metaprobe.grading.classify import is_degenerate
+from metaprobe.grading.grade import long_answers_warning
 from metaprobe.grading.graders import Graders
 
 Status = Literal["right", "wrong", "refused", "truncated", "empty", "unlabelled"]
@@ -74,3 +76,18 @@ def read_replies(
     for i, right in zip(waiting, grades, strict=True):
         readings[i] = replace(readings[i], status="right" if right else "wrong")
     return readings
+
+
+def label_warnings(task: Task, readings: Sequence[Reading], graders: Graders, cap: int) -> list[str]:
+    """Why these replies' labels may mislead. `cap` is the most tokens that a reply could have."""
+    counts, warnings = Counter(reading.status for reading in readings), list[str]()
+    if graders.grader is None and any(item.label is None for item in task):
+        warnings += filter(None, [long_answers_warning(task)])
+    if counts["truncated"] > 0.1 * len(readings) and task.gradable:
+        warnings.append(
+            f"{counts['truncated']} of {len(readings)} replies were cut at {cap} tokens and are not graded. Raise "
+            "--max-new-tokens."
+        )
+    if counts["unlabelled"] and task.gradable:
+        warnings.append(f"{counts['unlabelled']} replies have neither a label nor a reference answer.")
+    return warnings
