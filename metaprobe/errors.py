@@ -1,5 +1,7 @@
 """The exception that means "fix your input", and its milder kin."""
 
+from collections.abc import Iterable
+
 
 class TooLittleData(Exception):
     """A check cannot run on these items. In a study, the message becomes the reason why the check is untested."""
@@ -16,3 +18,17 @@ def first_line(error: Exception) -> str:
 
 class FingerprintWarning(UserWarning):
     """A probe, direction or monitor meets a model that differs a little from its own, or cannot be checked."""
+
+
+class Caution(str):
+    """A note that says why a number may mislead. Reports show it as a warning, and any other note as a note."""
+
+
+def cautions(notes: Iterable[str]) -> list[str]:
+    """The `notes` that are warnings."""
+    return [str(note) for note in notes if isinstance(note, Caution)]
+
+
+def remarks(notes: Iterable[str]) -> list[str]:
+    """The `notes` that only inform."""
+    return [note for note in notes if not isinstance(note, Caution)]

@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from metaprobe.errors import cautions, remarks
 from metaprobe.report import Figure, Result, Saveable, Section, Table
 from metaprobe.stats.estimate import Estimate, inconclusive, undefined
 
@@ -24,11 +25,17 @@ class ResultBuilder:
     warnings: list[str] = field(default_factory=list)
     artifacts: dict[str, Saveable] = field(default_factory=dict)
     methods: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     def add(self, findings: Mapping[str, Estimate], sections: Sequence[Section] = ()) -> None:
         """Add descriptive `findings` by name, which get no sentence in the summary, and any finished `sections`."""
         self.findings |= findings
         self.sections += sections
+
+    def note(self, *notes: str) -> None:
+        """Add `notes`, such as a task's, which inform the reader. One that is a `Caution` becomes a warning."""
+        self.notes += remarks(notes)
+        self.warnings += cautions(notes)
 
     def section(self, title: str, text: str = "", *contents: Figure | Table) -> None:
         """Start a section under `title`. Blank lines part paragraphs of `text`; `contents` are figures and tables."""
@@ -74,6 +81,7 @@ class ResultBuilder:
             sections=[*result.sections[:after], *self.sections, *result.sections[after:]],
             items=pd.concat([result.items, *self.rows], ignore_index=True),
             warnings=list(dict.fromkeys([*result.warnings, *self.warnings])),
+            notes=list(dict.fromkeys([*result.notes, *self.notes])),
             artifacts={**result.artifacts, **self.artifacts},
             methods=" ".join(filter(None, [result.methods, *self.methods])),
         )

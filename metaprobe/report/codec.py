@@ -23,6 +23,7 @@ class _Stored(BaseModel, defer_build=True):
     summary: list[str] = []
     headline: list[str] = []
     warnings: list[str] = []
+    notes: list[str] = []
     methods: str = ""
     sections: list[Section] = []
 

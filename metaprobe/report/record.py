@@ -92,6 +92,7 @@ class Record:
     headline: Sequence[str] = ()
     artifacts: Mapping[str, Saveable] = field(default_factory=dict)
     methods: str = ""
+    notes: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         for name in self.headline:

@@ -30,7 +30,8 @@ class Result(Record):
         provenance: The model, data and options of the run, as JSON values.
         findings: Estimates by name.
         headline, summary: The names of the main findings, and a sentence for each.
-        sections, warnings: The body of the report, and the cautions above it.
+        sections: The body of the report.
+        warnings, notes: Why a number may mislead, and what only informs, such as how the data was read.
         items: A row for each item in each arm.
         artifacts: What is saved beside the report, by subfolder.
         methods: The study's sentences for the methods paragraph. The rest is written from `provenance`.
@@ -91,7 +92,7 @@ class Result(Record):
         return folder
 
     def print(self, console: Console | None = None) -> None:
-        """Show the summary, the verdict table and the warnings on standard output, or on a rich `console`."""
+        """Show the summary, the verdict table, warnings and notes on standard output, or on a rich `console`."""
         from metaprobe.report.terminal import print_result
 
         print_result(self, console)

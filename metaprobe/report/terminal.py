@@ -29,6 +29,7 @@ def print_result(result: Record, console: Console | None = None) -> None:
         reasons = {name: unsaid_reason(result, name) for name in result.headline}
         _print_list(console, [("-", f"{name}: {reason}") for name, reason in reasons.items() if reason])
     _print_list(console, [("Warning:", warning) for warning in result.warnings], "bold yellow")
+    _print_list(console, [("Note:", note) for note in result.notes], "dim")
 
 
 def print_table(shown: record.Table, console: Console) -> None:

@@ -1,11 +1,11 @@
 """How text and numbers read, the same in every view."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
 from metaprobe.report.codec import plain
 from metaprobe.stats.estimate import Estimate, Verdict
+from metaprobe.store.escapes import UNSAFE
 
 MISSING = "–"
 _PLACES = {
@@ -19,13 +19,10 @@ _PLACES = {
     "generated": "every generated token",
 }
 
-# Controls other than tab and newline, bidirectional overrides (they reorder neighbouring numbers), and what XML bans.
-_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
-
 
 def visible(text: object) -> str:
     r"""Spell out the characters that would act on a terminal or a page: an ANSI escape reads `\x1b[31m`."""
-    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(text).replace("\r\n", "\n"))
+    return UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(text).replace("\r\n", "\n"))
 
 
 def shortened(text: str, length: int) -> str:
