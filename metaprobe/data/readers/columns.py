@@ -31,6 +31,7 @@ _NAMES = {
     "topic": "topic category entity_type",
     "popularity": "popularity",
     "negated": "negated is_negated polarity",
+    "context": "context passage knowledge document story paragraph article contexts passages documents",
 }
 NAMES = {field: names.split() for field, names in _NAMES.items()}
 _SYNONYMS = {"question": "text", "statement": "text", "answer": "answers", "options": "choices", "reply": "response"}

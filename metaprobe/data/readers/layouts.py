@@ -123,7 +123,7 @@ def _framed(table: Table, mapped: Columns) -> Layout | None:
         return _text(row, "context").removeprefix("Question:").removesuffix("Answer:")
 
     if "question" not in table.columns and _most(table, lambda row: str(row.get("context")).startswith("Question:")):
-        return Layout("Read as TriviaQA, without the frame 'Question: … Answer:'.", computed={"text": question})
+        return Layout("Read as TriviaQA, without the frame 'Question: … Answer:'.", {"context": ()}, {"text": question})
     return None
 
 

@@ -243,6 +243,7 @@ class _Reader:
             topic=joined("topic"),
             popularity=one("popularity", cells.number),
             negated=one("negated", lambda value: cells.negation(value, key(self._name("negated")) == "polarity")),
+            context=joined("context"),
         )
 
     def _choices(self, row: Row, values: list[Any]) -> tuple[str, ...]:
