@@ -48,8 +48,8 @@ def find_subjects(task: Task) -> Task:
     """
     if task.kind == "statements" or all(item.subject for item in task):
         return task
-    # Several replies to one question count once. The same words with other choices or earlier turns count again.
-    uses = Counter(text for text, *_ in {(item.text, tuple(item.choices), str(item.history)) for item in task})
+    # Several replies to one question count once. The same words with other choices, turns or a passage count again.
+    uses = Counter(text for text, *_ in {(i.text, tuple(i.choices), str(i.history), i.context) for i in task})
     if 2 * sum(_is_sum(text, task.kind == "numeric") for text in uses) > len(uses):
         return task
 
@@ -236,18 +236,19 @@ def _content_words(text: str) -> list[str]:
 
 
 def _fuses_groups(before: Sequence[Item], after: Sequence[Item]) -> bool:
-    """Whether the new subjects chain the user's groups into a much larger one."""
-    if not any(item.group for item in before):
+    """Whether the new subjects chain the user's groups or passages into a much larger group."""
+    if not any(item.group or item.context for item in before):
         return False
     return _largest_group(after) > max(1.5 * _largest_group(before), 0.1 * len(after), _SUBJECT_QUESTIONS)
 
 
 def _largest_group(items: Sequence[Item]) -> int:
-    """How many items are chained by groups and subjects, at most."""
-    from metaprobe.stats.splits import merge_groups  # loads SciPy, which a task with no groups does without
+    """How many items are chained by groups, passages and subjects, at most."""
+    from metaprobe.data.grouping import passages  # these load SciPy, which a task with no groups does without
+    from metaprobe.stats.splits import merge_groups
 
     subjects = [item.subject.casefold() if item.subject else None for item in items]
-    return max(Counter(merge_groups([item.group or None for item in items], subjects)).values())
+    return max(Counter(merge_groups([item.group or None for item in items], subjects, passages(items))).values())
 
 
 def _without_subjects(task: Task, why: str) -> Task:
