@@ -13,7 +13,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from metaprobe.data import bundled
-from metaprobe.data.grouping import split
+from metaprobe.data.grouping import passage_warnings, split
 from metaprobe.data.items import Item, Task
 from metaprobe.data.prompts import Preset, question_text
 from metaprobe.data.readers.read import read_task
@@ -23,7 +23,7 @@ from metaprobe.engine.model import Generation, Model
 from metaprobe.engine.outputs import Activations
 from metaprobe.engine.prompts import Prompt
 from metaprobe.engine.replies import given_ids, record_given, reply_ids
-from metaprobe.errors import InputError
+from metaprobe.errors import InputError, cautions, remarks
 from metaprobe.grading.behaviors import Behavior, as_behavior, choose_preset, shown_in
 from metaprobe.grading.grade import extract_answer
 from metaprobe.grading.graders import Function, Graders
@@ -89,6 +89,11 @@ class Setting:
         """The invited behaviour's name."""
         return self.invited.name if self.invited else None
 
+    @property
+    def all_notes(self) -> list[str]:
+        """What reading the task, asking the model and taking given replies left out or assumed."""
+        return [*self.task.notes, *self.model.notes, *self.notes]
+
     def unchanged_model(self) -> Model:
         """The model, for running it again. If it has changed, its new activations would meet the old labels."""
         if self.fingerprint is None or (now := fingerprint(self.model)) == self.fingerprint:
@@ -152,9 +157,8 @@ class Answers:
         about["python_call"] = script(lines, source(self, "answers", lines))
         findings = {f"rate.{name}": share for name, share in shares.items()}
         title, sections = f"Answers of {setting.model.name} to {setting.task.name}", [Section("Replies", "", [figure])]
-        return Result(
-            "answer", title, setting.describe_model() | about, findings, [], sections, self.to_frame(), self.warnings
-        )
+        about = setting.describe_model() | about
+        return Result("answer", title, about, findings, [], sections, self.to_frame(), self.warnings, notes=self.notes)
 
     def where(self, mask: Any) -> "Answers":
         """The replies at which `mask` is true."""
@@ -225,11 +229,16 @@ class Answers:
         return dict(Counter(reply.reading.status for reply in self).most_common())
 
     @property
+    def notes(self) -> list[str]:
+        """What a report should say that only informs: how the data was read and the model asked."""
+        return remarks(self.setting.all_notes)
+
+    @property
     def warnings(self) -> list[str]:
-        """What a report should say about the task and these replies."""
+        """Why numbers from these replies may mislead."""
         setting, readings = self.setting, [reply.reading for reply in self]
         about_labels = label_warnings(setting.task, readings, setting.graders, setting.max_new_tokens)
-        return [*setting.task.notes, *setting.model.notes, *setting.notes, *about_labels]
+        return [*cautions(setting.all_notes), *passage_warnings(setting.task), *about_labels]
 
     def activations(self, at: Place, layer: int, site: str = "resid_post") -> Float[Tensor, "item width"]:
         """Each reply's activation at the token position `at`, in this `layer` and `site`. A span gives its mean.
@@ -255,7 +264,8 @@ class Answers:
         return {
             "id": item.id,
             "arm": "clean",
-            "text": question_text(item, kind) if kind == "statements" else item.text,
+            "text": question_text(replace(item, context=None), kind) if kind == "statements" else item.text,
+            "context": item.context,
             "answers": list(item.answers),
             "choices": list(item.choices),
             "history": self.setting.preset.turns(item.history),  # so that the reply is read back in its own context

@@ -66,7 +66,7 @@ def fit_monitor(
     examples, task = error_examples(answers, site, estimator), answers.setting.task
     layers = layers_to_probe(model, layers, site, estimator)
     steerable = prompt_places(task)[:1] if task[0].response is None else []
-    report = ResultBuilder(rows=[answers.to_frame()], warnings=answers.warnings)
+    report = ResultBuilder(rows=[answers.to_frame()], warnings=answers.warnings, notes=answers.notes)
     report.provenance = provenance.of_answers(answers)
     add_estimator(report, estimator)
     with model.stage("Fitting a monitor"):
