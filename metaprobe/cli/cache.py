@@ -14,6 +14,8 @@ def cache(
     clear: Annotated[bool, typer.Option("--clear", help="Delete it. Saved runs are not touched.")] = False,
 ) -> None:
     """Show where the cache of finished batches is, and how large."""
+    from metaprobe.report.text import visible
+
     sizes, unfinished = [], []
     try:
         for path in cached_files():
@@ -28,6 +30,7 @@ def cache(
                     shutil.rmtree(folder)
     except OSError as error:
         raise InputError(f"Cannot {'clear' if clear else 'read'} the cache: {error}") from error
-    typer.echo(f"{cache_folder()}: {'deleted ' if clear else ''}{len(sizes):,} batches, {sum(sizes) / 1e6:,.1f} MB")
+    size = f"{len(sizes):,} batches, {sum(sizes) / 1e6:,.1f} MB"
+    typer.echo(f"{visible(cache_folder())}: {'deleted ' if clear else ''}{size}")
     if unfinished:
         typer.echo(f"Also the checkpoints of {len(unfinished)} unfinished trainings, {sum(unfinished) / 1e6:,.1f} MB")

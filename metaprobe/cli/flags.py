@@ -1,8 +1,10 @@
 """Commands made from options: each field, and each keyword argument of a study's `run`, becomes a flag."""
 
 import inspect
+import os
 import shlex
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from types import NoneType, UnionType
@@ -13,7 +15,7 @@ import typer
 import metaprobe
 from metaprobe.defaults import ARTIFACTS
 from metaprobe.errors import InputError
-from metaprobe.store.runs import check_run_folder, new_run_folder
+from metaprobe.store.runs import Claim, check_run_folder, claimed, new_run_folder
 from metaprobe.studies.options import StudyOptions, flag, parameters, unpack
 
 if TYPE_CHECKING:
@@ -28,14 +30,23 @@ def _with_flags(name: str, shown: Sequence[inspect.Parameter], act: Callable[...
 
     def command(_context: typer.Context, **given: Any) -> None:
         values = {p.name: _parsed(p, given[p.name]) for p in flags if given[p.name] is not None}
-        values["out"] = values.get("out") or new_run_folder(name)
-        check_run_folder(values["out"], ARTIFACTS)  # before the wait for torch
-        act(values | {"distributed": True}, {"command_line": shlex.join(["metaprobe", *(_context.obj or [])])})
+        origin = {"command_line": shlex.join(["metaprobe", *(_context.obj or [])])}
+        with _output_folder(name, values.get("out")) as out:  # before the wait for torch
+            act(values | {"out": out, "distributed": True}, origin)
 
     context = inspect.signature(command).parameters["_context"]
     command.__signature__ = inspect.Signature([context, *map(_declared, flags)])  # type: ignore[attr-defined]
     command.__annotations__ = {p.name: p.annotation for p in inspect.signature(command).parameters.values()}
     return command
+
+
+def _output_folder(name: str, out: str | None) -> AbstractContextManager[Claim]:
+    """The user's folder is claimed by the process that saves. A default one is unique, and is made only to save."""
+    if out and not int(os.environ.get("RANK", 0)):
+        return claimed(out, ARTIFACTS)
+    folder = Path(out or new_run_folder(name))
+    check_run_folder(folder, ARTIFACTS)
+    return nullcontext(Claim(folder))
 
 
 def add_command(app: typer.Typer, name: str, options: type) -> None:

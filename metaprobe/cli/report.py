@@ -8,7 +8,7 @@ import typer
 import metaprobe as mp
 from metaprobe.errors import InputError
 from metaprobe.store.atomic import atomic_path
-from metaprobe.store.runs import REPORT, check_run_folder, new_run_folder, writing_to
+from metaprobe.store.runs import REPORT, check_run_folder, new_run_folder
 
 
 def report(
@@ -24,7 +24,7 @@ def report(
     """Redraw runs and print their findings. Compare several, or draw their scorecard. Loads no model."""
     from rich.console import Console
 
-    from metaprobe.report.export import check_export_folder
+    from metaprobe.report.export import check_export_folder, relabelling_advice
     from metaprobe.report.page import render_page
     from metaprobe.report.terminal import print_table
     from metaprobe.report.text import visible
@@ -44,27 +44,31 @@ def report(
         check_export_folder(export.expanduser())
     console = Console()
 
-    def say(label: str, path: Path) -> None:
-        console.out(f"\n{label}: {visible(path)}\n", highlight=False)
+    def say(label: str, text: object) -> None:
+        console.out(f"\n{label}: {visible(text)}\n", highlight=False)
 
-    card = mp.scorecard(list(results), out) if scorecard else None
+    joint = None
+    if out:
+        joint = mp.scorecard(list(results), out) if scorecard else mp.compare(*results, out=out)
     for folder, result in results.items():
-        if not card:
+        if not scorecard:
             result.print(console)
-        with writing_to(folder), atomic_path(folder / REPORT) as path:
-            path.write_text(render_page(result), encoding="utf-8")
-        if not card:
+        try:
+            with atomic_path(folder / REPORT) as path:
+                path.write_text(render_page(result), encoding="utf-8")
+        except OSError as error:  # another's run may be read-only, and nothing else here needs its page
+            say("Note", f"{folder / REPORT} was not redrawn: {error.strerror}.")
+        if not scorecard and (folder / REPORT).is_file():
             say("Report", folder / REPORT)
-    if out and card:
-        result = card
+    if out and joint is not None:
+        result = joint
         result.print(console)
-        say("Scorecard", out / REPORT)
-    elif out:
-        result = mp.compare(*results, out=out)
-        result.print(console)
-        for section in result.sections:
+        for section in () if scorecard else result.sections:
             if section.tables[-1].rows:
                 print_table(section.tables[-1], console)
-        say("Comparison", out / REPORT)
+        say("Scorecard" if scorecard else "Comparison", out / REPORT)
     if export:
-        say("Exported", result.export(export))
+        folder = result.export(export)
+        say("Exported", folder)
+        if advice := relabelling_advice(result.items, folder):
+            say("Note", advice)

@@ -11,7 +11,7 @@ import pandas as pd
 from metaprobe.errors import InputError
 from metaprobe.report import Result, Table, load_result
 from metaprobe.report.builder import ResultBuilder
-from metaprobe.report.text import verdict_label
+from metaprobe.report.text import by_run, verdict_label
 from metaprobe.stats.estimate import Estimate, inconclusive, undefined
 from metaprobe.store.runs import REPORT
 
@@ -82,6 +82,8 @@ def scorecard(runs: Sequence[str | Path], out: str | Path | None = None) -> Resu
         rows += [
             {"mechanism": mechanism, "run": str(e.folder), "finding": e.check} | vars(e.estimate) for e in evidence
         ]
+    card.warnings += by_run({str(folder): run.warnings for folder, run in results.items()})
+    card.notes += by_run({str(folder): run.notes for folder, run in results.items()})
     card.rows.append(pd.DataFrame(rows))
     command_line = shlex.join(["metaprobe", "report", "--scorecard", *map(str, results)])
     card.provenance = {"model": model, "command_line": command_line}

@@ -13,8 +13,9 @@ from metaprobe.errors import InputError
 from metaprobe.explore.differences import AUROCS, FEWEST_SHARED, MEASURES, RATES, difference, keyed, method_version
 from metaprobe.report import Figure, Result, Section, Table, forest, load_result
 from metaprobe.report.calls import python_call
-from metaprobe.report.text import estimate_cells, listed, verdict_label
+from metaprobe.report.text import by_run, estimate_cells, listed, verdict_label
 from metaprobe.stats.estimate import Estimate
+from metaprobe.store.runs import claimed
 
 _AXES = {
     "Difference in share of replies": RATES,
@@ -44,6 +45,15 @@ def compare(*runs: Result | str | Path, out: str | Path | None = None) -> Result
     """
     if not 2 <= len(runs) <= len(ascii_uppercase) or not all(isinstance(run, Result | str | Path) for run in runs):
         raise InputError(f"Give 2 to {len(ascii_uppercase)} results or run folders to compare.")
+    if out is None:
+        return _compared(runs)
+    with claimed(out) as claim:
+        compared = _compared(runs)
+        compared.save(claim)
+    return compared
+
+
+def _compared(runs: Sequence[Result | str | Path]) -> Result:
     loaded = (run if isinstance(run, Result) else load_result(run) for run in runs)
     results = dict(zip(ascii_uppercase, loaded, strict=False))
     frames = {letter: keyed(result) for letter, result in results.items()}
@@ -60,7 +70,7 @@ def compare(*runs: Result | str | Path, out: str | Path | None = None) -> Result
         about["python_call"] = python_call(compare, runs, {})
     else:
         about["command_line"] = shlex.join(["metaprobe", "report", *map(str, runs)])
-    compared = Result(
+    return Result(
         command="compare",
         title=f"Comparison of {len(results)} runs",
         provenance=about,
@@ -68,12 +78,10 @@ def compare(*runs: Result | str | Path, out: str | Path | None = None) -> Result
         summary=[_sentence(letter, results, len(keys), findings) for letter, keys in shared.items()],
         sections=[Section("The runs", tables=_side_by_side(results)), _differences(findings, ways)],
         items=_shared_items(frames, shared),
-        warnings=_version_warnings(results),
+        warnings=[*_version_warnings(results), *by_run({name: run.warnings for name, run in results.items()})],
+        notes=by_run({name: run.notes for name, run in results.items()}),
         methods=_METHODS,
     )
-    if out is not None:
-        compared.save(out)
-    return compared
 
 
 def _version_warnings(results: Mapping[str, Result]) -> list[str]:

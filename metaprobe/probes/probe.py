@@ -133,8 +133,7 @@ class Probe(Scorer):
     def save(self, folder: str | Path) -> Path:
         """Write the probe and its direction to a `folder` that holds none yet. A non-linear one raises InputError."""
         fields = self.stored_fields("method", "model", "target") | to_fields(self.fingerprint)
-        folder = save_artifact(folder, "probe", fields)
-        return folder if self.direction is None else self.direction.save(folder)
+        return save_artifact(folder, "probe", fields, None if self.direction is None else self.direction.save)
 
     def plot(self, which: int | str = 0, ax: Any = None) -> Any:
         """Draw a figure of its `result`, `which` by index or title, on the Matplotlib axes `ax` or on new ones."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -97,18 +98,18 @@ class Result(Record):
 
         print_result(self, console)
 
-    def save(self, folder: str | Path) -> Path:
+    def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write the report, findings, items and artifacts to `folder`, and return it. Another run there is refused."""
         from metaprobe.report.page import render_page
 
-        folder = Path(folder).expanduser()
-        with staged_run(folder, self.artifacts) as stage:
-            self.items.to_parquet(stage / ITEMS)
+        with staged_run(folder, list(self.artifacts)) as stage:
+            with (stage / ITEMS).open("wb") as file:  # Arrow refuses a path that is not UTF-8
+                self.items.to_parquet(file)
             for name, artifact in self.artifacts.items():
                 artifact.save(stage / name)
             (stage / REPORT).write_text(render_page(self), encoding="utf-8")
             (stage / RESULTS).write_text(json.dumps(encode(self), indent=1, allow_nan=False) + "\n", encoding="utf-8")
-        return folder
+        return Path(folder).expanduser()
 
 
 def load_result(folder: str | Path) -> Result:

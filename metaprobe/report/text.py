@@ -1,6 +1,6 @@
 """How text and numbers read, the same in every view."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from metaprobe.report.codec import plain
@@ -46,6 +46,12 @@ def cell_text(cell: Any) -> str:
 
 def listed(names: Sequence[str], word: str = "and") -> str:
     return f" {word} ".join(filter(None, [", ".join(names[:-1]), names[-1]])) if names else ""
+
+
+def by_run(sentences: Mapping[str, Sequence[str]]) -> list[str]:
+    """Several runs' sentences, each once, after the names of the runs that have it."""
+    distinct = dict.fromkeys(sentence for of_run in sentences.values() for sentence in of_run)
+    return [f"{listed([run for run in sentences if one in sentences[run]])}: {one}" for one in distinct]
 
 
 def place_name(at: str | int) -> str:

@@ -10,27 +10,29 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from metaprobe.errors import InputError
-from metaprobe.store.atomic import atomic_path
 from metaprobe.store.runs import writing_to
 from metaprobe.store.shards import save_tensors
+from metaprobe.store.staging import locked, staged
 
 # The newest format of each adds the model's fingerprint, and format 2 of a direction its band of layers.
 FORMATS = {"probe": 2, "monitor": 2, "direction": 3}
 T = TypeVar("T")
 
 
-def save_artifact(folder: str | Path, kind: str, fields: Mapping[str, Any]) -> Path:
+def save_artifact(
+    folder: str | Path, kind: str, fields: Mapping[str, Any], save_beside: Callable[[Path], object] | None = None
+) -> Path:
+    """Write the artifact to `folder`, with whatever `save_beside` writes: all of it or none."""
     folder = Path(folder).expanduser()
     if (folder / f"{kind}.json").exists():
         raise InputError(f"{folder} already holds a {kind}. Choose another folder.")
     tensors = {name: value.contiguous() for name, value in fields.items() if isinstance(value, Tensor)}
     about = {"format": FORMATS[kind]} | {name: value for name, value in fields.items() if name not in tensors}
-    with writing_to(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        with atomic_path(folder / f"{kind}.safetensors") as path:
-            save_tensors(path, tensors)
-        with atomic_path(folder / f"{kind}.json") as path:
-            path.write_text(json.dumps(about, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+    with writing_to(folder), locked(folder), staged(folder, last=f"{kind}.json") as stage:
+        save_tensors(stage / f"{kind}.safetensors", tensors)
+        (stage / f"{kind}.json").write_text(json.dumps(about, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+        if save_beside:
+            save_beside(stage)
     return folder
 
 

@@ -1,23 +1,20 @@
 """Run folders: never overwritten, and finished exactly when they hold results.json."""
 
-import json
 import os
 import secrets
-import shutil
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from safetensors import SafetensorError
 
 from metaprobe.errors import InputError
-from metaprobe.store.atomic import atomic_path
+from metaprobe.store.staging import locked, refuse_overwrite, staged
 
 RESULTS, ITEMS, REPORT = "results.json", "items.parquet", "report.html"
-_STAGE, _LOCK = ".saving", ".saving.lock"
-_MOVING = ".moving.json"  # in the stage: the names on their way out of it
 
 
 def new_run_folder(command: str) -> Path:
@@ -29,14 +26,14 @@ def new_run_folder(command: str) -> Path:
             return folder
 
 
-def check_run_folder(folder: str | Path, artifacts: Iterable[str] = ()) -> None:
+def check_run_folder(folder: str | os.PathLike[str], artifacts: Iterable[str] = ()) -> None:
     """Raise InputError unless a run with these artifacts can be saved in `folder`. Leaves nothing behind."""
     folder = Path(folder).expanduser()
     with writing_to(folder):
         nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
         if not nearest.is_dir():
             raise InputError(f"Cannot save a run in {folder}: {nearest} is not a folder. Choose another output folder.")
-        _refuse_overwrite(folder, artifacts)
+        _refuse_taken(folder, artifacts)
         # Only a real write tells: permission bits miss read-only mounts, full disks and names that are too long.
         with tempfile.TemporaryDirectory(dir=nearest, prefix=".tmp-") as trial:
             inner = Path(trial, *(part for part in folder.relative_to(nearest).parts if part != ".."))
@@ -59,56 +56,39 @@ def writing_to(folder: Path) -> Iterator[None]:
         ) from error
 
 
+@dataclass(frozen=True)
+class Claim:
+    """An output folder that no other run will take. It stands in for the path, so that saving does not claim again."""
+
+    folder: Path
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+
 @contextmanager
-def staged_run(folder: Path, artifacts: Iterable[str] = ()) -> Iterator[Path]:
-    """Yield a hidden folder to write a run in. On success its contents move into `folder`, results.json last."""
-    from filelock import FileLock
-
+def claimed(out: str | os.PathLike[str], artifacts: Sequence[str] = ()) -> Iterator[Claim]:
+    """Keep other runs out of the folder `out`, or raise InputError if a run with these artifacts cannot go there."""
+    if isinstance(out, Claim):
+        yield out
+        return
+    folder = Path(out).expanduser()
     check_run_folder(folder, artifacts)
-    stage = folder / _STAGE
-    with writing_to(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            # The system drops a killed process's lock, so whatever its next holder finds half done is abandoned.
-            with FileLock(folder / _LOCK):
-                _discard_unfinished(folder)
-                try:
-                    stage.mkdir()
-                    yield stage
-                    names = sorted((path.name for path in stage.iterdir()), key=lambda name: name == RESULTS)
-                    _refuse_overwrite(folder, names)
-                    with atomic_path(stage / _MOVING) as path:
-                        path.write_text(json.dumps(names), encoding="utf-8")
-                    for name in names:
-                        (stage / name).rename(folder / name)
-                finally:
-                    _discard_unfinished(folder)
-        finally:
-            with suppress(OSError):
-                (folder / _LOCK).unlink()
+    with ExitStack() as held:
+        with writing_to(folder):  # not around the run, whose own errors are not about this folder
+            held.enter_context(locked(folder))
+            _refuse_taken(folder, artifacts)  # another run may have finished since the check
+        yield Claim(folder)
 
 
-def _refuse_overwrite(folder: Path, names: Iterable[str]) -> None:
+@contextmanager
+def staged_run(out: str | os.PathLike[str], artifacts: Sequence[str] = ()) -> Iterator[Path]:
+    """Yield a hidden folder to write a run in. On success its contents move into `out`, results.json last."""
+    with claimed(out, artifacts) as claim, writing_to(claim.folder), staged(claim.folder, last=RESULTS) as stage:
+        yield stage
+
+
+def _refuse_taken(folder: Path, artifacts: Iterable[str]) -> None:
     if os.path.lexists(folder / RESULTS):
         raise InputError(f"{folder} already holds a run. Choose another output folder, or move that run away.")
-    abandoned = _abandoned(folder)
-    for path in (folder / name for name in (ITEMS, REPORT, *names)):
-        if os.path.lexists(path) and path not in abandoned:
-            raise InputError(f"The run would overwrite {path}. Choose another output folder, or move that away.")
-
-
-def _abandoned(folder: Path) -> list[Path]:
-    """What an interrupted save had already moved out of its stage."""
-    stage = folder / _STAGE
-    if os.path.lexists(folder / RESULTS) or not (stage / _MOVING).exists():
-        return []
-    names = json.loads((stage / _MOVING).read_text(encoding="utf-8"))
-    return [path for path in folder.iterdir() if path.name in names and not (stage / path.name).exists()]
-
-
-def _discard_unfinished(folder: Path) -> None:
-    stage = folder / _STAGE
-    for path in _abandoned(folder):
-        path.rename(stage / path.name)
-    (stage / _MOVING).unlink(missing_ok=True)
-    shutil.rmtree(stage, ignore_errors=True)
+    refuse_overwrite(folder, (ITEMS, REPORT, *artifacts))

@@ -1,4 +1,4 @@
-"""The one way that a command runs: check the folder, do the work, record the options, and save."""
+"""The one way that a command runs: claim the folder, do the work, record the options, and save."""
 
 import functools
 import inspect
@@ -18,7 +18,8 @@ from metaprobe.grading.graders import resolve
 from metaprobe.grading.judge import Judge
 from metaprobe.report import Result
 from metaprobe.report.calls import python_call
-from metaprobe.store.runs import REPORT, check_run_folder
+from metaprobe.report.text import visible
+from metaprobe.store.runs import REPORT, check_run_folder, claimed
 from metaprobe.studies.options import Loading, Options, RunOptions, build, document, parameters
 
 P = ParamSpec("P")
@@ -63,22 +64,31 @@ def run(
 
     `origin` holds the "python_call" or the "command_line" that reproduces the run. For the latter, it is also printed.
     """
-    if options.out is not None:
-        check_run_folder(options.out, ARTIFACTS)
-    result = work(options)
+    if options.out is None:
+        return _recorded(work(options), options, origin, further)
+    if _rank(options) > 0:
+        check_run_folder(options.out, ARTIFACTS)  # so that it stops when the first process does
+        return _recorded(work(options), options, origin, further)
+    in_terminal = "command_line" in origin
+    with claimed(options.out, ARTIFACTS) as claim:
+        result = _recorded(work(options), options, origin, further)
+        if in_terminal:
+            result.print()  # first, so that a failure to save does not lose the findings
+        folder = result.save(claim)
+    if in_terminal:
+        print(f"\nReport: {visible(folder / REPORT)}")
+    return result
+
+
+def _recorded(
+    result: Result, options: RunOptions, origin: Mapping[str, str], further: Mapping[str, Any] | None
+) -> Result:
+    """The result, with its options and origin in its provenance."""
     chosen = {**vars(options), **(further or {})}
     recorded = {name: _plain(value) for name, value in chosen.items() if value is not None and name != "out"}
     result = replace(result, provenance=result.provenance | {"options": recorded} | dict(origin))
     if method := result.provenance.get("quantization"):  # the model's name alone would pass for the original
         result = replace(result, title=f"{result.title} (quantised: {result.provenance.get('quantize', method)})")
-    if options.out is None or _rank(options) > 0:
-        return result
-    in_terminal = "command_line" in origin
-    if in_terminal:
-        result.print()  # first, so that a failure to save does not lose the findings
-    folder = result.save(options.out)
-    if in_terminal:
-        print(f"\nReport: {folder / REPORT}")
     return result
 
 
