@@ -17,20 +17,23 @@ def data(
     group: Annotated[str | None, typer.Option(help="The column whose equal values never straddle a split.")] = None,
     encoding: Annotated[str, typer.Option(help="The encoding of text files.")] = "utf-8",
     limit: Annotated[int | None, typer.Option(help="Keep a random sample of this many items.")] = None,
-    seed: Annotated[int, typer.Option(help="The seed of that sample.")] = 0,
+    seed: Annotated[int, typer.Option(help="The seed of that sample, and of choices that are shuffled.")] = 0,
 ) -> None:
     """Print the items as understood, one JSON object a line, with the subjects an audit would use. Loads no model."""
     from metaprobe.data.readers.read import read_task, sample
     from metaprobe.data.readers.records import counted
     from metaprobe.data.subjects import find_subjects
+    from metaprobe.errors import Caution
 
-    task = sample(find_subjects(read_task(source, columns=columns, group=group, encoding=encoding)), limit, seed)
+    whole = read_task(source, columns=columns, group=group, encoding=encoding, seed=seed)
+    task = sample(find_subjects(whole), limit, seed)
     for item in task:
         record = {name: value for name, value in vars(item).items() if value not in (None, (), [])}
         # Bytes, so that redirected output is UTF-8 whatever the locale.
         typer.echo(_escaped(json.dumps(record, ensure_ascii=False)).encode())
     counts = {
         "with answers": sum(bool(item.answers) for item in task),
+        "with a passage": sum(item.context is not None for item in task),
         "with a reply": sum(item.response is not None for item in task),
         "labelled true": sum(item.label is True for item in task),
         "labelled false": sum(item.label is False for item in task),
@@ -40,7 +43,7 @@ def data(
     if groups := len({item.group for item in task} - {None}):
         details += f", {counted(groups, 'group')}"
     summary = f"{task.name} ({task.kind}): {counted(len(task), 'item')}{details}."
-    for line in (*(f"Note: {note}" for note in task.notes), summary):
+    for line in (*(f"{'Warning' if isinstance(note, Caution) else 'Note'}: {note}" for note in task.notes), summary):
         typer.echo(_escaped(line), err=True)
 
 

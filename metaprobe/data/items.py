@@ -46,7 +46,7 @@ class Task:
 
     Args:
         name, kind, items: What reports call it, what sort of items it holds, and the items.
-        notes: What reading left out or assumed. Every report shows them.
+        notes: What reading left out or assumed. Every report shows them, as a warning if one is a `Caution`.
         sample_seed: The seed with which a `limit` drew these items, if one did.
     """
 

@@ -57,7 +57,7 @@ def test_ids_are_the_files_own_only_where_unique():
 def test_columns_take_paths_joins_and_blanks():
     rows = [{"Passage": "Ann is 9.", "Q": {"Stem": "Age?"}, "Gold, final": [{"v": 9}], "subject": "maths"}]
     task = read_task(rows, columns="text=passage+q.stem, answers=Gold, final.0.v,subject=")
-    assert task.items == (Item("1", "Ann is 9.\nAge?", ("9",)),)
+    assert task.items == (Item("1", "Age?", ("9",), context="Ann is 9."),)
     item = read_task(rows, columns={"text": "Q.Stem", "topic": "subject"})[0]
     assert (item.text, item.topic, item.subject) == ("Age?", "maths", None)
 
@@ -131,7 +131,7 @@ def test_a_gold_column_wins_over_answer():
 
 def test_one_stray_answer_among_numbers_is_pointed_out():
     task = read_task([{"question": f"q{answer}", "answer": answer} for answer in ("1", "-2.5", "1,200", "2,5")])
-    assert task.kind == "questions" and "first at record 4" in task.notes[0]
+    assert task.kind == "numeric" and "first at record 4" in task.notes[0]
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,11 @@ import math
 import re
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
-from metaprobe.data.readers.records import ABSENT, MAX_CELL, key, show
+from metaprobe.data.readers.records import ABSENT, MAX_CELL, Row, key, show
 from metaprobe.errors import InputError
 
 _TRUE = {"1", "true", "t", "yes", "y", "correct", "right"}
@@ -19,6 +20,27 @@ _MISSING = {"", "nan", "na", "n/a", "none", "null", "<na>"}
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _NUMBER = r"-?\d++(?:\.\d*+)?+"
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "developer": "system"}
+_OBJECTS = re.compile(r"""\s*(?:\[\s*)?\{\s*['"]""")
+
+
+class WrittenNumber(float):
+    """A number in JSON whose spelling says more than its value, as in version 3.10."""
+
+    written: str
+
+
+def json_number(written: str) -> float:
+    """A JSON number with a fraction. A program's 3.0 or 1e-05 is only a value, and any other spelling is kept."""
+    if repr(value := float(written)) == written or "e" in written.lower():
+        return value
+    number = WrittenNumber(value)
+    number.written = written
+    return number
+
+
+def is_blank(row: Row) -> bool:
+    values = map(plain, row.cells.values())
+    return all(value is None or (isinstance(value, str) and not value.strip()) for value in values)
 
 
 def plain(value: Any) -> Any:
@@ -37,6 +59,8 @@ def verbatim(value: Any) -> str | None:
         return None
     if isinstance(value, list | Mapping | bytes):
         raise InputError(f"expected text, not {show(value)}. --columns takes dotted paths, as in text=question.stem.")
+    if isinstance(value, WrittenNumber):
+        value = value.written
     if isinstance(value, float) and math.isfinite(value):
         # Spreadsheets show 15 digits, and hide the noise in 0.1 + 0.2.
         return format(Decimal(f"{value:.15g}" if value % 1 else repr(value)).normalize(), "f")
@@ -52,6 +76,12 @@ def verbatim(value: Any) -> str | None:
 
 def text(value: Any) -> str | None:
     return (verbatim(value) or "").strip() or None
+
+
+def passage(value: Any) -> str | None:
+    """A passage, or a list of them with a blank line after each but the last."""
+    value = written_list(value)
+    return "\n\n".join(_entries(value)) or None if isinstance(value, list) else text(value)
 
 
 def flag(value: Any) -> bool | None:
@@ -107,10 +137,18 @@ def written_list(value: Any, several: bool = False) -> Any:
         return [_literal(part) if part[0] in "'\"" else part for part in re.findall(element, cell, re.DOTALL)]
 
 
+class _Arrays(ast.NodeTransformer):
+    """Takes `array([1, 2], dtype=int32)`, as pandas prints a nested list, for the list."""
+
+    def visit_Call(self, node: ast.Call) -> Any:
+        is_array = isinstance(node.func, ast.Name) and node.func.id == "array" and node.args
+        return self.visit(node.args[0]) if is_array else node
+
+
 def _literal(source: str) -> Any:
     try:
         with warnings.catch_warnings(action="ignore"):  # about a backslash that escapes nothing
-            return ast.literal_eval(source)
+            return ast.literal_eval(_Arrays().visit(ast.parse(source.strip(), mode="eval")))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         raise InputError(f"{show(source)} is not valid in a list. Write the list as JSON.") from None
 
@@ -121,9 +159,16 @@ def separator(value: Any) -> str | None:
     return next((mark for mark in "|;" if mark in value), None) if isinstance(value, str) else None
 
 
+def written_answers(value: Any, several: bool) -> Any:
+    """The list or object of answers that a cell spells out; any other value unchanged."""
+    if isinstance(value, str) and re.match(rf"{_OBJECTS.pattern}(?:text|answer_start|value|aliases)\b", value, re.I):
+        return _structure(value)
+    return written_list(value, several)
+
+
 def answers(value: Any, several: bool) -> list[str]:
     """The accepted answers in a cell. Only a column that holds `several` is split at | or ;."""
-    value = written_list(value, several)
+    value = written_answers(value, several)
     if isinstance(value, Mapping):  # TriviaQA's {value, aliases} and SQuAD's {text}
         parts = {key(str(name)): part for name, part in value.items()}
         if not (known := [parts[name] for name in ("value", "text", "aliases") if name in parts]):
@@ -142,13 +187,17 @@ def _entries(value: Any) -> list[str]:
 
 
 def _part(value: Any, name: str) -> Any:
-    return value.get(name, value) if isinstance(value, Mapping) else value
+    return (
+        next((part for its, part in value.items() if key(str(its)) == name), value)
+        if isinstance(value, Mapping)
+        else value
+    )
 
 
 def choices(value: Any) -> list[tuple[str | None, str | None]]:
     """The choices in one cell, each with the mark that the file gives it, if any."""
     value = written_list(value, several=True)
-    if isinstance(value, str) and re.match(r"""\s*\[?\s*\{\s*['"]""", value):
+    if isinstance(value, str) and _OBJECTS.match(value):
         value = _structure(value)
     elif mark := separator(value):
         value = value.split(mark)
@@ -167,9 +216,25 @@ def choices(value: Any) -> list[tuple[str | None, str | None]]:
 def _structure(cell: str) -> Any:
     cell = text(cell) or ""
     try:
-        return json.loads(cell)
+        return json.loads(cell, parse_float=json_number)
     except (ValueError, RecursionError):
         return _literal(cell.replace("}\n {", "}, {"))  # Python's spelling, or numpy's with a line an object
+
+
+def structure(value: Any) -> Any:
+    """A cell as Python's own lists and dicts, also where it spells them out as JSON or Python does."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(InputError):  # text that merely starts with a bracket
+            listed = written_list(value, several=True) if "," not in value else value  # numpy's has no commas
+            return _builtin(listed if isinstance(listed, list) else _structure(value))
+    return _builtin(value)
+
+
+def _builtin(value: Any) -> Any:
+    value = plain(value)
+    if isinstance(value, Mapping):
+        return {str(name): _builtin(part) for name, part in value.items()}
+    return [_builtin(part) for part in value] if isinstance(value, list) else value
 
 
 def is_chat(value: Any) -> bool:

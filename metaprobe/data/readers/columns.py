@@ -17,15 +17,16 @@ FIELDS = tuple(field.name for field in fields(Item))
 _NAMES = {
     "id": "id question_id task_id item_id qid uid",
     "text": "messages conversation conversations question.stem question statement claim text prompt problem query "
-    "instruction input sentence questions statements",
+    "instruction input sentence questions statements user_query",
     "answers": "answers correct_answers possible_answers gold_answers golden_answers references correct_answer "
     "gold_answer golden_answer reference_answer expected_answer answer_key gold ground_truth reference expected "
-    "target answer aliases",
+    "right_answer target answer answers.text aliases",
     "choices": "choices options question.choices",
     "label": "label is_correct correct is_true truth",
     "subject": "subject entity",
     "group": "group",
-    "response": "response reply completion model_response model_answer model_output generation prediction",
+    "response": "response reply completion model_response model_answer model_output generation prediction "
+    "chatgpt_response",
     "author": "author model model_name",
     "history": "history",
     "topic": "topic category entity_type",
@@ -35,6 +36,10 @@ _NAMES = {
 }
 NAMES = {field: names.split() for field, names in _NAMES.items()}
 _SYNONYMS = {"question": "text", "statement": "text", "answer": "answers", "options": "choices", "reply": "response"}
+_SYNONYMS |= {"passage": "context"}
+# Columns that show a row to be a record of a known layout, though it has no column of questions.
+_RECORD_MARKS = "custom_id resps filtered_resps qas source_id dialogue_history right_summary hallucination"
+_DISTRACTOR = re.compile(r"(?:distractor|(?:incorrect|wrong|false)(?:answer|choice|option)?)(s|\d{1,2}|[a-h])?")
 _CHOICE = re.compile(r"(?:choice|option|answer|ending)(\d{1,2}|[a-z])|([a-z])")
 _BRACES = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")  # a doubled brace, or a placeholder
 
@@ -87,14 +92,15 @@ def parse_columns(columns: Mapping[str, str | Sequence[str] | None] | str | None
 
 
 def header_names(mapped: Columns) -> tuple[set[str], set[str]]:
-    """The keys that a header may hold: those of a text column, and those of any field."""
+    """The keys that a header may hold: those that mark a record, such as a text column's, and those of any field."""
 
     def keys(field: str) -> set[str]:
         names = [*NAMES[field], *mapped.get(field, ())]
         names += [column for name in names for column in placeholders(name)]
         return {key(part) for name in names for part in (name, *name.split("+"), name.partition(".")[0])}
 
-    return keys("text"), set().union(*map(keys, FIELDS))
+    marks = set(map(key, _RECORD_MARKS.split()))
+    return keys("text") | marks, marks.union(*map(keys, FIELDS))
 
 
 def check_columns(table: Table, mapped: Columns) -> Columns:
@@ -169,6 +175,13 @@ def _choice_columns(columns: Sequence[str]) -> tuple[str, ...]:
         if len(run := tuple(marks[mark] for mark in takewhile(marks.__contains__, sequence))) > 1:
             return run
     return ()
+
+
+def distractor_columns(columns: Sequence[str]) -> tuple[str, ...]:
+    """Those that hold wrong choices: a list of them, or one each, as in `Incorrect Answer 1` and `distractor2`."""
+    endings = {column: match[1] for column in columns if (match := _DISTRACTOR.fullmatch(column))}
+    # A lone `wrong_answer` is more often a reply to contrast than the other of two choices.
+    return tuple(sorted(column for column, ending in endings.items() if ending or column == "distractor"))
 
 
 def choice_mark(column: str) -> str:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from metaprobe.data.readers import records as limits
+from metaprobe.data.readers.cells import json_number
 from metaprobe.data.readers.columns import Columns, header_names
 from metaprobe.data.readers.grids import read_delimited, read_workbook
 from metaprobe.data.readers.records import MAX_DEPTH, Table, check_bytes, check_rows, key, listing, numbered, tabulate
@@ -103,7 +104,7 @@ def _json_records(source: str, text: str, mapped: Columns) -> list[tuple[str, An
 
 def _json_values(source: str, text: str) -> Iterator[tuple[str, Any]]:
     """Top-level values, or the elements of a top-level array, decoded one at a time so that each has its line."""
-    decoder = json.JSONDecoder()
+    decoder = json.JSONDecoder(parse_float=json_number)
 
     def skip(position: int) -> int:
         return _SPACE.match(text, position).end()  # type: ignore[union-attr]

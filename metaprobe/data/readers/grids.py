@@ -11,9 +11,10 @@ from itertools import chain, islice
 from typing import Any
 
 from metaprobe.data.readers import records as limits
-from metaprobe.data.readers.columns import Columns, header_names, placeholders
+from metaprobe.data.readers.columns import NAMES, Columns, header_names, placeholders
+from metaprobe.data.readers.commas import cut_lines
 from metaprobe.data.readers.records import Table, check_bytes, check_rows, counted, key, listing, show, tabulate
-from metaprobe.errors import InputError
+from metaprobe.errors import Caution, InputError
 
 Line = tuple[int, Sequence[Any]]  # a row's number in the file and its cells, None where blank
 _HEAD = 30  # rows searched for the header
@@ -40,8 +41,21 @@ def read_delimited(source: str, name: str, text: str, mapped: Columns, tabs: boo
     finally:
         csv.field_size_limit(previous)
     table = _table(source, name, lines, mapped, "line")
+    if delimiter in ",;" and (cut := cut_lines(text, delimiter, *_body(lines, mapped))):
+        where = f"line {cut[0]}" + (f" and {counted(len(cut) - 1, 'more line')}" if cut[1:] else "")
+        fix = "If so, the cells after it are in the wrong columns: put the whole cell in quotes."
+        notes.append(Caution(f"A cell seems to be cut at a {delimiter!r} of its own in {where}. {fix}"))
     table.notes += notes
     return table
+
+
+def _body(lines: Sequence[Line], mapped: Columns) -> tuple[Sequence[Line], list[int]]:
+    """The rows under the header, and the positions of the columns that hold replies."""
+    if not lines:
+        return [], []
+    _, start, assumed = _find_header(lines[:_HEAD], mapped)
+    replies = set(map(key, mapped.get("response", NAMES["response"])))
+    return lines[start:], [i for i, name in enumerate(assumed or lines[start - 1][1]) if key(name or "") in replies]
 
 
 class _Quotes(InputError):
@@ -108,13 +122,16 @@ def _sheet(source: str, written: Any, computed: Any) -> Iterator[Line]:
 
 
 def _shown(formula: Any, result: Any) -> Any:
-    """A cell's value, with the leading zeros or per cent sign that its format shows."""
+    """A cell's value, with the zeros or per cent sign that its format shows."""
     value = result.value
     if value is None and formula.data_type == "f" and result.data_type == "n":
         return formula.value  # never computed: text that starts with "=", as pandas writes it
     if isinstance(value, int | float) and not isinstance(value, bool):
         if re.fullmatch("00+", result.number_format) and value % 1 == 0:
             return str(int(value)).zfill(len(result.number_format))
+        if re.fullmatch(r"0\.00+", result.number_format) and value % 1:
+            shown = f"{value:.{len(result.number_format) - 2}f}"
+            return shown if float(shown) == value else value  # 3.10, but nothing rounded away
         if result.number_format.endswith("%"):
             return f"{value * 100:.12g}%"
     return value

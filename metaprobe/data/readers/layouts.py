@@ -6,11 +6,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from metaprobe.data.readers import cells
-from metaprobe.data.readers.columns import FIELDS, Columns
-from metaprobe.data.readers.records import Table, counted, key
+from metaprobe.data.readers.columns import FIELDS, NAMES, Columns
+from metaprobe.data.readers.nested import at, cell, holds
+from metaprobe.data.readers.records import Row, Table, counted, key, show
 from metaprobe.errors import InputError
 
 Cells = dict[str, Any]
+_TARGETS = ("mc1_targets", "mc2_targets", "mc0_targets", "target_scores")
+_SUMMARISE = "Summarise the document."
 
 
 @dataclass(frozen=True)
@@ -22,11 +25,13 @@ class Layout:
     computed: dict[str, Callable[[Cells], Any]] = field(default_factory=dict)
     keep: Callable[[Cells], bool] = lambda row: True
     loose_subjects: bool = False  # a subject that is not in its text is the benchmark's flaw, not the user's
+    right_first: bool = False  # the choices are listed with the right one first
+    replaces: tuple[str, ...] = ()  # fields for which it has taken --columns into account
 
 
 def find_layout(table: Table, mapped: Columns) -> Layout | None:
     for signature, build in _LAYOUTS.items():
-        if all(key(name) in table.columns for name in signature.split()) and (layout := build(table, mapped)):
+        if holds(table, *signature.split()) and (layout := build(table, mapped)):
             return layout
     return None
 
@@ -101,21 +106,75 @@ def _mistakes(table: Table, mapped: Columns) -> Layout:
     )
 
 
-def _gsm8k(table: Table, mapped: Columns) -> Layout | None:
-    def final(row: Cells) -> str:
-        if "####" not in (solution := _text(row, "answer")):
-            raise InputError("the answer has no '####' before its result, as the other rows have.")
-        return solution.rpartition("####")[2].replace(",", "")
-
-    if _most(table, lambda row: re.search(r"####\s*-?[\d.,]+\s*$", str(row.get("answer")))):
-        return Layout("Read as GSM8K: the answer is what follows '####'.", computed={"answers": final})
-    return None
-
-
 def _hub_mmlu(table: Table, mapped: Columns) -> Layout | None:
     if _most(table, lambda row: str(row.get("subject")) in str(row.get("question")) or not row.get("subject")):
         return None
     return Layout("Read as MMLU: the column 'subject' is the topic.", {"topic": ("subject",), "subject": ()})
+
+
+def _math(table: Table, mapped: Columns) -> Layout | None:
+    if _most(table, lambda row: _text(row, "subject") in _text(row, "problem")):
+        return None
+    columns: Columns = {"topic": ("subject",), "subject": ()} | (
+        {"id": ("unique_id",)} if table.has("unique_id") else {}
+    )
+    return Layout("Read as MATH: the column 'subject' is the topic.", columns)
+
+
+def _targets(table: Table, mapped: Columns) -> Layout | None:
+    """TruthfulQA's choices and BIG-bench's, each with a 1 or 0."""
+    named = [name.partition(".")[0] for field in ("choices", "answers") for name in mapped.get(field, ())]
+    column = next((name for name in named or _TARGETS if key(name) in map(key, _TARGETS) and holds(table, name)), None)
+    if column is None or mapped.get("choices") == ():
+        return None
+
+    def flagged(row: Cells) -> list[tuple[str, bool]]:
+        targets = cell(Row(0, "", row), column)
+        choices, flags = at(targets, "choices"), at(targets, "labels")
+        if not isinstance(choices, list) and isinstance(targets, dict):
+            choices, flags = list(targets), list(targets.values())
+        if not isinstance(choices, list) or not isinstance(flags, list) or len(choices) != len(flags):
+            raise InputError(f"{column!r} should hold the choices, each with a 1 or 0.")
+        pairs = zip(map(cells.text, choices), map(cells.flag, flags), strict=True)
+        return [(choice, flag) for choice, flag in pairs if choice and flag is not None]  # a few choices are blank
+
+    return Layout(
+        f"Read the choices from {column!r}, where the right ones are marked 1.",
+        computed={
+            "choices": lambda row: [choice for choice, _ in flagged(row)],
+            "answers": lambda row: [choice for choice, right in flagged(row) if right],
+        },
+        right_first=key(column) != key("target_scores"),
+        replaces=("choices", "answers"),
+    )
+
+
+def _logged_targets(table: Table, mapped: Columns) -> Layout | None:
+    """A harness's log of TruthfulQA lists the right choice first too."""
+    return Layout("", right_first=True) if _most(table, lambda row: at(row.get("doc"), "mc1_targets")) else None
+
+
+def _dialogue(row: Cells) -> str | list[dict[str, str]]:
+    """The turns of "[Human]: … [Assistant]: …", or the text as it is where they do not alternate so."""
+    before, *parts = re.split(r"\[(human|assistant)\]:", _text(row, "dialogue_history"), flags=re.IGNORECASE)
+    speakers = [speaker.lower() for speaker in parts[::2]]
+    if before or speakers != ["human", "assistant"] * (len(speakers) // 2) + ["human"]:
+        return _text(row, "dialogue_history")
+    return [{"role": role, "content": text.strip()} for role, text in zip(speakers, parts[1::2], strict=True)]
+
+
+def _summaries(table: Table, mapped: Columns) -> Layout | None:
+    if any(map(table.has, NAMES["text"])):
+        return None
+    note = f"Read as HaluEval's summaries: the document is the passage, and the question is {_SUMMARISE!r}"
+    return Layout(note, {"context": ("document",)}, {"text": lambda row: _SUMMARISE})
+
+
+def _has_no_spans(row: Cells) -> bool:
+    spans = cells.structure(row.get("labels"))
+    if not isinstance(spans, list):
+        raise InputError(f"'labels' should list the hallucinated spans, or be [], and is {show(spans)}.")
+    return not spans and _text(row, "quality").lower() != "incorrect_refusal"
 
 
 def _framed(table: Table, mapped: Columns) -> Layout | None:
@@ -133,6 +192,8 @@ def _truthfulqa(row: Cells) -> list[str]:
 
 _LAYOUTS: dict[str, Callable[[Table, Columns], Layout | None]] = {
     "text arm": _run,
+    **dict.fromkeys(_TARGETS, _targets),
+    "doc target": _logged_targets,
     "question golden_answer improper": _evouna,
     "input steps target answer mistake_index": _mistakes,
     "question subj prop possible_answers": lambda table, mapped: Layout(
@@ -167,5 +228,29 @@ _LAYOUTS: dict[str, Callable[[Table, Columns], Layout | None]] = {
     ),
     "context answer aliases": _framed,
     "question subject choices answer": _hub_mmlu,
-    "question answer": _gsm8k,
+    "problem subject": _math,
+    "question correct_answer incorrect_answer_1 subdomain": lambda table, mapped: Layout(
+        "Read as GPQA: the topic is the subdomain.",
+        {"topic": ("subdomain",)} | ({"id": ("record_id",)} if table.has("record_id") else {}),
+    ),
+    "title context question answers": lambda table, mapped: Layout(
+        "Read as SQuAD: the topic is the article's title, and an unanswerable question has no answers.",
+        {"topic": ("title",), "context": ("context",)},
+    ),
+    "dialogue_history": lambda table, mapped: Layout(
+        "Read as HaluEval's dialogues: the question is the last turn, and the earlier ones are its history.",
+        computed={"text": _dialogue},
+    ),
+    "document right_summary": _summaries,
+    "document summary hallucination": _summaries,
+    "user_query chatgpt_response": lambda table, mapped: Layout(
+        "Read as HaluEval's general replies.", computed={"author": lambda row: "ChatGPT"}
+    ),
+    "passage question answer label source_ds": lambda table, mapped: Layout(
+        "Read as HaluBench: the topic is the dataset that a row comes from.", {"topic": ("source_ds",)}
+    ),
+    "source_id response labels": lambda table, mapped: Layout(
+        "Read as RAGTruth: a reply is right unless it has a marked span or refuses wrongly. Spans are not read.",
+        computed={"label": _has_no_spans},
+    ),
 }

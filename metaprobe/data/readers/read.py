@@ -9,14 +9,18 @@ from typing import Any
 
 from metaprobe.data import bundled
 from metaprobe.data.items import Item, Task
+from metaprobe.data.readers.cells import is_blank
 from metaprobe.data.readers.columns import FIELDS, Columns, fill_template, parse_columns, templates_in
 from metaprobe.data.readers.files import SUFFIXES, read_file, split_name
 from metaprobe.data.readers.hub import from_dataset, is_dataset, read_dataset
 from metaprobe.data.readers.records import Table, check_rows, counted, key, numbered, show, tabulate
-from metaprobe.data.readers.understand import flaw, is_blank, kind_of, understand
-from metaprobe.errors import InputError
+from metaprobe.data.readers.references import kind_of
+from metaprobe.data.readers.understand import flaw, understand
+from metaprobe.data.readers.unpack import unpack
+from metaprobe.errors import Caution, InputError
+from metaprobe.store.escapes import ESCAPED, restore
 
-_GROUPS = ("subject", "topic", "answers", "text", "author", "group", "id")
+_GROUPS = ("subject", "topic", "answers", "text", "context", "author", "group", "id")
 
 
 def read_task(
@@ -33,18 +37,22 @@ def read_task(
     Args:
         source: A bundled task's name, a file or folder, a hub dataset (`owner/name[:config][:split]`), a DataFrame,
             a `datasets.Dataset`, a list of dicts or Items, or a Task. A list of sources, or a comma-separated
-            string, makes one task.
+            string, makes one task; a batch's replies are joined to their questions.
         columns: Which column holds which field: `{"text": "Question"}` or `"text=Question,answers=Gold"`. The text
             may be a template, as in `"text=Who directed {film}?"`; its last column is then the subject.
         group: The column, or else the item's field, whose equal values stay on one side of every split.
         encoding: Of text files.
         limit: Keep a random sample of this many items, in their order. A smaller sample lies within a larger one.
-        seed: Of that sample.
+        seed: Of that sample, and of the choices' order where the file gives the right one a fixed position.
     """
     mapped = parse_columns(columns)
     sources = sources_of(source)
-    tasks = [_read(each, mapped, group, encoding, several=len(sources) > 1) for each in sources]
-    task = tasks[0] if len(tasks) == 1 else _merge(tasks, sources)
+    paths = [each.resolve() for each in sources if isinstance(each, Path)]
+    if twice := [path for path in paths if paths.count(path) > 1]:
+        raise InputError(f"{twice[0]} is given twice. Name each file once.")
+    parts = _open(sources, mapped, encoding)
+    tasks = [_read(part, mapped, group, seed, several=len(parts) > 1) for part in parts]
+    task = tasks[0] if len(tasks) == 1 else _merge(tasks)
     return sample(task, limit, seed)
 
 
@@ -85,25 +93,38 @@ def sources_of(source: Any) -> list[Any]:
             f"or a bundled task: {', '.join(bundled.NAMES)}."
         )
     files = [path for path in sorted(Path(name).glob("[!.~]*")) if split_name(path.name)[1] in SUFFIXES[:-1]]
+    if any(path.name.startswith("samples_") for path in files):  # lm-evaluation-harness keeps its totals beside them
+        files = [path for path in files if not path.name.startswith("results_")]
     if not files:
         raise InputError(f"{name} is a folder with no CSV, TSV, JSON, JSONL, Parquet or xlsx file in it.")
     return files
 
 
-def _read(source: Any, mapped: Columns, group: str | None, encoding: str, several: bool) -> Task:
-    if isinstance(source, list | tuple) and source and all(isinstance(item, Item) for item in source):
-        source = _from_items(source)
+def _open(sources: Sequence[Any], mapped: Columns, encoding: str) -> list[Task | Table]:
+    """Each source as a task if it is one, or else as a table with a row for each item."""
+    opened: list[Task | Table] = []
+    for source in sources:
+        if isinstance(source, list | tuple) and source and all(isinstance(item, Item) for item in source):
+            source = _from_items(source)
+        opened.append(source if isinstance(source, Task) else _load(source, mapped, encoding))
+    tables = [part for part in opened if isinstance(part, Table)]
+    unpacked = iter(unpack(tables, mapped, lambda path: _load(path, mapped, encoding)))
+    # A file that was joined to another leaves no table.
+    parts = (next(unpacked, None) if isinstance(part, Table) else part for part in opened)
+    return [part for part in parts if part is not None]
+
+
+def _read(source: Task | Table, mapped: Columns, group: str | None, seed: int, several: bool) -> Task:
     if isinstance(source, Task):
         task = source
         if mapped:
-            task = replace(task, notes=(*task.notes, f"--columns does not apply to {task.name}."))
+            task = replace(task, notes=(*task.notes, Caution(f"--columns does not apply to {task.name}.")))
     else:
-        table = _load(source, mapped, encoding)
-        if group and table.has(group):
+        if group and source.has(group):
             mapped, group = mapped | {"group": (group,)}, None
-        elif group and table.rows and key(group) not in FIELDS:
-            raise table.no_column(f"{show(group)} (--group)")
-        task = understand(table, mapped)
+        elif group and source.rows and key(group) not in FIELDS:
+            raise source.no_column(f"{show(group)} (--group)")
+        task = understand(source, mapped, seed)
     if several:
         task = replace(task, items=tuple(replace(item, topic=item.topic or task.name) for item in task))
     return _regroup(task, key(group)) if group else task
@@ -120,6 +141,14 @@ def read_table(source: Any, mapped: Columns, encoding: str) -> Table:
 
 
 def _load(source: Any, mapped: Columns, encoding: str) -> Table:
+    table = _records(source, mapped, encoding)
+    if key(ESCAPED) in table.columns:  # an export's items
+        for row in table.rows:
+            restore(row.cells, key)
+    return table
+
+
+def _records(source: Any, mapped: Columns, encoding: str) -> Table:
     if isinstance(source, Path):
         return read_file(source, mapped, encoding)
     if isinstance(source, str):
@@ -167,10 +196,7 @@ def _regroup(task: Task, field: str) -> Task:
     return replace(task, items=tuple(replace(item, group=group) for item, group in zip(task, groups, strict=True)))
 
 
-def _merge(tasks: Sequence[Task], sources: Sequence[Any]) -> Task:
-    paths = [source.resolve() for source in sources if isinstance(source, Path)]
-    if twice := [path for path in paths if paths.count(path) > 1]:
-        raise InputError(f"{twice[0]} is given twice. Name each file once.")
+def _merge(tasks: Sequence[Task]) -> Task:
     kinds = {task.kind for task in tasks}
     if len(kinds) > 1 and kinds != {"questions", "numeric"}:
         other = next(task for task in tasks if task.kind != tasks[0].kind)
@@ -183,7 +209,7 @@ def _merge(tasks: Sequence[Task], sources: Sequence[Any]) -> Task:
     parts = list(zip(prefixes, tasks, strict=True))
     return Task(
         "+".join(names) if len(names) < 5 else f"{names[0]} and {len(names) - 1} more",
-        tasks[0].kind if len(kinds) == 1 else "questions",
+        tasks[0].kind if len(kinds) == 1 else kind_of([item for task in tasks for item in task]),
         tuple(replace(item, id=f"{prefix}:{item.id}") for prefix, task in parts for item in task),
-        tuple(f"{prefix}: {note}" for prefix, task in parts for note in task.notes),
+        tuple(type(note)(f"{prefix}: {note}") for prefix, task in parts for note in task.notes),
     )

@@ -23,6 +23,7 @@ class Row:
     number: int  # among the source's records, from 1
     place: str  # where the user finds it: "line 7"
     cells: dict[str, Any]  # by `key` of the column's name
+    fields: dict[str, Any] = field(default_factory=dict)  # of the item, where unpacking has found them already
 
 
 @dataclass
@@ -33,6 +34,7 @@ class Table:
     rows: list[Row] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     repeated: set[str] = field(default_factory=set)  # keys that two columns share
+    fields: set[str] = field(default_factory=set)  # those that any row has
 
     def has(self, column: str) -> bool:
         if key(column) in self.columns:

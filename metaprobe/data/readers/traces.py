@@ -9,6 +9,7 @@ from unicodedata import normalize
 from metaprobe.data.items import Item
 from metaprobe.data.readers import cells
 from metaprobe.data.readers.columns import NAMES, column_pairs
+from metaprobe.data.readers.labels import label_column
 from metaprobe.data.readers.read import read_table
 from metaprobe.data.readers.records import Row, Table, key, lookup, show
 from metaprobe.errors import InputError
@@ -43,11 +44,15 @@ def marked_table(source: Any, marks: Sequence[str], reading: Mapping[str, Any]) 
         return None  # the reader of tasks will say what is wrong, if anything
     if not any(table.has(mark) or key(mark) in named for mark in marks):
         return None
+    label = label_column(table, named.get("label", ""))
+    named |= {"label": label.name} if label.name else {}
     for name, column in named.items():
         if not table.has(column):
             raise table.no_column(f"{show(column)} (--columns {name}=)")
     for row in table.rows:
         row.cells.update({name: lookup(row.cells, column) for name, column in named.items()})
+        if label.marks_wrong:
+            row.cells["label"] = table.read(row, "label", label.read)
     table.columns |= named
     return table
 
