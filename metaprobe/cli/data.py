@@ -20,6 +20,7 @@ def data(
     seed: Annotated[int, typer.Option(help="The seed of that sample, and of choices that are shuffled.")] = 0,
 ) -> None:
     """Print the items as understood, one JSON object a line, with the subjects an audit would use. Loads no model."""
+    from metaprobe.data.readers.columns import FIELDS
     from metaprobe.data.readers.read import read_task, sample
     from metaprobe.data.readers.records import counted
     from metaprobe.data.subjects import find_subjects
@@ -28,7 +29,7 @@ def data(
     whole = read_task(source, columns=columns, group=group, encoding=encoding, seed=seed)
     task = sample(find_subjects(whole), limit, seed)
     for item in task:
-        record = {name: value for name, value in vars(item).items() if value not in (None, (), [])}
+        record = {name: value for name in FIELDS if (value := getattr(item, name)) not in (None, (), [])}
         # Bytes, so that redirected output is UTF-8 whatever the locale.
         typer.echo(_escaped(json.dumps(record, ensure_ascii=False)).encode())
     counts = {

@@ -22,6 +22,7 @@ class Item:
         topic, popularity: A category, and how well known the item is within it. Larger is better known.
         negated: Whether the statement is phrased as a negation.
         context: A passage that the model reads before `text`.
+        origin: Where it was read, as in "questions.csv, line 7".
     """
 
     id: str
@@ -38,6 +39,7 @@ class Item:
     popularity: float | None = None
     negated: bool | None = None
     context: str | None = None
+    origin: str | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)

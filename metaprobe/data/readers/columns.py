@@ -11,7 +11,7 @@ from metaprobe.data.readers import cells
 from metaprobe.data.readers.records import Row, Table, key, show
 from metaprobe.errors import InputError
 
-FIELDS = tuple(field.name for field in fields(Item))
+FIELDS = tuple(field.name for field in fields(Item) if field.name != "origin")
 
 # The names that need no --columns, best first. "answer" comes late: beside a gold column it is a model's answer.
 _NAMES = {

@@ -12,11 +12,10 @@ from typing import Any
 
 from metaprobe.data.readers import records as limits
 from metaprobe.data.readers.columns import NAMES, Columns, header_names, placeholders
-from metaprobe.data.readers.commas import cut_lines
+from metaprobe.data.readers.commas import Line, cut_lines
 from metaprobe.data.readers.records import Table, check_bytes, check_rows, counted, key, listing, show, tabulate
 from metaprobe.errors import Caution, InputError
 
-Line = tuple[int, Sequence[Any]]  # a row's number in the file and its cells, None where blank
 _HEAD = 30  # rows searched for the header
 _LETTERS = "ABCDEFGHIJ"
 

@@ -70,6 +70,7 @@ class RowReader:
             popularity=one("popularity", cells.number),
             negated=one("negated", lambda value: cells.negation(value, key(fields.name("negated")) == "polarity")),
             context=self._read(row, "context", _passage),
+            origin=f"{self.table.source}, {row.place}",
         )
 
     def _read(self, row: Row, field: str, parse: Callable[[list[Any]], Any]) -> Any:

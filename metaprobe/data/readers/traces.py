@@ -86,7 +86,8 @@ def read_traces(table: Table, need: str, group: str | None = None) -> list[Trace
         if graded and not outcome:
             label = table.read(row, "answer", cells.text) == table.read(row, "target", cells.text)
         question = table.read(row, text, cells.text) or (f"Row {row.number}" if tabled else "")
-        item = Item(str(row.number), question, label=label, group=table.read(row, grouped, cells.text))
+        in_group, origin = table.read(row, grouped, cells.text), f"{table.source}, {row.place}"
+        item = Item(str(row.number), question, label=label, group=in_group, origin=origin)
         traces.append(Trace(item, step_texts, at, confidence))
         if problem := _flaw(traces[-1], need):
             raise table.error(row, problem)
