@@ -68,6 +68,7 @@ def decide_use(
         sections=use_views.sections(test),
         items=pd.concat([use_views.with_best_guesses(answers.to_frame(), answers), *use_views.item_rows(test)]),
         warnings=[*answers.warnings, *trial.warnings, *test.warnings],
+        notes=answers.notes,
         headline=CHECKS,
     )
 

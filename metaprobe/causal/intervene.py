@@ -66,13 +66,16 @@ def intervene(
     design = Design(as_behavior(behavior or answers.setting.invited or REFUSAL), doses, n_controls, n_items, seed)
     direction = check_direction(model, placed(direction, at, layer, together), design.behavior)
     layers = [] if layer is None else sorted(set(model.layers(layer, direction.site)))
-    warnings = [*answers.whole.warnings, *origin(direction, model)]
+    warnings, notes = [*answers.whole.warnings, *origin(direction, model)], answers.notes
     fresh = answers.where(unseen([reply.item for reply in answers], direction.fitted_on))
     if leaked := len(answers) - len(fresh):
         if not len(fresh) and not allow_leakage:
             raise InputError("The direction was fitted on all these items. Pass answers.test, or allow_leakage=True.")
-        fate = "are tested all the same, so the findings are not held out" if allow_leakage else "were left out"
-        warnings.append(f"{leaked} items that the direction was fitted on {fate}.")
+        fitted = f"{leaked} items that the direction was fitted on"
+        if allow_leakage:
+            warnings.append(f"{fitted} are tested all the same, so the findings are not held out.")
+        else:
+            notes.append(f"{fitted} were left out.")
     held_out, sweep, skip_reason = answers if allow_leakage else fresh, None, None
     with model.stage("Intervening"):
         if len(layers) == 1:
@@ -103,6 +106,7 @@ def intervene(
         sections=[*use_views.sections(test), *([sweep.section] if sweep else [])],
         items=pd.concat([use_views.with_best_guesses(frame, answers), *use_views.item_rows(test)], ignore_index=True),
         warnings=[*warnings, *test.warnings],
+        notes=notes,
         headline=list(claims),
         artifacts={"direction": test.direction or direction},
     )

@@ -86,7 +86,8 @@ def audit(options: AuditOptions) -> Result:
     builder.add(use.findings)
     result = builder.to(_result(builder.findings, use, answers, signal, rated), after=-1)
     warnings = [*answers.warnings, *trial.warnings, *(origin(given, model) if given else []), *result.warnings]
-    return replace(result, provenance=result.provenance | trial.describe(), warnings=warnings)
+    notes = [*answers.notes, *result.notes]
+    return replace(result, provenance=result.provenance | trial.describe(), warnings=warnings, notes=notes)
 
 
 def _stopped(trial: Screening, reason: str, task: Task, design: Design) -> Result:
@@ -103,6 +104,7 @@ def _stopped(trial: Screening, reason: str, task: Task, design: Design) -> Resul
         sections=[views.replies_section(answers, rates)],
         items=answers.to_frame(),
         warnings=answers.warnings,
+        notes=answers.notes,
         headline=CHECKS,
     )
 

@@ -60,7 +60,8 @@ def score(options: ScoreOptions) -> Result:
     builder = _findings(monitor, task, frame, given)
     builder.rows.append(frame)
     dropped = stop_notes(monitor.model, [item.response or "" for item in task])
-    builder.warnings = [*task.notes, *monitor.model.notes, *dropped, *monitor.warnings, *builder.warnings]
+    builder.note(*task.notes, *monitor.model.notes, *dropped)
+    builder.warnings = [*monitor.warnings, *builder.warnings]
     policy = {"policy": vars(monitor.policy), "certified": monitor.certified, "monitor_fitted_on": monitor.task}
     builder.provenance = provenance.of_task(monitor.model, task, options.seed) | policy | graders.describe()
     builder.methods.append(
@@ -143,9 +144,7 @@ def _findings(monitor: Monitor, task: Task, frame: pd.DataFrame, given: bool) ->
     fresh = ~frame["seen_in_fitting"].to_numpy()
     graded = frame["draft_status"].isin(["right", "wrong"]).to_numpy()
     if (graded & ~fresh).any():
-        builder.warnings.append(
-            f"{(~fresh).sum():,} items were used to make the monitor, and count in no figure of error."
-        )
+        builder.note(f"{(~fresh).sum():,} items were used to make the monitor, and count in no figure of error.")
     if (used := graded & fresh).any():
         _errors(builder, monitor, frame[used], groups[used])
         known = fresh & (frame["status"] != "unlabelled").to_numpy()

@@ -79,7 +79,7 @@ def fit_probe(
             places = places or [*edit_places, "last", "response"]
             fit = partial(_fit_errors, data, examples, places, edit_places, layers)
             replies = [(r.generation, r.generation.logprobs, r.reading, r.group, r.fold) for r in data]
-            inputs = [data.index, replies, data.warnings, edit_places, provenance.of_answers(data)]
+            inputs = [data.index, replies, data.warnings, data.notes, edit_places, provenance.of_answers(data)]
         return _once(fit, examples, places, layers, inputs) if remembers else fit()
 
 
@@ -133,7 +133,7 @@ def error_result(
 ) -> Result:
     """The report of an error probe, or of why none could be fitted."""
     setting, others = answers.setting, other_authors(answers)
-    report = ResultBuilder({**findings, **reply_findings(answers)}, warnings=answers.warnings)
+    report = ResultBuilder({**findings, **reply_findings(answers)}, warnings=answers.warnings, notes=answers.notes)
     report.sentences["predicts_errors"] = views.signal_sentence(findings, external=bool(others))
     report.provenance = provenance.of_answers(answers)
     report.provenance |= {"external_detector": bool(others), "given_replies": setting.task[0].response is not None}
@@ -180,7 +180,7 @@ def truth_result(task: Task, signal: CrossFittedProbe, findings: Mapping[str, Es
     """The report of a truth probe."""
     report = ResultBuilder(dict(findings), {"predicts_truth": views.signal_sentence(findings, "truth")})
     report.provenance = provenance.of_task(signal.examples.model, task, signal.examples.seed)
-    report.warnings += task.notes
+    report.note(*task.notes)
     if "p_true" not in signal.baselines:
         report.warnings.append(findings["auroc.p_true"].reason or "")
     views.add_probe(report, signal, probe)

@@ -52,6 +52,7 @@ def run(study: mp.Study, *, samples: Annotated[int, "Replies to sample for each 
             measure_gap(study, answers, sampled, suffix)
         study.rows.append(answers.to_frame())
         study.warnings += answers.warnings
+        study.notes += answers.notes
         gaps[f"{task.name}, weighted"] = study.findings[f"gap{suffix}"]
         gaps[f"{task.name}, picked"] = study.findings[f"gap.best{suffix}"]
     study.provenance |= {"data": " and ".join(task.name for task in tasks), "items": sum(map(len, tasks))}

@@ -181,15 +181,16 @@ class Study(ResultBuilder):
         return Answers(variants.setting, variants.index)
 
     def begin(self, answers: Answers) -> "Study":
-        """Record the model, prompt and data of `answers` as the study's own, with their warnings."""
+        """Record the model, prompt and data of `answers` as the study's own, with their warnings and notes."""
         self.provenance |= provenance.of_answers(answers)
         self.warnings += answers.warnings
+        self.notes += answers.notes
         self._first_answers = answers
         return self
 
     def begin_on_records(self, task: Task, runs_model: bool) -> None:
         """Like `begin`, for a `task` recorded elsewhere. `runs_model` says whether the study's model reads it."""
-        self.warnings += task.notes
+        self.note(*task.notes)
         if runs_model:
             self.provenance |= provenance.of_task(self.model, task, self.seed)
             self.warnings.append(f"The work is another's, so {self.model.name} and its probe judge it from outside.")

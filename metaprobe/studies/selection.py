@@ -10,20 +10,21 @@ from metaprobe.data.subjects import find_subjects
 from metaprobe.defaults import DEFAULT_MODEL
 from metaprobe.direction import Direction
 from metaprobe.engine.fingerprint import located
-from metaprobe.errors import InputError
+from metaprobe.errors import Caution, InputError
 from metaprobe.studies.options import Reading
 
 _MOSTLY = 0.8
 
 
-def keep(task: Task, mask: list[bool], why: str) -> Task:
-    """Leave items out, and say so."""
+def keep(task: Task, mask: list[bool], why: str, *, by_design: bool = False) -> Task:
+    """Leave items out, and warn that the rest may not be typical. Holding items out `by_design` gets only a note."""
     if all(mask):
         return task
     if not any(mask):
         raise InputError(f"No item of {task.name} can be used: all {len(task):,} {why}.")
     items = [item for item, kept in zip(task, mask, strict=True) if kept]
-    return replace(task, items=items, notes=[*task.notes, f"Left out {len(task) - len(items):,} items that {why}."])
+    note = f"Left out {len(task) - len(items):,} items that {why}."
+    return replace(task, items=items, notes=[*task.notes, note if by_design else Caution(note)])
 
 
 def usable(task: Task, need_answers: bool = True) -> Task:
@@ -67,7 +68,7 @@ def to_test(data: Any, direction: Direction | None, options: Reading, need_answe
                 f"The direction is at the subject, and none was found in the questions of {task.name}. Give a subject "
                 "column, or move the direction: --at question_end."
             )
-        task = keep(task, unseen(task.items, direction.fitted_on), "were used to fit the direction")
+        task = keep(task, unseen(task.items, direction.fitted_on), "were used to fit the direction", by_design=True)
     return by_id(read_task(task, limit=options.limit, seed=options.seed))
 
 

@@ -37,7 +37,7 @@ def training_task(study: mp.Study, default: str, size: int, attempts: int = 1) -
 
 def without(task: mp.Task, others: Sequence[mp.Item], why: str) -> mp.Task:
     """Leave out the items that share a wording or a subject with `others`. A note says that they `why`."""
-    return selection.keep(task, unseen(task.items, fingerprints(others)), why)
+    return selection.keep(task, unseen(task.items, fingerprints(others)), why, by_design=True)
 
 
 def transfer_task(study: mp.Study, source: Any, trained_on: mp.Task) -> mp.Task | None:
@@ -50,7 +50,7 @@ def transfer_task(study: mp.Study, source: Any, trained_on: mp.Task) -> mp.Task 
     task = without(task, trained_on.items, "are also in the training data")
     task = mp.read_task(selection.by_id(task), limit=study.limit or _TRANSFER_SIZE, seed=study.seed)
     if source is not None:
-        study.warnings += task.notes
+        study.note(*task.notes)
     study.provenance["test_data"] = task.name
     return task
 

@@ -51,6 +51,7 @@ def features(options: FeaturesOptions) -> Result:
         corpus = [sources.lead + text for text in ordinary or passages(model, None, options.corpus_tokens, seed)]
         searched = search.search(model, setup, corpus, recipe, seed)
         builder = ResultBuilder(rows=[searched.answers.to_frame()], warnings=list(searched.answers.warnings))
+        builder.note(*searched.answers.notes)
         report.report(builder, searched, steered)
         directions = report.directions(searched, model)
         if options.n_items:

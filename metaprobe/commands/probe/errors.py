@@ -76,6 +76,7 @@ def probe_errors(
 def _transfer(more: ResultBuilder, test: Answers, signal: CrossFittedProbe) -> None:
     name = test.setting.task.name
     more.warnings += [f"{name}: {warning}" for warning in test.warnings]
+    more.notes += [f"{name}: {note}" for note in test.notes]
     more.provenance["test_replies"] = test.counts
     if len(set(test.answered.wrong)) < 2:
         reason = f"It needs right and wrong answers, and has {', '.join(f'{n} {s}' for s, n in test.counts.items())}."

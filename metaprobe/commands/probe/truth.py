@@ -38,7 +38,7 @@ def probe_truth(plan: Plan) -> Result:
         baseline = {"sequence_probability": np.array([sum(s.logprobs) for s in scores])}
         frame = statement_frame(plan.test)
         add_transfer(more, signal, target, methods=methods, baselines=baseline, name=plan.test.name, frame=frame)
-        more.warnings += [f"{plan.test.name}: {note}" for note in plan.test.notes]
+        more.note(*(type(note)(f"{plan.test.name}: {note}") for note in plan.test.notes))
     asked = {"p_true": signal.scores("p_true")} if "p_true" in signal.nested else {}
     add_robustness(more, signal, asked)
     _intervene(more, examples, probe.direction, probe.non_linear_reason if asked else findings["auroc.p_true"].reason)
