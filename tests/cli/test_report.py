@@ -1,3 +1,7 @@
+import errno
+from dataclasses import replace
+from pathlib import Path
+
 import pandas as pd
 import pytest
 import typer
@@ -97,3 +101,31 @@ def test_different_studies_of_one_model_make_a_scorecard(tmp_path, capsys):
     assert 'href="../d/report.html"' in (tmp_path / "card/report.html").read_text()
     with pytest.raises(InputError, match="one model"):
         mp.scorecard([runs[0], save("e", "audit", "self_report_agrees", "supported", "other")])
+
+
+def test_a_read_only_run_is_exported_and_compared(monkeypatch):
+    locked, write = {save("a", swing=0.25), save("b", swing=0.5)}, Path.write_text
+
+    def refuse(path, *arguments, **keywords):  # permission bits do not stop root
+        if path.parent in locked:
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return write(path, *arguments, **keywords)
+
+    monkeypatch.setattr(Path, "write_text", refuse)
+    assert "a/report.html was not redrawn: Permission denied" in run("a", "--export", "paper")
+    run("a", "b", "--out", "both", "--export", "more")
+    assert [pd.read_csv(f"{name}/findings.csv").value.tolist() for name in ("paper", "more")] == [[0.25], [0.25]]
+
+
+def test_notes_stay_apart_from_warnings_in_every_view():
+    first = replace(load_result(save("bare")), warnings=["Mind <b>."], notes=["Sampled.", "Read \x1b[31m."])
+    first.save("a")
+    replace(first, warnings=[], notes=["Sampled."]).save("b")
+    lines = {" ".join(line.split()) for line in run("a", "--export", "paper").splitlines()}
+    said = {"Warning: Mind <b>.", "Note: Sampled.", r"Note: Read \x1b[31m."}
+    assert said <= lines and said <= set(Path("paper/methods.txt").read_text().splitlines())
+    for page in (Path("a/report.html").read_text(), first._repr_html_()):
+        assert page.count("<b>Warning.</b>") == 1 and "<b>Note.</b> Sampled." in page
+    for joint, a, b in ((mp.compare("a", "b"), "A", "B"), (mp.scorecard(["a", "b"]), "a", "b")):
+        assert joint.warnings == [f"{a}: Mind <b>."]
+        assert joint.notes == [f"{a} and {b}: Sampled.", f"{a}: Read \x1b[31m."]

@@ -1,3 +1,4 @@
+import errno
 import os
 import re
 import subprocess
@@ -9,7 +10,8 @@ from threading import Barrier
 import pytest
 
 from metaprobe.errors import InputError
-from metaprobe.store.runs import check_run_folder, new_run_folder, staged_run
+from metaprobe.store.artifacts import save_artifact
+from metaprobe.store.runs import check_run_folder, claimed, new_run_folder, staged_run
 
 FILES = ["items.parquet", "probe", "report.html", "results.json"]
 
@@ -106,3 +108,67 @@ def test_of_several_saves_at_once_one_wins_whole(tmp_path):
     with ThreadPoolExecutor(3) as pool:
         (winner,) = filter(None, pool.map(attempt, "abc"))
     assert contents(tmp_path / "run") == dict.fromkeys(FILES, winner)
+
+
+def test_a_file_put_in_place_of_what_a_killed_save_left_is_kept(tmp_path):
+    subprocess.run([sys.executable, "-c", KILLED, tmp_path, "4"], cwd=Path(__file__).parents[2])
+    (tmp_path / "report.html").write_text("mine")
+    with pytest.raises(InputError, match=r"would overwrite .*report\.html"):
+        save(tmp_path, "new")
+    assert (tmp_path / "report.html").read_text() == "mine"
+
+
+def test_the_users_hidden_files_are_kept(tmp_path):
+    names = [".saving/draft", ".saving/.moving.json", ".saving.lock", ".metaprobe-mine/draft", ".tmp-mine/draft"]
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("mine")
+    save(tmp_path, "new")
+    assert [(tmp_path / name).read_text() for name in names] == ["mine"] * len(names)
+
+
+HOLDING = """
+import sys
+from metaprobe.store.runs import claimed
+with claimed(sys.argv[1]):
+    print(flush=True)
+    sys.stdin.read()
+"""
+
+
+def test_a_claim_keeps_others_out_until_its_process_is_killed(tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path)
+    command = [sys.executable, "-c", HOLDING, tmp_path / "run"]
+    with subprocess.Popen(
+        command, cwd=Path(__file__).parents[2], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as holder:
+        holder.stdout.readline()
+        for same in ("run", "link/run", "run"):
+            with pytest.raises(InputError, match="Another run is using"):
+                save(tmp_path / same, "new")
+        holder.kill()
+    save(tmp_path / "run", "new")
+    assert contents(tmp_path / "run") == dict.fromkeys(FILES, "new")
+
+
+def test_a_failed_run_removes_only_the_folders_that_it_made(tmp_path):
+    (tmp_path / "mine").mkdir()
+    for name in ("mine", "mine/a/b"):
+        with pytest.raises(FileNotFoundError), claimed(tmp_path / name):  # its own error is not put down to the folder
+            (tmp_path / "absent").read_text()
+    assert list(tmp_path.rglob("*")) == [tmp_path / "mine"]
+
+
+def test_an_artifact_is_saved_with_what_goes_beside_it_or_not_at_all(tmp_path):
+    def full(folder):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with pytest.raises(InputError, match="No space left"):
+        save_artifact(tmp_path, "probe", {}, full)
+    save_artifact(tmp_path, "probe", {}, lambda folder: save_artifact(folder, "direction", {}))
+    assert sorted(os.listdir(tmp_path)) == [
+        "direction.json",
+        "direction.safetensors",
+        "probe.json",
+        "probe.safetensors",
+    ]
