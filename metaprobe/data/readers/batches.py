@@ -94,7 +94,7 @@ def _replies(output: Table) -> dict[str, Row]:
 def _failure(row: Row) -> str | None:
     """Why this line has no reply, if it has none."""
     response, error = cell(row, "response"), cell(row, "error")
-    status = cells.text(at(response, "status_code")) or "200"
+    status = (cells.text(at(response, "status_code")) or "200").removesuffix(".0")
     if error := error or at(response, "body.error"):
         return show(at(error, "message", "code") or error)
     if status != "200":

@@ -124,7 +124,10 @@ def written_list(value: Any, several: bool = False) -> Any:
     "[1, 2]" may be one answer, so it is a list only in a column that holds `several` values.
     """
     value = plain(value)
-    if not isinstance(value, str) or not (cell := text(value) or "").startswith("["):
+    cell = (text(value) or "") if isinstance(value, str) else ""
+    if re.fullmatch(rf"\((?:(?:{_QUOTED}), ?)++(?:{_QUOTED})?\)", cell):  # a tuple
+        cell = f"[{cell[1:-1]}]"
+    if not cell.startswith("["):
         return value
     element = f"{_QUOTED}|{_NUMBER}" if several else _QUOTED
     if not re.fullmatch(rf"\[\s*+(?:(?:{element})(?=[\s,\]])\s*+,?+\s*+)*+\]", cell, re.DOTALL):
@@ -218,7 +221,8 @@ def _structure(cell: str) -> Any:
     try:
         return json.loads(cell, parse_float=json_number)
     except (ValueError, RecursionError):
-        return _literal(cell.replace("}\n {", "}, {"))  # Python's spelling, or numpy's with a line an object
+        # Python's spelling, or numpy's, which has no comma between objects or arrays.
+        return _literal(re.sub(rf"({_QUOTED})|(?<=[}})])\s+(?={{|array\()", lambda match: match[1] or ", ", cell))
 
 
 def structure(value: Any) -> Any:

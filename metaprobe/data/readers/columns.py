@@ -38,7 +38,7 @@ NAMES = {field: names.split() for field, names in _NAMES.items()}
 _SYNONYMS = {"question": "text", "statement": "text", "answer": "answers", "options": "choices", "reply": "response"}
 _SYNONYMS |= {"passage": "context"}
 # Columns that show a row to be a record of a known layout, though it has no column of questions.
-_RECORD_MARKS = "custom_id resps filtered_resps qas source_id dialogue_history right_summary hallucination"
+_RECORD_MARKS = "custom_id resps filtered_resps paragraphs qas source_id dialogue_history right_summary hallucination"
 _DISTRACTOR = re.compile(r"(?:distractor|(?:incorrect|wrong|false)(?:answer|choice|option)?)(s|\d{1,2}|[a-h])?")
 _CHOICE = re.compile(r"(?:choice|option|answer|ending)(\d{1,2}|[a-z])|([a-z])")
 _BRACES = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")  # a doubled brace, or a placeholder

@@ -8,11 +8,10 @@ from metaprobe.data.readers.records import Table, key
 from metaprobe.errors import InputError
 
 NOT = "not:"  # --columns label=not:COLUMN
-_WRONG = (
-    "hallucination hallucinated hallucinates hallucinations wrong incorrect false error erroneous mistake unfaithful"
-)
-_FRAMES = ("{}", "is_{}", "has_{}", "contains_{}", "{}_label", "{}_flag", "is_{}_label")
+_WRONG = "hallucination hallucinated hallucinates hallucinations wrong incorrect erroneous unfaithful"
+_FRAMES = ("{}", "is_{}", "has_{}", "contains_{}", "{}_label", "{}_flag")
 WRONG_NAMES = [frame.format(word) for word in _WRONG.split() for frame in _FRAMES]
+WRONG_NAMES += ["is_false", "is_error", "has_error", "is_mistake", "has_mistake"]  # a bare `error` is a failed call
 _WRONG_KEYS = set(map(key, WRONG_NAMES))
 
 # Words that judge a reply, and words that also judge a statement. They mean the same under any column's name.
