@@ -70,5 +70,5 @@ def report(
     if export:
         folder = result.export(export)
         say("Exported", folder)
-        if advice := relabelling_advice(result.items, folder):
+        if advice := relabelling_advice(result, folder):
             say("Note", advice)

@@ -43,16 +43,20 @@ def export(result: Record, findings: pd.DataFrame, folder: Path) -> None:
             write_workbook(items, stage / _WORKBOOK)
 
 
-def relabelling_advice(items: pd.DataFrame, folder: Path) -> str | None:
-    """How many of the `items` exported to `folder` the rules could not grade, and how to label them; None if none."""
-    if not (count := int(_doubtful(items).sum())):
+def relabelling_advice(result: Record, folder: Path) -> str | None:
+    """How many replies exported to `folder` the rules could not grade, and how to label them; None if none."""
+    if not (count := int(_doubtful(result.items).sum())):
         return None
     # A spreadsheet that opens a CSV file rewrites replies such as 007 and 1/2.
-    path = folder / (_WORKBOOK if len(items) < SHEET_ROWS else _TABLE)
+    path = folder / (_WORKBOOK if len(result.items) < SHEET_ROWS else _TABLE)
+    command = ["metaprobe", "probe", "--data", str(path)]
+    for option in ("model", "seed"):  # another seed would give another split
+        if option in result.provenance:
+            command += [f"--{option}", str(result.provenance[option])]
     replies = "1 reply is doubtful, and comes" if count == 1 else f"{count:,} replies are doubtful, and come"
     return (
         f"{replies} first in {path}. In the column 'label', write 1 for a right reply and 0 for a wrong one. Then "
-        f"save the file, and probe it with the same model and seed: metaprobe probe --data {shlex.quote(str(path))}"
+        f"save the file, and probe it, adding any other options that the run had: {shlex.join(command)}"
     )
 
 

@@ -78,10 +78,12 @@ def test_doubtful_replies_come_first_and_keep_their_folds_once_labelled(name, tm
     statuses = ["doubtful" if number in (7, 20, 33, 39) else "right" for number in range(40)]
     labels = [True if status == "right" else None for status in statuses]
     result = run_of(["a"] * 40, arm=["clean"] * 39 + ["steer@+1"], status=statuses, label=labels)
+    result.provenance.update(model="my model", seed=3)
     with pytest.raises(SystemExit):
         main(["report", str(result.save(tmp_path / "run")), "--export", str(tmp_path / "paper")])
     said = capsys.readouterr().out
-    assert "3 replies are doubtful" in said and f"metaprobe probe --data {tmp_path}/paper/items.xlsx" in said
+    assert "3 replies are doubtful" in said
+    assert f"metaprobe probe --data {tmp_path}/paper/items.xlsx --model 'my model' --seed 3" in said
 
     path = tmp_path / "paper" / name
     table = pd.read_csv(path, dtype=str) if path.suffix == ".csv" else pd.read_excel(path, dtype=str)
