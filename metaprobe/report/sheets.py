@@ -42,7 +42,8 @@ def _rows(frame: pd.DataFrame, typed: bool) -> list[list[Any]]:
     """The header, then the rows, as numbers, text and None. A `typed` file marks its text as text, as Excel's does."""
     columns, rows, added = list(map(str, frame.columns)), [], dict[str, None]()
     for values in frame.itertuples(index=False, name=None):
-        row, more, escaped = [], {}, []
+        row, escaped = [], []
+        more: dict[str, str] = {}  # the cells of the columns that this row adds
         for column, value in zip(columns, map(_flat, values), strict=True):
             if isinstance(value, str) and _needs_escape(value, typed):
                 value, *rest = escape(value, _CELL_LENGTH // 2 if typed else None)
