@@ -102,7 +102,9 @@ class Study(ResultBuilder):
 
         It is sampled to the user's limit, or else to `size`. With `kinds`, such as ["numeric"], others are refused.
         """
-        task = selection.to_answer(read_task(default if self.data is None else self.data, **self.reading))
+        task = selection.to_answer(
+            read_task(default if self.data is None else self.data, **self.reading, seed=self.seed)
+        )
         if kinds and task.kind not in kinds:
             raise InputError(f"This study needs data of kind {' or '.join(kinds)}, and {task.name} is {task.kind}.")
         return self.sample(task, size)

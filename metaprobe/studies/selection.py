@@ -58,7 +58,7 @@ def to_answer(task: Task, need_answers: bool = True) -> Task:
 
 def to_test(data: Any, direction: Direction | None, options: Reading, need_answers: bool = True) -> Task:
     """The items for a causal test: with subjects where those can be found, and unseen by a given direction."""
-    task = read_task(data, **options.reading)
+    task = read_task(data, **options.reading, seed=options.seed)
     if need_answers or any(item.answers for item in task) or (direction and direction.at == "subject"):
         task = find_subjects(task)
     task = to_answer(task, need_answers)

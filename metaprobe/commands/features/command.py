@@ -70,7 +70,7 @@ def features(options: FeaturesOptions) -> Result:
 def _read(options: FeaturesOptions) -> Entities | Task:
     if entities := entities_in(options.data, options.columns, options.encoding):
         return entities.sample(options.limit, options.seed)
-    task = selection.to_answer(read_task(options.data, **options.reading))
+    task = selection.to_answer(read_task(options.data, **options.reading, seed=options.seed))
     return selection.by_id(read_task(task, limit=options.limit, seed=options.seed))
 
 

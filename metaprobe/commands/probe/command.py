@@ -1,6 +1,7 @@
 """`metaprobe probe`: where is truth or error readable, does that beat cheaper signals, and does it transfer?"""
 
 from contextlib import suppress
+from typing import Any
 
 from metaprobe.commands.options import ProbeOptions
 from metaprobe.commands.probe.errors import probe_errors
@@ -27,7 +28,7 @@ def probe(options: ProbeOptions) -> Result:
     if isinstance(estimator, str) and ":" in estimator:
         estimator = resolve(estimator)
     check_estimator(estimator)
-    task = _sampled(read_task(options.data, **options.reading), options)
+    task = _sampled(read_task(options.data, **options.reading, seed=options.seed), options)
     test = None if options.test_data is None else _sampled(_read_test_data(options), options)
     _check_kinds(task, test, options)
     asking = answer_options(options) | {"behavior": options.behavior, "seed": options.seed}
@@ -51,9 +52,10 @@ def _sampled(task: Task, options: ProbeOptions) -> Task:
 def _read_test_data(options: ProbeOptions) -> Task:
     """Read like the main data. Nothing is split here, so the column that groups the main data may be absent."""
     columns = options.columns if options.test_columns is None else options.test_columns
+    reading: dict[str, Any] = options.reading | {"columns": columns, "seed": options.seed}
     with suppress(InputError):
-        return read_task(options.test_data, columns=columns, group=options.group, encoding=options.encoding)
-    return read_task(options.test_data, columns=columns, encoding=options.encoding)
+        return read_task(options.test_data, **reading)
+    return read_task(options.test_data, **reading | {"group": None})
 
 
 def _check_kinds(task: Task, test: Task | None, options: ProbeOptions) -> None:

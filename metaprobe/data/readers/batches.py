@@ -59,8 +59,8 @@ def with_questions(outputs: Sequence[Table], others: Sequence[Table], mapped: Co
     failed = [(table, row) for table, row in failed if table.read(row, _ID, cells.text) not in replied]
     if failed:
         table, row = failed[0]
-        first = f"first at {table.source}, {row.place}: {_failure(row)}"
-        tables[0].notes.append(Caution(f"Left out {counted(len(failed), 'failed request')} ({first})."))
+        where = f"first at {table.source}, {row.place}: {_failure(row)}"
+        tables[0].notes.append(Caution(f"Left out {counted(len(failed), 'failed request')} ({where})."))
     return tables
 
 

@@ -4,6 +4,7 @@ import random
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from unicodedata import normalize
 
 from metaprobe.data.items import Item
 from metaprobe.data.readers.records import Row, Table, counted, key, listing, show
@@ -58,7 +59,8 @@ def right_choices(table: Table, items: Sequence[Keyed], written_as: type) -> tup
 
 def shuffled(item: Item, seed: int) -> Item:
     """The item with its choices in an order that depends on the seed and on the item, and not on the other rows."""
-    chance = random.Random(repr((seed, item.text.split(), item.choices[0].split())))
+    wording = normalize("NFKC", f"{item.text} {item.choices[0]}").split()
+    chance = random.Random(f"{seed} {' '.join(wording)}")
     return replace(item, choices=tuple(chance.sample(list(item.choices), len(item.choices))))
 
 
