@@ -37,6 +37,7 @@ def test_a_passage_is_apart_from_the_question(column, columns):
         ({"instruction": MILL}, "text=instruction+question", f"{MILL}\n{WHO}", None),
         ({"heading": "Mills"}, "text=heading+question", f"Mills\n{WHO}", None),
         ({"context": MILL, "subject": "Eskby"}, "text=context+question", f"{MILL}\n{WHO}", None),
+        ({"document": "mills.pdf"}, None, WHO, None),
         ({"contexts": [MILL, "More."]}, None, WHO, f"{MILL}\n\nMore."),
         ({"context": {"title": ["Eskby"]}}, None, WHO, None),
         ({"context": MILL, "question": f"{MILL} {WHO}"}, None, f"{MILL} {WHO}", None),
@@ -79,6 +80,14 @@ def test_a_column_that_marks_wrong_replies(column, values, columns, reply):
     rows = [{"question": WHO, reply: name, column: value} for name, value in zip(["Li", "Roe"], values, strict=True)]
     expected = (Item("1", WHO, label=False, response="Li"), Item("2", WHO, label=True, response="Roe"))
     assert read_task(rows, columns=columns).items == expected
+
+
+def test_a_made_up_reply_is_no_reference_whatever_its_labels():
+    row = {"question": WHO, "answer": "Li", "hallucination": "yes"}
+    assert read_task([row | {"hallucination": ""}])[0] == Item("1", WHO, response="Li")
+    assert read_task([row | {"label": "history"}])[0] == Item("1", WHO, label=False, response="Li")
+    with pytest.raises(InputError, match="record 2: in 'hallucination', 'maybe' is not"):
+        read_task([row, row | {"hallucination": "maybe"}])
 
 
 def test_such_a_column_in_other_company():

@@ -279,6 +279,20 @@ def test_ragtruth(saved, write, tmp_path):
         read_task([replies, saved(published.RAGTRUTH_SOURCES[:1], "part", write)])
 
 
+def test_half_a_pair_and_halubench_without_its_labels():
+    task = read_task([LAYOUTS["halueval_qa"][0][0] | {"hallucinated_answer": " "}])
+    assert [item.id for item in task] == ["1-right"] and "1 blank reply" in cautions(task.notes)[0]
+    records, items = LAYOUTS["halubench"]
+    assert read_task([records[0] | {"label": None}])[0] == replace(items[0], label=None)
+
+
+def test_logs_without_their_requests():
+    for name in ("harness_gsm8k", "harness_arc"):
+        records, items = LAYOUTS[name]
+        task = read_task([{column: value for column, value in row.items() if column != "arguments"} for row in records])
+        assert list(task) == [replace(item, history=()) for item in items]
+
+
 def test_a_pair_of_replies_can_be_read_as_one_question():
     records, _ = LAYOUTS["halueval_qa"]
     for columns in ("response=", "answers=right_answer"):
@@ -289,9 +303,8 @@ def test_a_pair_of_replies_can_be_read_as_one_question():
     ("name", "change", "message"),
     [
         ("coqa", {"answers": published.turns("Roe")}, "3 questions and 1 answers"),
-        ("halueval_qa", {"hallucinated_answer": " "}, "'hallucinated_answer' is blank"),
         ("squad_articles", {"paragraphs": [{"context": MILL, "qas": [{"question": " "}]}]}, "question 1: .* is blank"),
-        ("harness_arc", {"resps": [["many"], ["few"], ["none"]]}, "'many' in 'resps' is no log-likelihood"),
+        ("harness_arc", {"resps": [[["many", "False"]]] * 3}, "'many' in 'resps' is no log-likelihood"),
     ],
 )
 def test_a_broken_record_is_named(name, change, message):

@@ -55,7 +55,8 @@ def _read_test_data(options: ProbeOptions) -> Task:
     reading: dict[str, Any] = options.reading | {"columns": columns, "seed": options.seed}
     with suppress(InputError):
         return read_task(options.test_data, **reading)
-    return read_task(options.test_data, **reading | {"group": None})
+    del reading["group"]
+    return read_task(options.test_data, **reading)
 
 
 def _check_kinds(task: Task, test: Task | None, options: ProbeOptions) -> None:

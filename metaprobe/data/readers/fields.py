@@ -120,9 +120,9 @@ class Fields:
     def _settle_wrong_marks(self) -> None:
         """A column such as `hallucination` labels replies, and an `answer` beside it is one of those, not the truth."""
         found = None
-        if not self.has("label") and "label" not in self._taken:
+        if "label" not in self._taken and not self.label.fits(self.column("label")):
             names = (name for name in WRONG_NAMES if key(name) in self.table.columns.keys() - self._used())
-            if found := next((name for name in names if LabelColumn(name).read_all(self._cells(name))), None):
+            if found := next(filter(self._marks_wrong_replies, names), None):
                 self.columns["label"] = (found,)
         if self.has("response") or self._is_statement():
             return
@@ -138,6 +138,11 @@ class Fields:
         judged_is_reference = key(self.name("answers")) in map(key, _JUDGED) and "response" not in self.mapped
         if found and self.has("answers") and not judged_is_reference and not self._has_chats():
             self._drop("label")
+
+    def _marks_wrong_replies(self, column: str) -> bool:
+        values = self._cells(column)
+        awaits_labels = "hallucinat" in column and all(cells.plain(value) in (None, "") for value in values)
+        return awaits_labels or LabelColumn(column).fits(values)
 
     def _has_chats(self) -> bool:
         return any(cells.is_chat(value) for row in self.rows for value in self.values(row, "text"))
@@ -167,7 +172,8 @@ class Fields:
         elif self._filled("choices") and not self.has("answers") and "label" not in self.mapped:
             self.columns["answers"] = self.columns.pop("label", ())
         elif self._filled("answers") and self._filled("label"):
-            if False in self.label.read_all(self.column("label")):  # as references, wrong answers would be accepted
+            labels = self.column("label")
+            if self.label.fits(labels) and False in self.label.read_all(labels):  # wrong answers would be accepted
                 raise InputError(
                     f"{self.table.source} has answers and true/false labels, but no replies for the labels to judge. "
                     f"If {show(self.name('answers'))} or another column holds a model's replies, pass "

@@ -13,7 +13,17 @@ from metaprobe.data.readers import records as limits
 from metaprobe.data.readers.cells import json_number
 from metaprobe.data.readers.columns import Columns, header_names
 from metaprobe.data.readers.grids import read_delimited, read_workbook
-from metaprobe.data.readers.records import MAX_DEPTH, Table, check_bytes, check_rows, key, listing, numbered, tabulate
+from metaprobe.data.readers.records import (
+    MAX_DEPTH,
+    Table,
+    check_bytes,
+    check_rows,
+    key,
+    listing,
+    numbered,
+    show,
+    tabulate,
+)
 from metaprobe.errors import InputError
 
 SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".tab", ".txt")
@@ -128,6 +138,9 @@ def _json_values(source: str, text: str) -> Iterator[tuple[str, Any]]:
             too_deep = True
         except json.JSONDecodeError as error:
             problem = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
+            if error.pos == position:
+                start = show(text[position : position + 80].partition("\n")[0].strip())
+                problem = f"{start} is no record; remove any title, comment or code fence"
             raise InputError(f"{source}, line {line}: not valid JSON ({problem}).") from None
         except ValueError:
             raise InputError(f"{source}, line {line}: a number has too many digits. Put it in quotes.") from None

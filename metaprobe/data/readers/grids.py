@@ -173,6 +173,8 @@ def _by_position(names: Sequence[str], cell_keys: set[str]) -> bool:
 
 
 def _table(source: str, name: str, lines: Sequence[Line], mapped: Columns, unit: str) -> Table:
+    if lines and _trimmed(lines[-1][1]) == ["```"]:  # copied from a chat; the opening fence is skipped as a title
+        lines = lines[:-1]
     if not lines:
         return Table(source, name)
     _, start, assumed = _find_header(lines[:_HEAD], mapped)

@@ -8,7 +8,7 @@ from metaprobe.data.readers import cells
 from metaprobe.data.readers.columns import NAMES, Columns
 from metaprobe.data.readers.nested import at, by_id, cell, holds, unpacked
 from metaprobe.data.readers.records import Row, Table, key, show
-from metaprobe.errors import InputError
+from metaprobe.errors import Caution, InputError
 
 SOURCES_FILE = "source_info"
 
@@ -23,17 +23,23 @@ def unpack_pairs(table: Table, mapped: Columns) -> Table | None:
     right, made_up = key(f"right_{nouns[0]}"), key(f"hallucinated_{nouns[0]}")
     id_column = next(filter(table.has, NAMES["id"]), None)
     numbers = {row.number: n for n, row in enumerate((row for row in table.rows if not cells.is_blank(row)), 1)}
+    halved: list[Row] = []
 
     def replies(row: Row) -> Iterator[Row]:
         pair = table.read(row, id_column, cells.text) or str(numbers[row.number])
         for name, column in (("right", right), ("hallucinated", made_up)):
             if cells.text(row.cells.get(column)) is None:
-                raise InputError(f"{show(table.columns[column])} is blank, and a pair needs both replies.")
+                halved.append(row)
+                continue
             fields = {"id": f"{pair}-{name}", "response": row.cells[column], "label": column == right}
             yield replace(row, fields=fields | ({} if table.has("group") else {"group": pair}))
 
     note = "Read as HaluEval's pairs: each row gives a right reply and a wrong one, in one group."
-    return unpacked(table, replies, note)
+    result = unpacked(table, replies, note)
+    if halved:
+        blank = "1 blank reply" if len(halved) == 1 else f"{len(halved):,} blank replies"
+        result.notes.append(Caution(f"Left out {blank} of a pair (first at {halved[0].place})."))
+    return result
 
 
 def unpack_sources(table: Table, mapped: Columns) -> Table | None:

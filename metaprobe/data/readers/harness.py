@@ -33,7 +33,7 @@ def unpack_log(table: Table, mapped: Columns) -> Table | None:
     same_sample: dict[str, list[Row]] = {}  # a sample has a row for each filter
     for row in table.rows:
         if not cells.is_blank(row):
-            same_sample.setdefault(repr([cell(row, name) for name in ("doc_id", "doc", "resps")]), []).append(row)
+            same_sample.setdefault(_identity(row), []).append(row)
     rows_of = {rows[0].number: rows for rows in same_sample.values()}
     folder = Path(table.source).parent.name
     author = {"author": folder.replace("__", "/")} if "__" in folder.strip("_") else {}  # the harness names it so
@@ -75,6 +75,11 @@ def unpack_log(table: Table, mapped: Columns) -> Table | None:
     return result
 
 
+def _identity(row: Row) -> str:
+    """What the rows of one sample share: all but what a filter makes of it."""
+    return repr([value for column, value in row.cells.items() if column.partition(".")[0] in ("docid", "doc", "resps")])
+
+
 def _entries(value: Any) -> list[Any]:
     """A list, which newer versions write as an object: {"arg_0": …, "arg_1": …}."""
     if isinstance(value, Mapping):
@@ -92,10 +97,13 @@ def _sample(row: Row) -> _Sample:
     if isinstance(prompt, list) and len(prompt) == 1:  # an API model's chat, as JSON
         prompt = prompt[0]
     prompt = cells.messages(prompt) if cells.is_chat(prompt) else cells.verbatim(prompt) or ""
-    first = results[0] if isinstance(results[0], list) else [results[0]]
-    # A request is a prompt and settings to write with, a prompt and a continuation to score, or one text to score.
-    if isinstance(at(requests, "0.1"), Mapping) or not (requests or isinstance(at(first, "0"), list)):
+    first = (results[0] if isinstance(results[0], list) else [results[0]]) or [""]
+    is_scored = isinstance(first[0], list) or (len(first) == 2 and str(first[1]) in ("True", "False"))
+    if not is_scored and key("word_perplexity") not in row.cells:
         return _Sample(doc, row.cells.get("target"), prompt, [], first)
+    choices = at(doc, "choices.text", "choices", "options")
+    if not requests and isinstance(choices, list) and len(choices) == len(results):
+        requests = [[prompt, choice] for choice in choices]
     # The requests of acc_mutual_info score the choices again, after no prompt.
     scored = [(r, out) for r, out in zip(requests, results, strict=False) if at(r, "0") == at(requests, "0.0")]
     if len(scored) < 2:

@@ -1,5 +1,6 @@
 """Which way a label column runs. An item's label is true for a right reply, and many files mark the wrong ones."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,12 +37,18 @@ class LabelColumn:
         flag = cells.flag(value)
         return None if flag is None else flag != self.marks_wrong
 
-    def read_all(self, values: list[Any]) -> set[bool]:
-        """The labels among these values; none if the column holds something else, such as a category."""
-        try:
-            return {label for value in values if (label := self.read(value)) is not None}
-        except InputError:
-            return set()
+    def read_all(self, values: list[Any]) -> list[bool]:
+        """The labels among these values, passing over blanks and anything else."""
+        labels = []
+        for value in values:
+            with suppress(InputError):
+                labels.append(self.read(value))
+        return [label for label in labels if label is not None]
+
+    def fits(self, values: list[Any]) -> bool:
+        """Whether half or more of these values, blanks aside, are labels. If not, they are a category or a text."""
+        filled = [value for value in map(cells.plain, values) if value is not None and str(value).strip()]
+        return bool(filled) and 2 * len(self.read_all(filled)) >= len(filled)
 
 
 def label_column(table: Table, written: str) -> LabelColumn:

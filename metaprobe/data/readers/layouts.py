@@ -170,6 +170,13 @@ def _summaries(table: Table, mapped: Columns) -> Layout | None:
     return Layout(note, {"context": ("document",)}, {"text": lambda row: _SUMMARISE})
 
 
+def _halubench(table: Table, mapped: Columns) -> Layout | None:
+    if any(_text(row.cells, "label") in ("0", "1") for row in table.rows):  # copies number PASS and FAIL either way
+        return None
+    note = "Read as HaluBench: the answers are replies, and the topic is the dataset that a row comes from."
+    return Layout(note, {"topic": ("source_ds",)} | ({} if "response" in mapped else {"response": ("answer",)}))
+
+
 def _has_no_spans(row: Cells) -> bool:
     spans = cells.structure(row.get("labels"))
     if not isinstance(spans, list):
@@ -246,9 +253,7 @@ _LAYOUTS: dict[str, Callable[[Table, Columns], Layout | None]] = {
     "user_query chatgpt_response": lambda table, mapped: Layout(
         "Read as HaluEval's general replies.", computed={"author": lambda row: "ChatGPT"}
     ),
-    "passage question answer label source_ds": lambda table, mapped: Layout(
-        "Read as HaluBench: the topic is the dataset that a row comes from.", {"topic": ("source_ds",)}
-    ),
+    "passage question answer source_ds": _halubench,
     "source_id response labels": lambda table, mapped: Layout(
         "Read as RAGTruth: a reply is right unless it has a marked span or refuses wrongly. Spans are not read.",
         computed={"label": _has_no_spans},

@@ -35,8 +35,10 @@ def part_passage(table: Table, rows: Sequence[Row], mapped: Columns) -> Columns:
 
 def holds_passages(rows: Sequence[Row], column: str, text_column: str | None) -> bool:
     """Whether a column with a passage's name holds text that the questions do not hold already."""
-    questions = _texts(rows, text_column) if text_column else [""] * len(rows)
-    return any(passage not in question for passage, question in zip(_texts(rows, column), questions, strict=True))
+    passages, questions = _texts(rows, column), _texts(rows, text_column) if text_column else [""] * len(rows)
+    if key(column) not in ("context", "passage") and all(text.isascii() and " " not in text for text in passages):
+        return False  # a document's number or file name
+    return any(passage not in question for passage, question in zip(passages, questions, strict=True))
 
 
 def _texts(rows: Sequence[Row], column: str) -> list[str]:
