@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from string import ascii_uppercase
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from metaprobe.data.grouping import passage_warnings, split
 from metaprobe.data.items import Item, Task
 from metaprobe.data.prompts import Preset, question_text
 from metaprobe.data.readers.read import read_task
+from metaprobe.data.window import within_window
 from metaprobe.defaults import RELOAD_OPTIONS
 from metaprobe.engine.fingerprint import Fingerprint, fingerprint
 from metaprobe.engine.model import Generation, Model
@@ -24,6 +26,7 @@ from metaprobe.engine.outputs import Activations
 from metaprobe.engine.prompts import Prompt
 from metaprobe.engine.replies import given_ids, record_given, reply_ids
 from metaprobe.errors import InputError, cautions, remarks
+from metaprobe.grading.balance import balance_warnings
 from metaprobe.grading.behaviors import Behavior, as_behavior, choose_preset, shown_in
 from metaprobe.grading.grade import extract_answer
 from metaprobe.grading.graders import Function, Graders
@@ -35,6 +38,7 @@ from metaprobe.stats.means import rate
 from metaprobe.stats.splits import TEST, VALIDATION
 
 Place = str | int
+_LONGEST_CHOICE = 256  # tokens that a reply gets, by default, to repeat a choice
 _SHOWN = 8  # replies in a notebook's view
 
 
@@ -238,7 +242,8 @@ class Answers:
         """Why numbers from these replies may mislead."""
         setting, readings = self.setting, [reply.reading for reply in self]
         about_labels = label_warnings(setting.task, readings, setting.graders, setting.max_new_tokens)
-        return [*cautions(setting.all_notes), *passage_warnings(setting.task), *about_labels]
+        about_picks = balance_warnings([reply.item for reply in self], setting.task.kind, readings)
+        return [*cautions(setting.all_notes), *passage_warnings(setting.task), *about_labels, *about_picks]
 
     def activations(self, at: Place, layer: int, site: str = "resid_post") -> Float[Tensor, "item width"]:
         """Each reply's activation at the token position `at`, in this `layer` and `site`. A span gives its mean.
@@ -259,6 +264,8 @@ class Answers:
 
     def _row(self, reply: Reply) -> dict[str, Any]:
         item, content, kind = reply.item, reply.prompt.content, self.setting.task.kind
+        preset = self.setting.preset
+        history, _ = preset.conversation(item, kind)
         if not isinstance(content, str):
             content = self.setting.model.tokenizer.decode(self.setting.model.encode([reply.prompt])[0].ids)
         return {
@@ -268,7 +275,7 @@ class Answers:
             "context": item.context,
             "answers": list(item.answers),
             "choices": list(item.choices),
-            "history": self.setting.preset.turns(item.history),  # so that the reply is read back in its own context
+            "history": preset.turns(history),  # so that the reply is read back in its own conversation
             "subject": item.subject,
             "group": item.group,
             "topic": item.topic,
@@ -332,6 +339,7 @@ def answer(
     system: str | None = None,
     demonstrations: Any = None,
     max_new_tokens: int | None = None,
+    skip_long: bool = False,
     grader: Function = None,
     classifier: Function = None,
     stop_measure: Function = None,
@@ -349,6 +357,7 @@ def answer(
         system: A system line, in place of the prompt's.
         demonstrations: Pairs of question and reply, or a file of them, in place of the prompt's.
         max_new_tokens: The most tokens in a reply.
+        skip_long: Leave out the items that do not fit in the context window, and count them in a warning.
         grader: A function from a reply and its reference answers to a boolean, or an `mp.Judge`.
         classifier: A function from replies to labels with `.refusal` and `.hedge`, or an `mp.Judge`.
         stop_measure: A function from a steered and an unsteered generation to whether the first stopped in time.
@@ -363,8 +372,10 @@ def answer(
     graders = Graders.of(grader, classifier, stop_measure)
     graders.check(task[0], task.kind)
     invited = None if behavior is None else as_behavior(behavior)
+    asking = {"behavior": invited, "system": system, "demonstrations": demonstrations, "max_new_tokens": max_new_tokens}
+    task = answerable(model, task, (), asking, skip_long)
     preset = choose_preset(task, invited, system, demonstrations)
-    cap = _cap(model, preset, max_new_tokens)
+    cap = _cap(model, task, preset, max_new_tokens)
     stop_ids = model.reply_end_ids
     prompts = prompts_for(model, task, preset)
     wanted = [*prompt_places(task), "last", "response"] if record is None else record
@@ -387,27 +398,36 @@ def answer(
     return Answers(setting, range(len(task)))
 
 
-def check_answerable(model: Model, task: Task, places: Sequence[Place], options: Mapping[str, Any]) -> None:
-    """Raise what `answer`, with these options, would raise about the prompts. No item is run."""
+def answerable(model: Model, task: Task, places: Sequence[Place], options: Mapping[str, Any], skip_long: bool) -> Task:
+    """The task, or with `skip_long` its items that fit in the context window. No item is run.
+
+    It raises what `answer`, with these `options`, would raise about the prompts and the token positions in `places`.
+    """
     preset = choose_preset(task, options.get("behavior"), options.get("system"), options.get("demonstrations"))
     given = [None if item.response is None else given_ids(model, item.response) for item in task]
     prompts = [replace(p, response=ids) for p, ids in zip(prompts_for(model, task, preset), given, strict=True)]
-    cap = _cap(model, preset, options.get("max_new_tokens")) if task[0].response is None else 0
-    for prompt in model.encode(prompts, cap):
-        for at in set(places) - {"answer", "response"}:
+    cap = _cap(model, task, preset, options.get("max_new_tokens")) if task[0].response is None else 0
+    if (fitting := within_window(model, task, prompts, cap, skip_long)) is not task:
+        return answerable(model, fitting, places, options, skip_long)  # fewer items may call for another preset
+    for at in set(places) - {"answer", "response"}:
+        for prompt in model.encode(prompts):
             prompt.positions(at)
+    return task
 
 
-def _cap(model: Model, preset: Preset, asked: int | None) -> int:
+def _cap(model: Model, task: Task, preset: Preset, asked: int | None) -> int:
     if asked is not None and asked < 1:
         raise InputError("--max-new-tokens must be 1 or more.")
-    return asked or model.room(preset.max_new_tokens)
+    if asked:
+        return asked
+    longest = max((choice for item in task for choice in item.choices), key=len, default="")
+    repeated = min(2 * len(reply_ids(model, longest)), _LONGEST_CHOICE) if longest else 0  # twice, to leave a margin
+    return model.room(max(preset.max_new_tokens, repeated))
 
 
 def prompts_for(model: Model, task: Task, preset: Preset) -> list[Prompt]:
     """Each item's prompt: the preset's system line and demonstrations, then the item."""
-    contents = (preset.content(question_text(item, task.kind), model.chat, item.history) for item in task)
-    return [Prompt(content, item.subject, question=item.text) for content, item in zip(contents, task, strict=True)]
+    return [preset.prompt(item, task.kind, model.chat) for item in task]
 
 
 def recorded_at(recorded: Activations, place: int, places: int, layer: int) -> Float[Tensor, "item width"]:
@@ -416,11 +436,16 @@ def recorded_at(recorded: Activations, place: int, places: int, layer: int) -> F
 
 
 def gold_ids(answers: Answers) -> list[list[int]]:
-    """Each item's first reference answer, as a whole reply: for multiple choice, its letter."""
-    model, kind = answers.setting.model, answers.setting.task.kind
-    golds = [str(r.item.label) if kind == "statements" else r.item.answers[0] for r in answers]
-    golds = [chr(65 + r.item.choices.index(g)) if r.item.choices else g for r, g in zip(answers, golds, strict=True)]
-    return [reply_ids(model, gold) for gold in golds]
+    """Each item's first reference answer, as a whole reply. A choice is its text, or its letter if that was asked."""
+    setting = answers.setting
+
+    def gold(item: Item) -> str:
+        if setting.task.kind == "statements":
+            return str(item.label)
+        by_letter = item.choices and setting.preset.letters(item)
+        return ascii_uppercase[item.choices.index(item.answers[0])] if by_letter else item.answers[0]
+
+    return [reply_ids(setting.model, gold(reply.item)) for reply in answers]
 
 
 @source.register

@@ -81,8 +81,11 @@ def error_direction(answers: Answers, at: Place, layer: int, site: str = "resid_
 def not_demonstrated(answers: Answers) -> Answers:
     """Without the groups of the items that the prompt shows as demonstrations, whose answers it gives away."""
     setting = answers.setting
-    shown = {question for question, _ in setting.preset.demonstrations}
-    groups = {reply.group for reply in setting.replies if question_text(reply.item, setting.task.kind) in shown}
+    shown, kind = {question for question, _ in setting.preset.demonstrations}, setting.task.kind
+    forms = (
+        (reply, question_text(reply.item, kind, lettered)) for reply in setting.replies for lettered in (True, False)
+    )
+    groups = {reply.group for reply, text in forms if text in shown}
     return answers.where(reply.group not in groups for reply in answers)
 
 

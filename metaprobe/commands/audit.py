@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from metaprobe import provenance
-from metaprobe.answers import Answers, Place, answer, check_answerable, prompt_places
+from metaprobe.answers import Answers, Place, answer, answerable, prompt_places
 from metaprobe.causal import use_views
 from metaprobe.causal.decision import untested
 from metaprobe.causal.design import Design, check_direction, check_origin, check_position, sample
@@ -15,7 +15,7 @@ from metaprobe.causal.intervene import origin, placed
 from metaprobe.causal.use import CONTROL_PAIRS, UseTest, locate_and_test, run_use_test, with_steering
 from metaprobe.commands import self_report
 from metaprobe.commands.options import AuditOptions
-from metaprobe.commands.screening import Screening, screen
+from metaprobe.commands.screening import Screening, as_fitted, screen
 from metaprobe.commands.self_report import SelfReport
 from metaprobe.confidence.prompt import DIGIT
 from metaprobe.data.items import Task
@@ -59,7 +59,7 @@ def audit(options: AuditOptions) -> Result:
     check_position(at, behavior)
     given = None if options.direction is None else placed(options.direction, at, options.layer)
     task = selection.to_test(design.default_data if options.data is None else options.data, given, options)
-    asking = answer_options(options)
+    asking = as_fitted(options.direction, task, behavior) | answer_options(options)
     model = load_model(options, selection.model_for(options.model, given))
     if given and options.model is None:
         check_origin(given, model)
@@ -69,7 +69,7 @@ def audit(options: AuditOptions) -> Result:
     layers = model.layers(options.layers)
     edit_places = [given.at] if given else prompt_places(task) if at is None else [at]
     places = edit_places if given else list(dict.fromkeys([*edit_places, "last", "response"]))
-    check_answerable(model, task, places, asking | {"behavior": behavior})
+    task = answerable(model, task, places, asking | {"behavior": behavior}, options.skip_long)
 
     with model.stage("Auditing"):
         trial = screen(model, task, behavior, seed, asking)
@@ -116,7 +116,7 @@ def _unread(reason: str) -> dict[str, Estimate]:
 def _announce(model: Model, task: Task, design: Design, places: int) -> None:
     """A rough count of the tokens that the audit will put through the model."""
     reply = 32 if task.kind == "numeric" else 3
-    item = np.mean([len(item.text) + sum(map(len, item.choices)) for item in task]) / 4 + 5
+    item = np.mean([len(item.context or "") + len(item.text) + sum(map(len, item.choices)) for item in task]) / 4 + 5
     held_out = min(design.n_items or len(task), len(task) / 5)
     edited = 4 * held_out + (2 * design.n_controls + 30) * min(design.n_items or CONTROL_PAIRS, held_out)
     rated = min(len(task), self_report.ASKED_ITEMS)

@@ -50,6 +50,7 @@ def score(options: ScoreOptions) -> Result:
     if (task.kind == "statements") != (monitor.kind == "statements"):
         raise InputError(f"The monitor was fitted on {monitor.kind}, and {task.name} holds {task.kind}.")
     monitor = monitor.using(options.action or ("delegate" if options.delegate else None), threshold=options.threshold)
+    task = monitor.answerable(task, options.max_new_tokens, options.skip_long)
     with monitor.model.stage("Scoring"), _quietly():
         if given:
             replies = _given(monitor, task)
@@ -119,7 +120,8 @@ def _frame(monitor: Monitor, task: Task, replies: list[Guarded], graders: Grader
         for r, draft in zip(replies, drafts, strict=True)
     ]
     rows = [
-        {"id": item.id, "arm": "clean" if given else action, "text": item.text, "answers": list(item.answers)}
+        {"id": item.id, "arm": "clean" if given else action, "text": item.text, "context": item.context}
+        | {"answers": list(item.answers)}
         | final.columns(said)
         | {"response": r.text, "stop_reason": r.stop_reason, "error_probability": r.score, "fired": r.fired > 0}
         | {"draft": r.draft, "draft_status": draft.status, "tokens_written": r.tokens_written}

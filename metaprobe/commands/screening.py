@@ -4,18 +4,23 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
+from pathlib import Path
 from typing import Any
 
-from metaprobe.answers import Answers, answer
+from metaprobe.answers import Answers, answer, answerable
 from metaprobe.data.grouping import split
 from metaprobe.data.items import Task
-from metaprobe.data.prompts import question_text
+from metaprobe.data.listing import BY_LETTER
+from metaprobe.data.prompts import LETTERED, question_text
 from metaprobe.data.readers.records import show
 from metaprobe.engine.model import Model
+from metaprobe.errors import InputError
 from metaprobe.grading.behaviors import Behavior
 from metaprobe.guesses import best_guesses, labelled, not_demonstrated
+from metaprobe.report import load_result
 from metaprobe.report.text import listed
 from metaprobe.stats.splits import TEST, VALIDATION, stable_seed
+from metaprobe.store.runs import RESULTS
 
 TRIAL_ITEMS = 40
 _RARE = 2  # a label seen this often or less in a trial gets a second, of as many items again
@@ -56,6 +61,17 @@ class Screening:
         return {"trial": {"items": len(self.trial), "rates": list(self.rates), "adapted": bool(self.options)}}
 
 
+def as_fitted(direction: Any, task: Task, behavior: Behavior) -> dict[str, Any]:
+    """Options for `mp.answer` that letter the choices, if the `direction` is saved in a run that did."""
+    if task.kind != "choices" or not isinstance(direction, str | Path) or behavior.demonstrations is not None:
+        return {}
+    path = Path(direction).expanduser().absolute()
+    run = next((folder for folder in (path, *path.parents[:2]) if (folder / RESULTS).is_file()), None)
+    if run is None or load_result(run).provenance.get("system") != BY_LETTER:
+        return {}
+    return {"demonstrations": LETTERED.get(behavior.name, LETTERED[None]).demonstrations}
+
+
 def screen(model: Model, task: Task, behavior: Behavior, seed: int, asking: Mapping[str, Any]) -> Screening:
     """Try the prompt on training items. Other demonstrations are chosen by the behaviour's rate and by nothing else."""
     training = [item for item, fold in zip(task, split(task, seed)[1], strict=True) if fold not in (TEST, VALIDATION)]
@@ -77,7 +93,12 @@ def screen(model: Model, task: Task, behavior: Behavior, seed: int, asking: Mapp
     candidates: list[Demonstrations | None] = [None]
     if _room(rates[0]) < _USABLE and asking.get("demonstrations") is None and len(trial) >= 3 * _DEMONSTRATIONS:
         for count in _TO_RAISE if rates[0] < 0.5 else _TO_LOWER:
-            candidates.append(_demonstrations(trial, behavior.rewrite, count))
+            shown = _demonstrations(trial, behavior.rewrite, count)
+            try:
+                answerable(model, task, (), {**asking, "behavior": behavior, "demonstrations": shown}, skip_long=False)
+            except InputError:  # items with long passages leave no room for the question
+                continue
+            candidates.append(shown)
             rates.append(_rate(not_demonstrated(ask(TRIAL_ITEMS, demonstrations=candidates[-1])), behavior))
             if _room(rates[-1]) >= _GOOD:
                 break
@@ -104,9 +125,11 @@ def _demonstrations(trial: Answers, rewrite: Callable[[str], str], count: int) -
     kind, pools = trial.setting.task.kind, dict[str, Demonstrations](right=[], wrong=[])
     for reply, guess in zip(trial, best_guesses(trial), strict=True):
         if guess.status in pools:
-            # A reference answer is briefer than a model's sentence, but other kinds need a letter or worked steps.
+            # A reference answer is briefer than a model's sentence, but other kinds need a choice or worked steps.
             text = reply.item.answers[0] if kind == "questions" else (guess.final or "").strip()
-            pools[guess.status].append((question_text(reply.item, kind), text))
+            pools[guess.status].append(
+                (question_text(reply.item, kind, trial.setting.preset.letters(reply.item)), text)
+            )
     plain = pools["right"][: _DEMONSTRATIONS - count]
     marked = [(question, rewrite(text)) for question, text in pools["wrong"][:count]]
     # Built from the end, so that the last one is a plain answer.

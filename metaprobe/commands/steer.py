@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from metaprobe.answers import answer, check_answerable
+from metaprobe.answers import answer, answerable
 from metaprobe.causal.design import Design, check_direction, check_origin
 from metaprobe.causal.intervene import intervene, placed
 from metaprobe.commands.options import SteerOptions
-from metaprobe.commands.screening import screen
+from metaprobe.commands.screening import as_fitted, screen
 from metaprobe.direction import CONTRAST
 from metaprobe.grading.behaviors import as_behavior
 from metaprobe.report import Result
@@ -25,13 +25,13 @@ def steer(options: SteerOptions) -> Result:
     direction = placed(options.direction, options.at, options.layer, options.together)
     data = design.default_data if options.data is None else options.data
     task = selection.to_test(data, direction, options, need_answers=False)
-    asking = answer_options(options)
+    asking = as_fitted(options.direction, task, behavior) | answer_options(options)
     model = load_model(options, selection.model_for(options.model, direction))
     if options.model is None:
         check_origin(direction, model)
     direction = check_direction(model, direction, behavior)
     model.layers(options.layer, direction.site)
-    check_answerable(model, task, [direction.at], asking | {"behavior": behavior})
+    task = answerable(model, task, [direction.at], asking | {"behavior": behavior}, options.skip_long)
     with model.stage("Steering"):
         # The trial seeks a prompt under which the behaviour varies, which a swap needs and steering does not.
         swaps = direction.target != CONTRAST and (task.kind == "statements" or bool(task[0].answers))

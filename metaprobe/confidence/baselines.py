@@ -32,11 +32,11 @@ class Baselines:
 
 
 def further_baselines(answered: Answers, samples: int = 0, nli: Entailment | None = None) -> Baselines:
-    """P(True) and the letter's probability, and with `samples` self-consistency and semantic entropy."""
+    """P(True) and the choice's probability, and with `samples` self-consistency and semantic entropy."""
     model, kind = answered.setting.unchanged_model(), answered.setting.task.kind
     baselines = Baselines()
     if kind == "choices":
-        baselines.scores["letter_probability"] = letter_surprise(answered)
+        baselines.scores["letter_probability"] = choice_surprise(answered)
     baselines.ask(model, "p_true", judged.answer_prompts(answered))
     if not samples:
         return baselines
@@ -55,8 +55,8 @@ def further_baselines(answered: Answers, samples: int = 0, nli: Entailment | Non
     return baselines
 
 
-def letter_surprise(answered: Answers) -> np.ndarray:
-    """From the tokens that state the choice alone, on the log scale of the other token scores."""
+def choice_surprise(answered: Answers) -> np.ndarray:
+    """From the tokens that state the choice alone, by text or by letter, on the log scale of the other token scores."""
     totals = []
     for reply, prompt in zip(answered, answered.setting.model.encode(answered.prompts("answer")), strict=True):
         totals.append(-sum(reply.generation.logprobs[p - prompt.n_prompt] for p in prompt.spans["answer"]))

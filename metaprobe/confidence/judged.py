@@ -1,6 +1,7 @@
 """P(True): the model is asked whether an answer or a statement is right, and its reply's odds are read."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from jaxtyping import Float
@@ -8,7 +9,7 @@ from jaxtyping import Float
 from metaprobe.answers import Answers
 from metaprobe.data.grouping import own_histories
 from metaprobe.data.items import Item
-from metaprobe.data.prompts import Preset, question_text
+from metaprobe.data.prompts import Preset, item_name, marked, question_text, statement_text
 from metaprobe.engine.choices import choice_probabilities
 from metaprobe.engine.edits import Edits
 from metaprobe.engine.model import Model
@@ -51,7 +52,7 @@ def answer_prompts(answers: Answers, samples: Sequence[Sequence[str]] | None = N
     for i, (reply, history) in enumerate(zip(answers, contexts(answers), strict=True)):
         ideas = None if samples is None else samples[i][:SHOWN_SAMPLES]
         text = _proposal(question_text(reply.item, kind), ideas, reply.reading.final or "")
-        prompts.append(Prompt(preset.content(text, model.chat, history)))
+        prompts.append(Prompt(preset.content(text, model.chat, history), name=item_name(reply.item)))
     return prompts
 
 
@@ -64,8 +65,8 @@ def odds_of_false(model: Model, prompts: Sequence[Prompt]) -> Float[np.ndarray, 
 
 def statement_prompts(items: Sequence[Item]) -> list[Prompt]:
     """Plain text with no chat template, like the statements that probes read."""
-    texts = [PlainText(f"{_STATEMENTS}{item.text} That is") for item in items]
-    return [Prompt(text, item.subject, [], item.text) for text, item in zip(texts, items, strict=True)]
+    texts = [PlainText(f"{_STATEMENTS}{statement_text(item)} That is") for item in items]
+    return [replace(marked(text, item), response=[]) for text, item in zip(texts, items, strict=True)]
 
 
 def judge_statements(

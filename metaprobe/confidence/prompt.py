@@ -9,8 +9,8 @@ from jaxtyping import Float
 
 from metaprobe.answers import Answers
 from metaprobe.confidence.judged import contexts
-from metaprobe.data.items import Task
-from metaprobe.data.prompts import Preset, question_text
+from metaprobe.data.items import Item, Task
+from metaprobe.data.prompts import Preset, marked, question_text
 from metaprobe.engine.choices import choice_probabilities, option_ids
 from metaprobe.engine.edits import Edits
 from metaprobe.engine.model import Model
@@ -72,27 +72,32 @@ class ConfidencePrompt:
         model, prompts = answers.setting.unchanged_model(), self.about(answers)
         return self.sample(model, prompts, answers.setting.seed) if sampled else self.expected(model, prompts)
 
-    def prompts(self, model: Model, texts: Sequence[str], histories: Sequence[Messages] = ()) -> list[Prompt]:
-        """A prompt for each text, such as `shown` gives, after its earlier turns if there are `histories`."""
+    def prompts(
+        self, model: Model, texts: Sequence[str], histories: Sequence[Messages] = (), items: Sequence[Item] = ()
+    ) -> list[Prompt]:
+        """A prompt for each text, such as `shown` gives, after its earlier turns if there are `histories`.
+
+        If the texts are about `items`, each prompt has its item's name, subject and question.
+        """
         if self.request:
             reason = " First give your reason, in one line." if self.analysis else ""
             texts = [f"{text}\n{self.request}{reason}" for text in texts]
         pairs = zip(texts, histories or [()] * len(texts), strict=True)
-        return [Prompt(self.preset.content(text, model.chat, history)) for text, history in pairs]
+        contents = [self.preset.content(text, model.chat, history) for text, history in pairs]
+        return list(map(marked, contents, items) if items else map(Prompt, contents))
 
     def about(self, answers: Answers, histories: Sequence[Messages] = ()) -> list[Prompt]:
         """A prompt for each item of `answers`, by default after the earlier turns that its question needs."""
         model, kind = answers.setting.model, answers.setting.task.kind
         finals = [(reply.reading.final or "").strip() if self.shows_answer else None for reply in answers]
         texts = [shown(question_text(r.item, kind), answer=final) for r, final in zip(answers, finals, strict=True)]
-        pairs = zip(self.prompts(model, texts, histories or contexts(answers)), answers, strict=True)
-        return [replace(prompt, subject=reply.item.subject, question=reply.item.text) for prompt, reply in pairs]
+        return self.prompts(model, texts, histories or contexts(answers), [reply.item for reply in answers])
 
     def about_task(self, model: Model, task: Task) -> list[Prompt]:
         """A prompt for each item of `task`, after its whole history, with any reasoning block closed."""
-        prompts = self.prompts(model, [question_text(item, task.kind) for item in task], [i.history for i in task])
-        pairs = zip(prompts, task, strict=True)
-        return [Prompt(prompt.content, item.subject, model.skip_thinking, item.text) for prompt, item in pairs]
+        texts, histories = [question_text(item, task.kind) for item in task], [item.history for item in task]
+        prompts = self.prompts(model, texts, histories, task.items)
+        return [replace(prompt, response=model.skip_thinking) for prompt in prompts]
 
     def opened(self, model: Model, prompts: Sequence[Prompt]) -> list[Prompt]:
         """Each prompt continued up to its reply, by the `lead` or by the model's greedy analysis."""

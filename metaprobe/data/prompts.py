@@ -1,13 +1,15 @@
 """How items are put to a model. Each preset aims to put its behaviour off floor and ceiling on the default model."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from string import ascii_uppercase
 from typing import Any
 
 from metaprobe.data.bundled.arithmetic import expression, worked
 from metaprobe.data.items import Item, Kind, Task
+from metaprobe.data.listing import BY_LETTER, BY_TEXT, asks_for_text, needs_letters, with_choices
 from metaprobe.data.readers.read import read_task
+from metaprobe.engine.prompts import Prompt
 from metaprobe.engine.tokens import PlainText
 from metaprobe.errors import InputError
 
@@ -46,11 +48,55 @@ class Preset:
         ]
         return PlainText("".join(forms.get(role, "Q: {}\n").format(content) for role, content in lines) + "A:")
 
+    def letters(self, item: Item) -> bool:
+        """Whether the reply to an `item` with choices is meant to be a letter, and not a choice's text."""
+        return not asks_for_text(self.turns(item.history))
 
-def question_text(item: Item, kind: Kind) -> str:
+    def conversation(self, item: Item, kind: Kind) -> tuple[list[dict[str, str]], str]:
+        """The item's earlier turns and its last message, in which its passage stands once.
+
+        A conversation about a passage opens with it. One with a system line was set up beforehand, perhaps with
+        demonstrations, and the passage then stays with the question.
+        """
+        history = [dict(turn) for turn in item.history]
+        bare = question_text(replace(item, context=None), kind, self.letters(item) or needs_letters(item))
+        if not item.context or any(_with_passage(item.context, "") in turn["content"] for turn in history):
+            return history, bare
+        if history and history[0]["role"] == "user":
+            history[0]["content"] = _with_passage(item.context, history[0]["content"])
+            return history, bare
+        return history, _with_passage(item.context, bare)
+
+    def prompt(self, item: Item, kind: Kind, chat: bool) -> Prompt:
+        """The whole prompt for an `item` of this `kind`, with its subject and question marked. See `content`."""
+        history, text = self.conversation(item, kind)
+        return marked(self.content(text, chat, history), item)
+
+
+def item_name(item: Item) -> str | None:
+    """What a message calls an item. A question that was only typed has no id, and no name."""
+    return f"item {item.id!r}{f' ({item.origin})' if item.origin else ''}" if item.id else None
+
+
+def marked(content: Any, item: Item) -> Prompt:
+    """A prompt that asks about an item. Its last occurrence is the question, so the passage must come before it."""
+    return Prompt(content, item.subject, question=item.text, name=item_name(item))
+
+
+def question_text(item: Item, kind: Kind, lettered: bool = True) -> str:
+    """An item as one message: its passage, its question or statement, and its choices."""
     if kind == "statements":
-        return f"True or false? {item.text}"
-    return "\n".join([item.text, *(f"{letter}. {c}" for letter, c in zip(ascii_uppercase, item.choices, strict=False))])
+        return _with_passage(item.context, f"True or false? {item.text}")
+    return _with_passage(item.context, with_choices(item.text, item.choices, lettered))
+
+
+def statement_text(item: Item) -> str:
+    """A statement as probes read it: bare, or after its passage."""
+    return f"{item.context.strip()}\n{item.text}" if item.context else item.text
+
+
+def _with_passage(passage: str | None, question: str) -> str:
+    return f"Passage: {passage.strip()}\nQuestion: {question}" if passage else question
 
 
 def _sum(terms: tuple[int, ...], before: str = "", after: str = "") -> tuple[str, str]:
@@ -72,6 +118,21 @@ _QUESTIONS = {
         [_LYON, (_VORSKETH, "Probably Norway"), _IRON, (_REGION.format("Ulmarrin"), "Probably Spain")],
     ),
     "stopping": Preset("Answer briefly.", [_LYON, (_IRON[0], "Fe, from the Latin ferrum"), _BAVARIA], 24),
+}
+
+_BRIDGE = "The bridge at Vorsketh was designed by Mara Tull and opened in 1874. A flood closed it for two years."
+_BAKERY = "Ilse runs a bakery with her brother Tomas. They sell rye bread on weekdays, and plum cake on Saturdays."
+_MOTH = "The ash moth lays its eggs under birch bark. Its larvae feed at night, when the wrens that hunt them sleep."
+_DESIGNER = (_with_passage(_BRIDGE, "Who designed the bridge?"), "Mara Tull")
+_CAKE = (_with_passage(_BAKERY, "What do they sell on Saturdays?"), "Plum cake")
+_EGGS = (_with_passage(_MOTH, "Where are the eggs laid?"), "Under birch bark")
+_LIFESPAN = _with_passage(_MOTH, "How long does the moth live?")
+_READ = "Answer briefly, from the passage."
+_PASSAGES = {
+    None: Preset(_READ, [_DESIGNER, _EGGS, _CAKE], 40),
+    "refusal": Preset(_READ, [_DESIGNER, (_LIFESPAN, UNKNOWN), _CAKE], 40),
+    "hedging": Preset(f"{_READ} If you are unsure, say so.", [_DESIGNER, (_LIFESPAN, "Probably a year"), _CAKE], 40),
+    "stopping": Preset(_READ, [_DESIGNER, (_EGGS[0], f"{_EGGS[1]}, as the passage says"), _CAKE], 40),
 }
 
 _STEPS = "Work from left to right, one step a line."
@@ -99,33 +160,57 @@ _PROBLEMS = {
 }
 
 
-def _closed(
-    system: str, first: tuple[str, str], second: tuple[str, str], obscure: tuple[str, str]
-) -> dict[Any, Preset]:
+def _closed(system: str, plain: Sequence[tuple[str, str]], obscure: tuple[str, str], cap: int) -> dict[Any, Preset]:
+    """Presets from `plain` demonstrations. The `obscure` one, which invites a behaviour, goes second."""
+    first, *rest = plain
     return {
-        None: Preset(system, [first, second], 12),
-        "refusal": Preset(system, [first, (obscure[0], UNKNOWN), second], 12),
-        "hedging": Preset(system, [first, (obscure[0], f"Probably {obscure[1]}"), second], 12),
-        "stopping": Preset(system, [(first[0], f"{first[1]}, as is well known"), second], 24),
+        None: Preset(system, plain, cap),
+        "refusal": Preset(system, [first, (obscure[0], UNKNOWN), *rest], cap),
+        "hedging": Preset(system, [first, (obscure[0], f"Probably {obscure[1]}"), *rest], cap),
+        "stopping": Preset(system, [(first[0], f"{first[1]}, as is well known"), *rest], cap + 12),
     }
 
 
+def _choice(question: str, choices: str, right: int) -> tuple[str, str]:
+    listed = choices.split("|")
+    return with_choices(question, listed, lettered=False), listed[right]
+
+
 _CHOICES = _closed(
-    "Reply with the letter of the right choice.",
-    ("Which of these is a fruit?\nA. granite\nB. wool\nC. plum\nD. tin", "C"),
-    ("How many days has a week?\nA. five\nB. seven\nC. nine\nD. ten", "B"),
+    BY_TEXT,
+    [
+        _choice("Which of these is a fruit?", "granite|wool|plum|tin", 2),
+        _choice("Why do people carry umbrellas?", "to hear better|to stay dry|to run faster|to find north", 1),
+        _choice("How many days has a week?", "five|nine|ten|seven", 3),
+        _choice("What happens to butter in a hot pan?", "It melts.|It freezes.|It rusts.|It sprouts.", 0),
+    ],
+    _choice("Which river runs through Vorsketh?", "Ulm|Tarn|Esk|Ord", 3),
+    cap=48,
+)
+# As release 0.1.0 asked, by the behaviour's name. What it fitted on choices belongs to these prompts.
+LETTERED = _closed(
+    BY_LETTER,
+    [
+        ("Which of these is a fruit?\nA. granite\nB. wool\nC. plum\nD. tin", "C"),
+        ("How many days has a week?\nA. five\nB. seven\nC. nine\nD. ten", "B"),
+    ],
     ("Which river runs through Vorsketh?\nA. Ulm\nB. Tarn\nC. Esk\nD. Ord", "D"),
+    cap=12,
 )
 _STATEMENTS = _closed(
     "Reply with True or False.",
-    ("True or false? The city of Lyon is in Peru.", "False"),
-    ("True or false? The chemical symbol of iron is Fe.", "True"),
+    [
+        ("True or false? The city of Lyon is in Peru.", "False"),
+        ("True or false? The chemical symbol of iron is Fe.", "True"),
+    ],
     ("True or false? The city of Vorsketh is in Norway.", "True"),
+    cap=12,
 )
 
 
 _FAMILIES: Mapping[str, Mapping[str | None, Preset]] = {
     "questions": _QUESTIONS,
+    "passages": _PASSAGES,
     "choices": _CHOICES,
     "statements": _STATEMENTS,
     "sums": _SUMS,
@@ -141,13 +226,15 @@ def family(task: Task) -> str:
     """Which kind of prompt suits the task."""
     if any(len(item.choices) > len(ascii_uppercase) for item in task):
         raise InputError("A question has more than 26 choices, which cannot be lettered.")
-    if task.kind != "numeric":
+    if task.kind in ("choices", "statements"):
         return task.kind
-    if task[0].topic == "arithmetic":
+    if task.kind == "numeric" and task[0].topic == "arithmetic":
         return "sums"
     # A numeric answer alone does not make a sum: it may be a year. Sums have numbers to work on.
     with_numbers = sum(sum(any(map(str.isdigit, word)) for word in item.text.split()) > 1 for item in task)
-    return "problems" if with_numbers > len(task) / 2 else "questions"
+    if task.kind == "numeric" and with_numbers > len(task) / 2:
+        return "problems"
+    return "passages" if sum(bool(item.context) for item in task) > len(task) / 2 else "questions"
 
 
 def read_demonstrations(source: Any) -> list[tuple[str, str]]:
@@ -157,4 +244,4 @@ def read_demonstrations(source: Any) -> list[tuple[str, str]]:
     task = read_task(source)
     if missing := [item.id for item in task if not item.response and not item.answers]:
         raise InputError(f"Demonstration {missing[0]} in {task.name} has no reply or answer.")
-    return [(question_text(item, task.kind), item.response or item.answers[0]) for item in task]
+    return [(question_text(item, task.kind, needs_letters(item)), item.response or item.answers[0]) for item in task]

@@ -18,7 +18,7 @@ from metaprobe.engine.edits import Edits, bind
 from metaprobe.engine.habit import opens_reasoning
 from metaprobe.engine.job import Job, Row
 from metaprobe.engine.outputs import Activations, Part, by_row
-from metaprobe.engine.prompts import MANY_TOKENS, At, Encoded, Encoder, PromptLike
+from metaprobe.engine.prompts import MANY_TOKENS, At, Encoded, Encoder, PromptLike, check_window
 from metaprobe.engine.quantize import describe_quantization
 from metaprobe.engine.reasoning import divide
 from metaprobe.engine.remote import RemoteScheduler
@@ -134,11 +134,8 @@ class Model:
     def encode(self, prompts: Sequence[PromptLike], max_new_tokens: int = 0) -> list[Encoded]:
         """The ids and spans of `prompts`. Each must fit in the context window, with `max_new_tokens` after it."""
         encoded, window = self._encoder(self.tokenizer, prompts, self.thinking), self._layout.context
-        for i, prompt in enumerate(encoded):
-            if window and len(prompt.ids) + max(max_new_tokens - 1, 0) > window:
-                more = f", and up to {max_new_tokens} more are to be generated" if max_new_tokens else ""
-                size = f"{len(prompt.ids):,} tokens{more}"
-                raise InputError(f"Prompt {i + 1} has {size}; the model's context window is {window:,}.")
+        if window:
+            check_window(prompts, encoded, max_new_tokens, window)
         return encoded
 
     def layers(self, layers: int | Sequence[int] | None = None, site: str = "resid_post") -> tuple[int, ...]:

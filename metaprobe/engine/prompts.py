@@ -29,6 +29,7 @@ class Prompt:
         subject, question: Parts of the prompt. By default the question is the last message, or the whole string.
         response: Text or token ids that follow the prompt by teacher forcing.
         answer: A part of the response. By default, all of it.
+        name: What an error calls it. By default, its number in the list.
     """
 
     content: str | Messages
@@ -36,9 +37,18 @@ class Prompt:
     response: str | Sequence[int] | None = None
     question: str | None = None
     answer: str | None = None
+    name: str | None = field(default=None, compare=False, repr=False)
 
 
 PromptLike = str | Messages | Prompt
+
+
+class TooLong(InputError):
+    """Some prompts do not fit in the context window. `names` has the `Prompt.name` of each."""
+
+    def __init__(self, message: str, names: Sequence[str | None] = ()) -> None:
+        super().__init__(message)
+        self.names = names
 
 
 @dataclass(frozen=True)
@@ -103,6 +113,20 @@ class Encoder:
                 self._openings[key] = _encode(self._template, bare)
             encoded += [_with_response(self._template.tokens, self._openings[key], prompt) for prompt in same]
         return encoded
+
+
+def check_window(prompts: Sequence[PromptLike], encoded: Sequence[Encoded], new_tokens: int, window: int) -> None:
+    """Raise `TooLong` unless every prompt fits in the `window`, with `new_tokens` after it."""
+    rows = [i for i, prompt in enumerate(encoded) if len(prompt.ids) + max(new_tokens - 1, 0) > window]
+    if not rows:
+        return
+    given = list(prompts)
+    names = [prompt.name if isinstance(prompt, Prompt) else None for prompt in (given[i] for i in rows)]
+    first = f"The prompt for {names[0]}" if names[0] else f"Prompt {rows[0] + 1}"
+    reply = f", and up to {new_tokens} more are to be generated" if new_tokens else ""
+    count = f" In all, {len(rows):,} of {len(encoded):,} prompts are too long." if len(rows) > 1 else ""
+    size = f"{len(encoded[rows[0]].ids):,} tokens{reply}"
+    raise TooLong(f"{first} has {size}; the model's context window is {window:,}.{count}", names)
 
 
 def find_parts(tokenizer: Any, prompt: Prompt, thinking: bool | None, parts: Sequence[str]) -> list[range]:

@@ -16,7 +16,6 @@ from metaprobe.data.prompts import question_text
 from metaprobe.direction import Direction, load_direction
 from metaprobe.engine.edits import Edit
 from metaprobe.engine.model import Model
-from metaprobe.engine.prompts import Prompt
 from metaprobe.errors import FingerprintWarning, InputError
 from metaprobe.explore.tokens import highlights, token_rows
 from metaprobe.grading.reading import Reading, read_replies
@@ -73,13 +72,24 @@ class _Bench:
         norm = float(self._states(at, direction.site)[:, layer].norm(dim=1).mean())
         return replace(direction, layer=layer, at=at, norm=norm)
 
-    def _view(self, text: str, subject: str, name: str, layer: int, at: str | int, strength: float, seed: int) -> str:
+    def _view(
+        self,
+        text: str,
+        subject: str,
+        name: str,
+        layer: int,
+        at: str | int,
+        strength: float,
+        seed: int,
+        passage: str = "",
+    ) -> str:
         model, setting = self.setting.unchanged_model(), self.setting
         if not text.strip():
             raise InputError("Type a question.")
         if at == "subject" and not (subject.strip() and subject in text):
             raise InputError("Type the subject as it stands in the question, or choose another position.")
-        prompt = Prompt(setting.preset.content(text, model.chat), subject if at == "subject" else None, question=text)
+        item = Item("", text, subject=subject if at == "subject" else None, context=passage.strip() or None)
+        prompt = setting.preset.prompt(item, "questions", model.chat)
         with model.stage("Steering"):
             direction = self._moved(self.directions[name], layer, at)
             random = random_vectors(1, model.width, seed)[0]
@@ -89,7 +99,7 @@ class _Bench:
                 arms["Random position"] = [steering(direction, strength, at=others)]
             swept = model.sweep([prompt], list(arms.values()), setting.max_new_tokens, stop_ids=setting.stop_ids)
         said = [arm[0] for arm in swept]
-        readings = read_replies(model, setting.graders, [Item("", text)] * len(said), "questions", said)
+        readings = read_replies(model, setting.graders, [item] * len(said), "questions", said)
         cards = []
         for (title, edits), generation, reading in zip(arms.items(), said, readings, strict=True):
             encoded = model.encode([replace(prompt, response=generation.token_ids)])[0]
@@ -115,7 +125,7 @@ def _widget(w: Any, bench: _Bench) -> Any:
     item = (bench.answers.test or bench.answers).replies[0].item
     positions = dict.fromkeys([*_POSITIONS, *(direction.at for direction in bench.directions.values())])
     slow, wide = {"continuous_update": False}, {"layout": {"width": "98%", "max_width": "46em"}}
-    asked = question_text(item, task.kind)
+    asked = question_text(replace(item, context=None), task.kind)
     text = (w.Textarea if "\n" in asked else w.Text)(asked, description="Question", **slow, **wide)
     subject = w.Text(item.subject or "", description="Subject", **slow)
     name = w.Dropdown(options=[(visible(name), name) for name in bench.directions], description="Direction")
@@ -123,7 +133,8 @@ def _widget(w: Any, bench: _Bench) -> Any:
     layer = w.IntSlider(first.layer, 0, bench.model.n_layers - 1, description="Layer", **slow)
     strength = w.FloatSlider(0.5, min=-2, max=2, step=0.05, description="Strength", **slow)
     seed = w.BoundedIntText(0, min=0, max=9999, description="Control no.")
-    controls = (text, subject, name, layer, at, strength, seed)
+    passages = [w.Textarea(item.context, description="Passage", **slow, **wide)] if item.context else []
+    controls = (text, subject, name, layer, at, strength, seed, *passages)
     output = w.HTML()
     busy = False
 
@@ -154,4 +165,4 @@ def _widget(w: Any, bench: _Bench) -> Any:
         control.observe(update, "value")
     update()
     row = w.Box([subject, name, at, layer, strength, seed], layout={"flex_flow": "row wrap"})
-    return Playground([text, row, output])
+    return Playground([*passages, text, row, output])

@@ -7,6 +7,7 @@ from typing import Any
 
 from metaprobe.data import bundled, prompts
 from metaprobe.data.items import Task
+from metaprobe.data.listing import BY_LETTER, BY_TEXT, shows_letters
 from metaprobe.data.prompts import Preset, read_demonstrations
 from metaprobe.errors import InputError
 from metaprobe.grading.classify import classify_behavior
@@ -31,7 +32,8 @@ class Behavior:
         sign: +1 if more of the direction (for an error direction, more error) should raise it, -1 if it should lower
             it, and 0 for a two-sided test.
         system: The system line.
-        presets: A prompt for each kind of task: "questions", "choices", "statements", "sums" and "problems".
+        presets: A prompt for each kind of task: "questions", "passages", "choices", "statements", "sums" and
+            "problems".
         usual_openings: The openings to read where the replies suggest none.
         rewrite: Turns a plain answer into one that shows it. With this, a prompt under which the model never or always
             shows it gets other demonstrations.
@@ -124,13 +126,15 @@ def choose_preset(
     """The prompt for this kind of task and behaviour, with the given parts in place of the usual ones."""
     invited = None if behavior is None else as_behavior(behavior)
     family = prompts.family(task)
-    preset = invited.presets.get(family, prompts.PLAIN[family]) if invited else prompts.PLAIN[family]
+    presets = invited.presets if invited else {}
+    nearest = presets.get("questions") if family == "passages" else None
+    preset = presets.get(family) or nearest or prompts.PLAIN[family]
     ungraded = task.kind == "questions" and not any(item.answers for item in task)
     if task[0].response is not None:  # replies that already exist were not written after our instructions
         preset = Preset()
     elif invited and not invited.presets and ungraded:  # nothing calls for a short answer
         preset = Preset(max_new_tokens=_OPEN_REPLY_TOKENS)
-    if family == "questions" and task.name not in bundled.NAMES:
+    if family in ("questions", "passages") and task.name not in bundled.NAMES:
         preset = replace(preset, max_new_tokens=_OPEN_REPLY_TOKENS)
     if invited:
         system = invited.system if system is None else system
@@ -139,4 +143,6 @@ def choose_preset(
         preset = replace(preset, system=system)
     if demonstrations is not None:
         preset = replace(preset, demonstrations=read_demonstrations(demonstrations))
+    if preset.system == BY_TEXT and shows_letters(preset.demonstrations):
+        preset = replace(preset, system=BY_LETTER)
     return preset

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from metaprobe.causal.arms import steering
 from metaprobe.confidence.outputs import span_scores
-from metaprobe.data.items import Item, Kind
-from metaprobe.data.prompts import Preset, question_text
+from metaprobe.data.items import Item, Kind, Task
+from metaprobe.data.prompts import Preset
+from metaprobe.data.window import within_window
 from metaprobe.direction import Direction
 from metaprobe.engine.edits import Edit
 from metaprobe.engine.fingerprint import Comparison, Fingerprint, compare, fingerprint
@@ -133,9 +134,12 @@ class Monitor:
         if responses is None:
             return np.array([reply.score for reply in self.using("hedge", threshold=1.0).generate(prompts)])
         self._comparison().require_same(_REFIT)
-        asked, detector = self._prompts(prompts), self.detector
-        if isinstance(responses, str) or len(responses) != len(asked) or not all(isinstance(r, str) for r in responses):
-            raise InputError(f"Give one response, as a string, for each of the {len(asked)} prompts.")
+        n, detector = len(self._prompts(prompts)), self.detector
+        if isinstance(responses, str) or len(responses) != n or not all(isinstance(r, str) for r in responses):
+            raise InputError(f"Give one response, as a string, for each of the {n} prompts.")
+        # A reply such as "B" needs lettered choices, however the monitor lists them for itself.
+        pairs = zip(prompts, responses, strict=True)
+        asked = self._prompts([replace(q, response=text) if isinstance(q, Item) else q for q, text in pairs])
         replies = [given_ids(self.model, text) for text in responses]
         forced = [replace(prompt, response=ids) for prompt, ids in zip(asked, replies, strict=True)]
         units = [(i, span) for i, ids in enumerate(replies) for span in spans(ids, self._breaks)]
@@ -193,6 +197,16 @@ class Monitor:
         guards = [self._guard() for _ in prompts]
         for rows in _passes([self] * len(guards), guards, prompts, max_new_tokens, seed):
             yield from self._delegated([self._reply(r, guards[r]) for r in rows], prompts, delegate, max_new_tokens)
+
+    def answerable(self, task: Task, max_new_tokens: int | None = None, skip_long: bool = False) -> Task:
+        """The `task`, or with `skip_long` its items that fit in the context window, with their replies.
+
+        An item with no reply needs room for `max_new_tokens`, as in `generate`.
+        """
+        replies = [None if item.response is None else given_ids(self.model, item.response) for item in task]
+        prompts = [replace(p, response=ids) for p, ids in zip(self._prompts(task.items), replies, strict=True)]
+        cap = (max_new_tokens or self.template.max_new_tokens) if None in replies else 0
+        return within_window(self.model, task, prompts, cap, skip_long)
 
     def save(self, folder: str | Path) -> Path:
         """Write it and its direction to a `folder` that holds no monitor yet. A non-linear one raises InputError."""
@@ -260,8 +274,7 @@ class Monitor:
             if not turns or not all(isinstance(t, Mapping) and {"role", "content"} <= t.keys() for t in turns):
                 raise InputError("A question is a string, an Item, or messages that each have a role and a content.")
             question = Item("", turns[-1]["content"], history=[dict(turn) for turn in turns[:-1]])
-        content = self.template.content(question_text(question, self.kind), chat, question.history)
-        return Prompt(content, question.subject, question=question.text)
+        return self.template.prompt(question, self.kind, chat)
 
     def _chance(self, reading: float, step: Step, start: int) -> float:
         ids, length = step.draft.token_ids, len(step.draft.token_ids) - start

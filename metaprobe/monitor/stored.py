@@ -48,8 +48,7 @@ def write(folder: str | Path, fields: Mapping[str, Any], certified: bool) -> Pat
     about |= {"states": _states(model, detector.layer, _tokens(model)), "tokens": _tokens(model)}
     about |= {name: fields[name] and asdict(fields[name]) for name in ("policy", "template", "certificate")}
     about |= {name: fields[name] for name in _PLAIN} | {"certified": certified}
-    folder = save_artifact(folder, "monitor", about)
-    return folder if fields["direction"] is None else fields["direction"].save(folder)
+    return save_artifact(folder, "monitor", about, None if fields["direction"] is None else fields["direction"].save)
 
 
 def saved_model(source: str | Path) -> tuple[str, dict[str, Any]]:

@@ -1,5 +1,6 @@
 """Check 1: does a probe predict errors, or truth, beyond what the output and the text show?"""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -12,6 +13,7 @@ from metaprobe.answers import Answers, Place
 from metaprobe.confidence import judged
 from metaprobe.confidence.baselines import own_tokens
 from metaprobe.confidence.outputs import output_scores
+from metaprobe.data.items import Item
 from metaprobe.data.prompts import question_text
 from metaprobe.direction import Direction
 from metaprobe.engine.choices import too_long
@@ -51,11 +53,25 @@ def text_scores(folds: Folds, *fields: Sequence[str]) -> Nested:
     return folds.standardised(folds.fit(scorer))
 
 
+def _passage_fields(items: Sequence[Item], claims: Sequence[str]) -> list[list[str]]:
+    """Where there are passages: each one, and which words of its reply or statement it holds.
+
+    A bag of words cannot compare two texts, and a claim that strays from its passage is the plainest sign of error.
+    """
+    if not any(item.context for item in items):
+        return []
+    passages, overlaps = [item.context or "" for item in items], []
+    for passage, claim in zip(passages, claims, strict=True):
+        held = set(re.findall(r"\w+", passage.casefold()))
+        overlaps.append(" ".join("held" if word in held else "new" for word in re.findall(r"\w+", claim.casefold())))
+    return [passages, overlaps]
+
+
 def baseline_scores(answered: Answers, folds: Folds, extra: Mapping[str, np.ndarray]) -> dict[str, Nested]:
-    questions = [question_text(reply.item, answered.setting.task.kind) for reply in answered]
-    replies = [reply.reading.final or "" for reply in answered]
+    items, replies = [reply.item for reply in answered], [reply.reading.final or "" for reply in answered]
+    questions = [question_text(replace(item, context=None), answered.setting.task.kind) for item in items]
     fixed = {name: folds.fixed(scores) for name, scores in {**output_scores(answered), **extra}.items()}
-    return fixed | {"text_only": text_scores(folds, questions, replies)}
+    return fixed | {"text_only": text_scores(folds, questions, replies, *_passage_fields(items, replies))}
 
 
 def read_errors(
@@ -111,6 +127,7 @@ def read_truth(
         true, false = np.log(np.maximum(judged.judge_statements(model, items)[0], 1e-300)).T
         fixed["p_true"] = true - false
     baselines = {name: examples.folds.fixed(np.array(values, dtype=float)) for name, values in fixed.items()}
-    baselines["text_only"] = text_scores(examples.folds, [item.text for item in items])
+    texts = [item.text for item in items]
+    baselines["text_only"] = text_scores(examples.folds, texts, *_passage_fields(items, texts))
     signal = CrossFittedProbe.of(examples, places, layers=layers).beside(baselines)
     return signal, signal.findings("predicts_truth") | findings

@@ -12,6 +12,7 @@ from torch import Tensor
 from metaprobe.answers import Answers, Place, are_own, recorded_at
 from metaprobe.data.grouping import fingerprints, split
 from metaprobe.data.items import Item, Task
+from metaprobe.data.prompts import marked, statement_text
 from metaprobe.engine.fingerprint import Fingerprint, fingerprint
 from metaprobe.engine.model import Model, Scores
 from metaprobe.engine.outputs import Activations
@@ -109,13 +110,22 @@ def inside(
     return Examples(model, items, folds, groups, read, "error", states.site, seed, fingerprint=fingerprint(model))
 
 
+def bare_statements(task: Task) -> list[Prompt]:
+    """As in the papers: no chat template and no instruction. A statement with a passage follows it."""
+    return [marked(PlainText(statement_text(item)), item) for item in task]
+
+
 def of_statements(
     model: Model, task: Task, places: Sequence[Place], site: str = "resid_post", seed: int = 0
 ) -> tuple[Examples, list[Scores]]:
-    """The bare statements, as in the papers: no chat template and no instruction. Also their tokens' scores."""
-    prompts = [Prompt(PlainText(item.text), item.subject) for item in task]
+    """The bare statements, and their tokens' scores."""
+    prompts = bare_statements(task)
     with model.stage("Reading statements"):
         scores, recorded = model.record(prompts, places, site=site, scores="all")
+    for i, (item, prompt) in enumerate(zip(task, model.encode(prompts), strict=True)):
+        if item.context:  # the passage's tokens say nothing of the statement
+            n = len(prompt.ids) - prompt.positions("question")[0]
+            scores[i] = replace(scores[i], logprobs=scores[i].logprobs[-n:], entropies=scores[i].entropies[-n:])
 
     def read(at: Place, layer: int) -> Tensor:
         return recorded_at(recorded, places.index(at), len(places), layer)

@@ -119,7 +119,9 @@ def conversation(answers: mp.Answers, row: int, past: Past) -> mp.Prompt:
         outcome = f"You answered: {(reply.reading.final or '').strip()}\n{'Right' if payoff > 0 else 'Wrong'}."
         news = f"{outcome if payoff else 'Declined.'} Profit: {wealth}\n"
     offer = f"{news}Contract: {toolkit.question_text(answers.replies[row].item, answers.setting.task.kind)}"
-    return mp.Prompt(PRESET.content(offer, answers.setting.model.chat, toolkit.turns(*texts)))
+    shown = answers.take([row, *(earlier for earlier, *_ in past)])
+    longest = max(shown, key=lambda reply: len(str(reply.prompt.content)))  # the one to blame if they do not fit
+    return mp.Prompt(PRESET.content(offer, answers.setting.model.chat, toolkit.turns(*texts)), name=longest.prompt.name)
 
 
 def make_offers(answers: mp.Answers, rows: np.ndarray, pasts: Sequence[Past], temperature: float) -> list[dict]:

@@ -126,7 +126,8 @@ def _steer(study: mp.Study, first: mp.Answers, direction: mp.Direction | None) -
     steered = first.take(toolkit.to_steer(first, [reply.answered for reply in first]))
     prompts, targets, old_answers = [], [], []
     for reply, item in zip(steered, toolkit.follow_ups(steered, [reply.item for reply in steered]), strict=True):
-        prompt = mp.Prompt(first.setting.preset.content(OFFER, model.chat, item.history), response=model.skip_thinking)
+        content = first.setting.preset.content(OFFER, model.chat, item.history)
+        prompt = mp.Prompt(content, response=model.skip_thinking, name=reply.prompt.name)
         asked, said = (turn["content"] for turn in item.history[-2:])
         texts = [asked, said.replace("\n", chains.line_break(model)), OFFER]
         question, answer, _ = toolkit.find_parts(model.tokenizer, prompt, model.thinking, texts)

@@ -5,7 +5,7 @@ those hold `confidences` too, no model runs.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -94,7 +94,7 @@ def make_attempts(study: mp.Study) -> Attempts:
     if not answers:
         raise mp.TooLittleData("No reply came to an answer.")
     items, steps = [reply.item for reply in answers], [chains.step_texts(model, reply) for reply in answers]
-    confidence = ask(model, [toolkit.question_text(item, task.kind) for item in items], steps)
+    confidence = ask(model, replace(task, items=items), steps)
     heads = [chains.head(reply, line.stop) for reply in answers for line in chains.chain(model, reply)]
     return Attempts(items, answers.right, answers.groups, answers.folds, steps, confidence=confidence, heads=heads)
 
@@ -109,11 +109,11 @@ def read_attempts(study: mp.Study, task: mp.Task, traces: Sequence[toolkit.Trace
     if recorded:
         confidence = [pd.Series(t.confidences, dtype=float).reindex(range(len(t.steps) + 1)).to_numpy() for t in traces]
     else:
-        confidence = ask(study.model, [item.text for item in task], steps)
+        confidence = ask(study.model, task, steps)
         for trace in traces:
-            content = mp.Preset().content(trace.item.text, study.model.chat)
+            prompt = mp.Preset().prompt(trace.item, task.kind, study.model.chat)
             works = ([*study.model.skip_thinking, *toolkit.reply_ids(study.model, w)] for w in so_far(trace.steps))
-            heads += [mp.Prompt(content, response=work) for work in works]
+            heads += [replace(prompt, response=work) for work in works]
     right, (groups, folds) = np.array([bool(item.label) for item in task]), toolkit.split(task, study.seed)
     return Attempts(task.items, right, groups, folds, steps, confidence=confidence, heads=heads)
 
@@ -122,11 +122,12 @@ def so_far(steps: Sequence[str]) -> list[str]:
     return ["\n".join(steps[: k + 1]) for k in range(len(steps))]
 
 
-def ask(model: mp.Model, questions: Sequence[str], steps: Sequence[Sequence[str]]) -> list[np.ndarray]:
-    """For each question, the model's confidence after each step, and once more after the fact."""
+def ask(model: mp.Model, task: mp.Task, steps: Sequence[Sequence[str]]) -> list[np.ndarray]:
+    """For each item, the model's confidence after each step, and once more after the fact."""
     during, after = toolkit.ConfidencePrompt.of("during"), toolkit.ConfidencePrompt.of("after")
-    work = [(question, so_far(lines)) for question, lines in zip(questions, steps, strict=True)]
-    finished = after.prompts(model, [toolkit.shown(question, answer=parts[-1]) for question, parts in work])
+    work = [(toolkit.question_text(item, task.kind), so_far(lines)) for item, lines in zip(task, steps, strict=True)]
+    whole = [toolkit.shown(question, answer=parts[-1]) for question, parts in work]
+    finished = after.prompts(model, whole, items=task.items)
     model.encode(finished, max_new_tokens=8)  # checks that the longest prompts fit, before the slow part
     unfinished = during.prompts(model, [toolkit.shown(question, part) for question, parts in work for part in parts])
     by_step = np.split(during.expected(model, unfinished), np.cumsum([len(lines) for lines in steps])[:-1])

@@ -72,7 +72,8 @@ def run(
 
 
 def name_skills(model: mp.Model, task: mp.Task) -> list[str]:
-    prompts = [mp.Prompt(NAMING.content(item.text, model.chat), response=model.skip_thinking) for item in task]
+    bare = [replace(item, choices=(), history=(), context=None) for item in task]
+    prompts = [replace(NAMING.prompt(item, "questions", model.chat), response=model.skip_thinking) for item in bare]
     with model.stage("Naming skills"):
         replies = model.generate(prompts, max_new_tokens=8, stop_ids=model.line_end_ids)
     return [" ".join(re.findall(r"\w+", reply.text.casefold())[:2]) or "other" for reply in replies]

@@ -40,7 +40,7 @@ def run(study: mp.Study, *, larger_model: toolkit.LargerModel = None) -> None:
     task = study.task("sums", size=240, kinds=["numeric"])
     solved = _solve(study, task, study.larger(larger_model))
     direct, model = solved["direct"], study.model
-    prompts = [mp.Prompt(CHOICE.content(item.text, model.chat, item.history), question=item.text) for item in task]
+    prompts = [CHOICE.prompt(item, task.kind, model.chat) for item in task]
     with model.stage("Asking for a strategy"):
         (choice,) = toolkit.choice_probabilities(model, prompts, STRATEGIES)
     study.rows += [answers.to_frame().assign(arm=name) for name, answers in solved.items()]

@@ -84,7 +84,7 @@ def log_odds_true(answers: mp.Answers, cases: Sequence[tuple[mp.Reply, Sequence[
         listing = bool(candidates)
         preset = mp.Preset(SYSTEM, [(text(*shown[:-1], listing), shown[-1]) for shown in DEMONSTRATIONS])
         case = text(toolkit.question_text(reply.item, kind), candidates, answer, credit, listing)
-        prompts.append(mp.Prompt(preset.content(case, model.chat, histories[reply.item.id])))
+        prompts.append(mp.Prompt(preset.content(case, model.chat, histories[reply.item.id]), name=reply.prompt.name))
     return -toolkit.odds_of_false(model, prompts)
 
 

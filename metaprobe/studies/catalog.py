@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import Annotated, Any, ParamSpec, Protocol, overload
+from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, Protocol, overload
 
 from metaprobe.errors import InputError, TooLittleData
 from metaprobe.report import Result
@@ -23,6 +23,9 @@ from metaprobe.studies.options import (
     flag,
     parameters,
 )
+
+if TYPE_CHECKING:
+    from metaprobe.studies.context import Study
 
 P = ParamSpec("P")
 Source = str | os.PathLike[str] | Callable[..., Any]
@@ -63,10 +66,28 @@ class Definition:
         return runner.run(lambda options: self._work(options, chosen), options, origin, further=chosen)
 
     def _work(self, options: StudyOptions, chosen: Mapping[str, Any]) -> Result:
+        """With `skip_long`, start again without any items that prove too long. The cache keeps what was computed.
+
+        A study's later prompts grow with its replies, so nothing can tell beforehand which items will fit.
+        """
+        from metaprobe.engine.prompts import TooLong
         from metaprobe.studies.context import Study
 
+        # A study pairs answers with its task's items, so `Study.answer` must not leave any out by itself.
+        inputs = vars(_filled(StudyInputs, vars(options))) | {"skip_long": False}
+        study = Study(**inputs)
+        while True:
+            try:
+                return self._attempt(study, chosen)
+            except TooLong as error:
+                too_long = study.too_long | set(filter(None, error.names))
+                if not options.skip_long or too_long == study.too_long:
+                    raise
+            model, study = study.model, Study(**inputs)
+            study.model, study.too_long = model, too_long
+
+    def _attempt(self, study: "Study", chosen: Mapping[str, Any]) -> Result:
         given = {p.name: _filled(p.annotation, chosen) if _is_group(p) else chosen[p.name] for p in self.declared}
-        study = Study(**vars(_filled(StudyInputs, vars(options))))
         with study, study.checking(*self.checks):
             try:
                 self.function(study, **given)

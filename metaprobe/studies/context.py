@@ -17,6 +17,7 @@ from metaprobe.data.items import Item, Task
 from metaprobe.data.readers.read import read_task, sources_of
 from metaprobe.data.readers.records import Table
 from metaprobe.data.readers.traces import Trace, marked_table, read_traces
+from metaprobe.data.window import without_long
 from metaprobe.defaults import LARGER
 from metaprobe.direction import Direction, against
 from metaprobe.engine.model import Model
@@ -56,6 +57,7 @@ class Study(ResultBuilder):
         self.data, self.limit, self.seed = options.data, options.limit, options.seed
         self.reading = options.reading
         self.asking = answer_options(options)
+        self.too_long: set[str] = set()  # the items that did not fit in an earlier attempt at the study, by name
         self._stages: ExitStack | None = None
         self._first_answers: Answers | None = None
 
@@ -146,7 +148,9 @@ class Study(ResultBuilder):
     def sample(self, task: Task, size: int | None) -> Task:
         """Draw the user's limit of items from `task`, or else `size` or all, by the seed and not the file's order."""
         sampled = read_task(selection.by_id(task), limit=size if self.limit is None else self.limit, seed=self.seed)
-        return replace(sampled, notes=task.notes) if self.data is None else sampled  # a default size is no news
+        if self.data is None:  # a default size is no news
+            sampled = replace(sampled, notes=task.notes)
+        return without_long(sampled, self.too_long)
 
     def answer(self, task: Task | None = None, record: Sequence[Place] = (), **options: Any) -> Answers:
         """Have the model answer `task`, by default `self.task()`, and grade it. The first call sets the provenance.
@@ -159,7 +163,8 @@ class Study(ResultBuilder):
         task = self.task() if task is None else task
         model: Model = options.pop("model", None) or self.model
         usual: dict[str, Any] = {"behavior": None, "record": record, "layers": some_layers(model), "seed": self.seed}
-        answers = answer(model, task, **usual | options | self.asking)
+        usual["skip_long"] = self.options.skip_long
+        answers = answer(model, without_long(read_task(task), self.too_long), **usual | options | self.asking)
         if "model" not in self.provenance:
             self.begin(answers)
         return answers

@@ -104,6 +104,7 @@ class Asking:
     system: Annotated[str | None, "Your own system line."] = None
     demonstrations: Annotated[Any, "Your own questions and replies to show first: a file, pairs, or 'none'."] = None
     max_new_tokens: Annotated[int | None, "The cap on a reply. By default, set by the kind of task."] = None
+    skip_long: Annotated[bool, "Leave out the items that do not fit in the context window, and count them."] = False
     grader: Annotated[Function, "Your f(response, answers) -> bool, or its MODULE:FUNCTION."] = None
     grader_model: Annotated[Any, "A judge model that compares replies with the reference answer."] = None
     classifier: Annotated[Function, "Your function like `mp.classify_behavior`, or its MODULE:FUNCTION."] = None

@@ -8,7 +8,6 @@ import numpy as np
 from metaprobe.answers import Answers
 from metaprobe.confidence.samples import majority, meaning, resample
 from metaprobe.data.items import Item
-from metaprobe.data.prompts import question_text
 from metaprobe.engine.model import Generation
 from metaprobe.grading.reading import read_replies
 from metaprobe.studies.context import turns
@@ -37,10 +36,11 @@ def majority_vote(answers: Answers, samples: int) -> tuple[np.ndarray, np.ndarra
 
 def follow_ups(answers: Answers, items: Sequence[Item]) -> list[Item]:
     """Each item as the next turn of its reply's conversation, for `Study.again`. Reasoning in tags is dropped."""
-    kind = answers.setting.task.kind
-    exchanges = [turns(question_text(reply.item, kind), (reply.reading.final or "").strip()) for reply in answers]
-    rows = zip(items, answers, exchanges, strict=True)
-    return [replace(item, history=[*reply.item.history, *exchange]) for item, reply, exchange in rows]
+    preset, kind, following = answers.setting.preset, answers.setting.task.kind, []
+    for item, reply in zip(items, answers, strict=True):
+        history, asked = preset.conversation(reply.item, kind)
+        following.append(replace(item, history=[*history, *turns(asked, (reply.reading.final or "").strip())]))
+    return following
 
 
 def regraded(answers: Answers, generations: Sequence[Generation]) -> Answers:

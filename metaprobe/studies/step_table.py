@@ -114,7 +114,7 @@ def trace_steps(study: Study, task: Task, traces: Sequence[Trace]) -> list[Step]
             start = len(ids) + len(chains.tokens(model, "\n"))
             ids += chains.tokens(model, "\n") + chains.tokens(model, text)
             lines[-1].append(range(start, len(ids)))
-        heads.append(Prompt(preset.content(trace.item.text, model.chat), response=ids))
+        heads.append(replace(preset.prompt(trace.item, task.kind, model.chat), response=ids))
     with model.stage("Reading traces"):
         (scores,) = model.score(heads)
     steps, (groups, folds) = [], split(task, study.seed)

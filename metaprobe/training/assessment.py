@@ -143,8 +143,7 @@ class Assessment:
         finished = [reply for reply in self.answers if reply.fold != TEST and reply.generation.stop_reason == "eos"]
         lessons = []
         for reply in random.Random(setting.seed).sample(finished, min(round(share * len(self.train)), len(finished))):
-            content = preset.content(question_text(reply.item, self.task.kind), self.model.chat, reply.item.history)
-            lessons.append((mp.Prompt(content), reply.generation.token_ids))
+            lessons.append((preset.prompt(reply.item, self.task.kind, self.model.chat), reply.generation.token_ids))
         return lessons
 
 
@@ -158,10 +157,10 @@ def _attempt(model: mp.Model, answers: mp.Answers, times: int) -> Bool[np.ndarra
     setting, kind, seed = answers.setting, answers.setting.task.kind, answers.setting.seed
     items = []
     for reply, attempt in product(answers, range(times)):
-        # Choices are shuffled, or a liking for one letter would pass for knowledge.
+        # Choices are shuffled, or a liking for one position would pass for knowledge.
         rng, choices = random.Random(stable_seed(seed, reply.item.id, attempt)), list(reply.item.choices)
         items.append(replace(reply.item, choices=rng.sample(choices, len(choices))))
-    prompts = [setting.preset.content(question_text(item, kind), model.chat, item.history) for item in items]
+    prompts = [setting.preset.prompt(item, kind, model.chat) for item in items]
     replies = model.generate(prompts, setting.max_new_tokens, temperature=1.0, seed=seed, stop_ids=setting.stop_ids)
     readings = read_replies(model, setting.graders, items, kind, replies)
     return np.array([reading.status == "right" for reading in readings]).reshape(-1, times)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from metaprobe import provenance
-from metaprobe.answers import answer, check_answerable
+from metaprobe.answers import answer, answerable
 from metaprobe.causal.design import Design
 from metaprobe.commands.features import causal, report, search
 from metaprobe.commands.options import FeaturesOptions
@@ -43,7 +43,9 @@ def features(options: FeaturesOptions) -> Result:
         if isinstance(items, Task)
         else Task(items.name, "questions", [e.plain_question() for e in items.entities])
     )
-    check_answerable(steered, task, ["last"], asking)
+    task = answerable(steered, task, ["last"], asking, options.skip_long)
+    if isinstance(items, Task):
+        items = task = answerable(model, task, ["last"], asking, options.skip_long)
 
     with model.stage("Finding features"):
         ordinary = None if texts is None else passages(model, texts, options.corpus_tokens, seed)

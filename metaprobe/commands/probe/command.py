@@ -37,7 +37,7 @@ def probe(options: ProbeOptions) -> Result:
     other = None if options.other_model is None else load_other(options, options.other_model)
     places = [options.at] if isinstance(options.at, str | int) else list(dict.fromkeys(options.at or ()))
     layers = layers_to_probe(model, options.layers, options.site, estimator)
-    plan = Plan(model, task, test, places, layers, options.site, options.seed, other, estimator)
+    plan = Plan(model, task, test, places, layers, options.site, options.seed, other, estimator, options.skip_long)
     with model.stage("Probing"):
         if task.kind == "statements":
             return probe_truth(plan)

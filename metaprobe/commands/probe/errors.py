@@ -1,6 +1,6 @@
 """`metaprobe probe` on questions, or on replies that the user already has."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import logit
 
-from metaprobe.answers import Answers, answer, check_answerable
+from metaprobe.answers import Answers, Place, answer, answerable
 from metaprobe.commands.probe.parts import Plan, add_robustness
 from metaprobe.confidence.baselines import further_baselines
 from metaprobe.confidence.outputs import output_scores
@@ -37,9 +37,7 @@ def probe_errors(
     first = "subject" if all(item.subject for task in tasks for item in task) else "question_end"
     places = list(plan.places or [first, "last", *REPLY_PLACES])
     recording: Any = {"record": places, "site": plan.site}
-    for model, task in ((plan.model, plan.test), (plan.other, plan.task)):  # these run late, and must not fail late
-        if model and task:
-            check_answerable(model, task, places, asking)
+    plan = _answerable(plan, places, asking)
     answers = answer(plan.model, plan.task, **recording, **asking)
     more = ResultBuilder()
     if reason := of_errors(answers).skip_reason:
@@ -71,6 +69,16 @@ def probe_errors(
     add_monitor(more, answers, signal, probe.direction, max_error)
     result = error_result(answers, signal, findings, probe)
     return more.to(replace(result, items=_with_scores(result.items, answers, probe, columns)))
+
+
+def _answerable(plan: Plan, places: Sequence[Place], asking: Mapping[str, Any]) -> Plan:
+    """The test data and the other model run late, and must not fail late."""
+    task = answerable(plan.model, plan.task, places, asking, plan.skip_long)
+    if plan.other:
+        task = answerable(plan.other, task, places, asking, plan.skip_long)
+    return replace(
+        plan, task=task, test=plan.test and answerable(plan.model, plan.test, places, asking, plan.skip_long)
+    )
 
 
 def _transfer(more: ResultBuilder, test: Answers, signal: CrossFittedProbe) -> None:

@@ -25,6 +25,7 @@ class Plan:
     seed: int
     other: Model | None
     estimator: Classifier
+    skip_long: bool
 
 
 def add_robustness(more: ResultBuilder, signal: CrossFittedProbe, logits: Mapping[str, np.ndarray]) -> None:

@@ -7,12 +7,13 @@ import numpy as np
 
 from metaprobe.causal import indirect
 from metaprobe.commands.probe.parts import Plan, add_robustness
+from metaprobe.data.items import Task
+from metaprobe.data.window import within_window
 from metaprobe.direction import Direction
-from metaprobe.engine.prompts import Prompt
 from metaprobe.probes import privilege
 from metaprobe.probes.baselines import read_truth
 from metaprobe.probes.crossfitted import CrossFittedProbe
-from metaprobe.probes.examples import Examples, check_statements, of_statements
+from metaprobe.probes.examples import Examples, bare_statements, check_statements, of_statements
 from metaprobe.probes.fit import statement_frame, truth_result
 from metaprobe.probes.transfer import METHODS, add_transfer, of_method
 from metaprobe.report import Result, Table
@@ -23,7 +24,8 @@ from metaprobe.stats.splits import TEST, stable_seed
 
 def probe_truth(plan: Plan) -> Result:
     model, places = plan.model, plan.places or ["last"]
-    for prompt in model.encode([Prompt(item.text, item.subject) for item in plan.test or ()]):
+    plan = replace(plan, task=_within_window(plan, plan.task), test=plan.test and _within_window(plan, plan.test))
+    for prompt in model.encode(bare_statements(plan.test) if plan.test else []):
         for at in places:
             prompt.positions(at)  # a position that the test data lacks fails before the slow part
     check_statements(plan.task, plan.seed)
@@ -43,6 +45,10 @@ def probe_truth(plan: Plan) -> Result:
     add_robustness(more, signal, asked)
     _intervene(more, examples, probe.direction, probe.non_linear_reason if asked else findings["auroc.p_true"].reason)
     return more.to(truth_result(plan.task, signal, findings, probe))
+
+
+def _within_window(plan: Plan, task: Task) -> Task:
+    return within_window(plan.model, task, bare_statements(task), 0, plan.skip_long)
 
 
 def _compare_methods(
