@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from decimal import Decimal
 from functools import lru_cache
 
+import regex
+
 _UNITS = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen "
     "eighteen nineteen"
@@ -21,23 +23,30 @@ _VALUES = {
 }
 _ROMAN = "ii iii iv v vi vii viii ix x xi xii xiii xiv xv xvi xvii xviii xix xx"
 _NUMERALS = {numeral: str(value) for value, numeral in enumerate(_ROMAN.split(), 2) if len(numeral) > 1}
-_SCALES = {"hundred": 100, "thousand": 1000, "million": 10**6, "billion": 10**9}
+_SCALES = {"hundred": 100, "thousand": 1000, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _SAME = {"&": "and", "st": "saint", "mt": "mount", "dr": "doctor"}
-_LETTERS = str.maketrans({"ł": "l", "ø": "o", "đ": "d", "ı": "i", "æ": "ae", "œ": "oe", "’": "'"})
+_LETTERS = str.maketrans({"ł": "l", "ø": "o", "đ": "d", "ı": "i", "æ": "ae", "œ": "oe", "’": "'", "−": "-"})
 
 # A minus sign counts only where it cannot be a subtraction or a hyphen.
 NUMBER = r"(?:(?<![\w)\-−])[-−][$£€]?)?(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)"
-_WORD = re.compile(
-    rf"(?P<number>{NUMBER})(?:st|nd|rd|th)?(?![^\W_])"
-    r"|(?:[^\W\d_]\.){2,}(?![^\W_])|(?:[^\W\d_]\.)+[^\W\d_](?![^\W_])"  # U.S. and U.S
-    r"|(?P<measure>\d+(?:\.\d+)?)(?=[a-z]{2,}\b|m\b)"  # the 10 of 10km
-    r"|[\u3040-\u30ff\u4e00-\u9fff]"  # scripts without spaces: a character is a word
-    r"|(?:[^\W_\u3040-\u30ff\u4e00-\u9fff]|[\u0300-\u036f])+(?:['’][^\W_]+)*(?:\+\+|#)?|&"
+# Scripts that put no space between words or, as Korean, before a word's particles.
+UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
+_LETTER = rf"[[\p{{L}}\p{{M}}\p{{N}}]--[{UNSPACED}]]"  # a mark may be a vowel, as in Hindi
+_WORD = regex.compile(
+    rf"(?P<number>{NUMBER}|(?<=[{UNSPACED}])-\d+(?:\.\d+)?)"
+    rf"(?:st|nd|rd|th)?(?!{_LETTER})"
+    r"|(?:\p{L}\.){2,}(?![^\W_])|(?:\p{L}\.)+\p{L}(?![^\W_])"  # U.S. and U.S
+    r"|(?P<measure>(?:(?<![\w-])-)?\d+(?:\.\d+)?)(?=[a-z]{2,}\b|[gms]\b(?<!0s))"  # the 10 of 10km, but not of 1910s
+    rf"|[{UNSPACED}]\p{{M}}*"  # there a character is a word
+    r"|(?:AB|[A-Z][a-z]?\d?)[-+−](?![-+\w]| [a-z]+-)"  # a blood group, a grade or an ion
+    rf"|{_LETTER}+(?:['’]{_LETTER}+)*(?:\+\+|#)?|&",
+    regex.VERSION1,
 )
 _PRONOUN_ONE = re.compile(r"(?<=which )one|(?<=[Nn]o )one|(?<=th[ia][st] )one|(?<=the )one|[Oo]ne(?= of [a-z])")
 _DENIAL = re.compile(
     r"(?:\bnot|n['’]t|\bnever|\bneither|\bnor|\bthan|\binstead of|\bunlike|\bexcept)"
-    r"(?:\s+(?:think|believe|that|it['’]s|it|is|be|actually|really|located|situated|part|of|in|from|called|the|an?))*"
+    r"(?:\s+(?:think|believe|that|it['’]s|it|is|be|actually|really|located|situated|part|of|in|from|called|the|an?"
+    r"|answer|option|equal|to))*"
     r"[\s\"'“‘*(]+$",
     re.IGNORECASE,
 )
@@ -83,13 +92,13 @@ def plain_number(text: str) -> str:
 @lru_cache(maxsize=2**14)
 def _key(text: str) -> str:
     text = unicodedata.normalize("NFKD", text.casefold()).translate(_LETTERS).removesuffix("'s")
-    text = re.sub(r"[.'\u0300-\u036f]", "", text)
+    text = re.sub(r"[.'\u0300-\u036f\u0591-\u05c7\u064b-\u065f]", "", text)  # Hebrew and Arabic vowel marks are optional
     return _SAME.get(text, text)
 
 
-def _joined(text: str, before: Word, word: Word) -> Word | None:
+def _joined(text: str, before: Word, word: Word, gaps: tuple[str, ...]) -> Word | None:
     """The one number that two words make, as in "twenty-one" and "2 million"."""
-    if not before.number or len(before.key) > 15 or text[before.end : word.start] not in (" ", "-"):
+    if not before.number or len(before.key) > 15 or text[before.end : word.start] not in gaps:
         return None
     value = Decimal(before.key)
     if word.key in _SCALES:
@@ -119,7 +128,12 @@ def words(text: str) -> list[Word]:
             word = Word(str(_VALUES[key]), *match.span(), number=True)
         else:
             word = Word(key if match[0].istitle() else _NUMERALS.get(key, key), *match.span())  # "XI" but not "Xi"
-        if split and (joined := _joined(text, split[-1], word)):
+        if word.key in _SCALES and split and split[-1].key == "a":  # "a hundred"
+            split[-1] = Word("1", split[-1].start, split[-1].end, number=True)
+        bridged = len(split) > 1 and split[-1].key == "and" and split[-2].key.endswith("00")
+        if bridged and (joined := _joined(text, split[-2], word, gaps=(" and ",))):  # "one hundred and twenty"
+            split[-2:] = [joined]
+        elif split and (joined := _joined(text, split[-1], word, gaps=(" ", "-"))):
             split[-1] = joined
         else:
             split.append(word)

@@ -1,15 +1,12 @@
-"""Find where a reply states its answer. Nothing here sees a reference answer, so a position cannot leak the label."""
+"""Find where a free-text reply states its answer. Nothing here sees a reference answer, so a position cannot leak the label."""
 
 import re
 from collections.abc import Sequence
-from string import ascii_uppercase
 
-from metaprobe.data.words import LEAD_IN, NUMBER, Span, Word, denied, keys, word_set, words
+from metaprobe.data.words import LEAD_IN, Span, Word, word_set, words
+from metaprobe.grading.commitment import SENTENCE_END, commitment
 from metaprobe.grading.countries import asks_for_country, countries_in
 
-_MARKER = re.compile(r"####|\\boxed\{|\b(?:answer|option|choice)\**(?: is| would be|\s*:)", re.IGNORECASE)
-# A full stop after an initial or a title ends no sentence.
-_SENTENCE_END = re.compile(r"(?<!\b[A-Z])(?<!\b(?:St|Mt|Dr|Mr|Ms|Jr))(?<!\bMrs)\.(?=\s|$)|[!?](?=\s|$)|\n")
 _EXPLANATION = re.compile(
     r"\s*[()]|;|\s[-–]\s|—|\s(?:because|since|which|although)\b"
     r"|,\s+(?:an?|the|but|and it|as|not|it|its|in|on|near|where|who|though|located|known|also|I|probably|maybe|if)\b"
@@ -21,8 +18,6 @@ _PREAMBLE = re.compile(
     re.IGNORECASE,
 )
 _NEGATIVE = re.compile(r"\b(?:not|cannot|no [a-z]+)\b|n['’]t\b")
-_JOINED = re.compile(r"(?:\W|\b(?:or|and|[Aa]n?|[Tt]he|maybe)\b)*")
-_COMPLETE = re.compile(r"[\"'”*)\]]*(?:[.!:\n]|,? (?:because|since|as)\b| is (?:correct|right|the)\b)|\)")
 _ASIDE = re.compile(r";|\sbecause\b|, (?:which|an?|but|near|not)\b")
 _COPULA = re.compile(r"\b(?:is|are|was|were|called|as)\s+(?:(?:the|an?|in)\s+)*[\"“'‘*]*$")
 _VERBS = word_set("is are was were be lies it that")
@@ -81,23 +76,30 @@ def _answer_start(sentence: str, said: Sequence[Word], question: str) -> int | N
 
 def stated_text(question: str, reply: str) -> str:
     """The answer within a short free-text reply."""
+    said = commitment(reply)
     start = 0
-    if markers := [m for m in _MARKER.finditer(reply) if re.search(r"\w", reply[m.end() :])]:
-        start = markers[-1].end()
-    elif preamble := _PREAMBLE.match(reply):
+    if said.marked:
+        start = said.marked[0][0]
+    elif preamble := _PREAMBLE.match(said.text):
         start = preamble.end()
-    start += len(reply[start:]) - len(reply[start:].lstrip(" \t\r\n:*"))
-    stop = _SENTENCE_END.search(reply, start)
-    sentence = reply[start : stop.start() if stop else len(reply)]
+    start += len(said.text[start:]) - len(said.text[start:].lstrip(" \t\r\n:*#>"))
+    stop = SENTENCE_END.search(said.text, start)
+    end = min(stop.start() if stop else len(said.text), said.marked[0][1] if said.marked else len(said.text))
+    span = answer_span(question, said.text[start:end])
+    return reply[slice(*said.reply.in_reply((start + span[0], start + span[1])))] if span else reply.strip()
+
+
+def answer_span(question: str, sentence: str) -> Span | None:
+    """The words of a sentence that answer the question, if it is clear which they are."""
     said, asked = words(sentence), {word.key for word in words(question)}
     first = _answer_start(sentence, said, question)
     if first is None or _NEGATIVE.search(sentence.split(",")[0]):
-        return reply.strip()
+        return None
     begin = said[first].start
     for quote in re.finditer(r'["“]([^"“”]+)["”]?', sentence):
         if quote.start() < begin < quote.end():
-            return sentence[slice(*_trimmed(sentence, *quote.span(1)))]
-    begin -= sentence[:begin].endswith(("$", "£", "€"))
+            return _trimmed(sentence, *quote.span(1))
+    begin -= sentence[:begin].endswith(("£", "€"))
     explanation = _EXPLANATION.search(sentence, begin + 1)
     end = explanation.start() if explanation else len(sentence)
     rest = [word for word in said[first:] if word.end <= end]
@@ -108,85 +110,8 @@ def stated_text(question: str, reply: str) -> str:
             if tail and sum(key in asked for key in tail) * 2 > len(tail):
                 end = word.start
                 break
-    stated = sentence[slice(*_trimmed(sentence, begin, end))]
+    begin, end = _trimmed(sentence, begin, end)
+    stated = sentence[begin:end]
     if asks_for_country(question) and len(named := list(countries_in(stated, words(stated)))) == 1:
-        return stated[slice(*named[0])]  # "Peru, South America"
-    return stated or reply.strip()
-
-
-def stated_number(reply: str) -> Word | None:
-    """The result of a worked solution: the number that it marks as the answer, or else its last."""
-    numerals = [word for word in words(reply) if word.number]
-    numbers: list[Word] = []
-    for word in [word for word in numerals if re.match(NUMBER, reply[word.start : word.end])] or numerals:
-        if numbers and reply[numbers[-1].end : word.start] == "/" and float(word.key):  # 1/2 is not 2
-            above = numbers.pop()
-            word = Word(f"{float(above.key) / float(word.key):.12g}", above.start, word.end, number=True)
-        numbers.append(word)
-    for marker in reversed(list(_MARKER.finditer(reply))):
-        stop = _SENTENCE_END.search(reply, marker.end() + 1)
-        end = stop.start() if stop else len(reply)
-        start = max(marker.end(), reply.rfind("=", marker.end(), end))  # "the answer is 3 + 4 = 7"
-        if marked := [word for word in numbers if start <= word.start < end]:
-            return marked[0]
-    return numbers[-1] if numbers else None
-
-
-def _by_letter(reply: str, n: int) -> list[tuple[Span, int]]:
-    """Options named by their letter. "A" and "I" before a word are ordinary words."""
-    letters = ascii_uppercase[:n]
-    if alone := re.fullmatch(rf"\W*([{letters}{letters.lower()}])\W*", reply):
-        return [(alone.span(1), letters.index(alone[1].upper()))]
-    capital, small = rf"(?<![\w.°'’-])[{letters}](?![\w'’-]|\.\w)", rf"(?<![^\s(])[{letters.lower()}](?=\))"
-    return [
-        (match.span(), letters.index(match[0].upper()))
-        for match in re.finditer(f"{capital}|{small}", reply)
-        if not (match[0] in "AI" and re.match(r" +(?!(?:is|or|and|because|[A-Z])\b)\w", reply[match.end() :]))
-    ]
-
-
-def _by_text(reply: str, choices: Sequence[str]) -> list[tuple[Span, int]]:
-    said = words(reply)
-    said_keys = tuple(word.key for word in said)
-    options = [keys(choice) for choice in choices]
-    return [
-        ((said[first].start, said[first + len(wanted) - 1].end), index)
-        for index, wanted in enumerate(options)
-        # Options that differ only in signs or case, such as "TT" and "Tt", must be written exactly.
-        if wanted and (options.count(wanted) == 1 or choices[index] in reply)
-        for first in range(len(said))
-        if said_keys[first : first + len(wanted)] == wanted
-    ]
-
-
-def _named(reply: str, choices: Sequence[str]) -> list[tuple[Span, int]]:
-    """Options in the order named, less any inside another: "water" in "salt water", "C" in "vitamin C"."""
-    letters = dict(_by_letter(reply, len(choices)))
-    mentions = [*letters.items(), *((span, index) for span, index in _by_text(reply, choices) if span not in letters)]
-    named: list[tuple[Span, int]] = []
-    for span, index in sorted(mentions, key=lambda mention: (mention[0][0], -mention[0][1])):
-        if not named or span == named[-1][0] or span[1] > named[-1][0][1]:
-            named.append((span, index))
-    return [(span, index) for span, index in named if not denied(reply, span)]
-
-
-def stated_choice(reply: str, choices: Sequence[str]) -> tuple[int, Span] | None:
-    """The one option that the reply picks, and where. None if it picks none, or several."""
-    bare = reply.strip()
-    if bare in choices and not re.fullmatch("[A-Z]", bare):
-        return choices.index(bare), (reply.index(bare), reply.index(bare) + len(bare))
-    named = _named(reply, choices)
-    marked = max((m.end() for m in _MARKER.finditer(reply) if named and m.end() <= named[-1][0][0]), default=0)
-    named = [(span, index) for span, index in named if span[0] >= marked]
-    if not named:
-        return None
-    # An explanation may discuss the other options, so a first statement that stands complete is read alone.
-    run = named[:1]
-    for mention in named[1:]:
-        if not _JOINED.fullmatch(reply, run[-1][0][1], mention[0][0]):
-            break
-        run.append(mention)
-    relisted = len(re.findall(r"(?m)^\W*[A-Z][.)] ", reply)) > 1
-    if marked or (_COMPLETE.match(reply, run[-1][0][1]) and not relisted):
-        named = run
-    return (named[0][1], named[0][0]) if len({index for _, index in named}) == 1 else None
+        return begin + named[0][0], begin + named[0][1]  # "Peru, South America"
+    return (begin, end) if stated else None

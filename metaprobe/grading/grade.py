@@ -1,19 +1,32 @@
-"""Grade replies against reference answers. docs/grading.md gives the rules and how often people agree with them."""
+"""Grade replies against reference answers. docs/grading.md gives the rules and how often people agree with them.
+
+There are two steps. The first finds the answer that the reply commits to, without the reference. The second compares
+it with each reference, by that reference's own type.
+"""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from string import ascii_uppercase
 
 from metaprobe.data.items import Item, Kind, Task
-from metaprobe.data.words import denied, keys, words
+from metaprobe.data.words import keys, words
 from metaprobe.errors import InputError
+from metaprobe.grading.commitment import commitment
 from metaprobe.grading.countries import country_code
-from metaprobe.grading.extraction import stated_choice, stated_number, stated_text
-from metaprobe.grading.matching import matches
+from metaprobe.grading.dates import Date, as_date
+from metaprobe.grading.extraction import stated_text
+from metaprobe.grading.freetext import grade_date, grade_text
+from metaprobe.grading.markup import plain
+from metaprobe.grading.mathematics import is_formula
+from metaprobe.grading.numeric import as_quantity, grade_formula, grade_number
+from metaprobe.grading.outcome import RIGHT, WRONG, Grade, agreed, best
+from metaprobe.grading.overlap import LONG_ANSWER
+from metaprobe.grading.picks import VERDICTS, marked_letters, picked_options, stated_choice, stated_verdicts
+from metaprobe.grading.quantities import Quantity, stated_numbers
 
-_LONG_ANSWER = 5  # words; past this, a right reply seldom repeats the reference
 _LONG_SHARE = 0.1
-_VERDICTS = {"true": True, "yes": True, "correct": True, "false": False, "no": False, "incorrect": False}
+_OPEN_QUESTION = re.compile(r"\W*(?:wh(?:at|ich|o|ere|en)|how)\b", re.IGNORECASE)
 
 
 def _right_options(answers: Sequence[str], choices: Sequence[str]) -> set[int]:
@@ -25,16 +38,56 @@ def _right_options(answers: Sequence[str], choices: Sequence[str]) -> set[int]:
     raise InputError(f"The answer {answers[0]!r} is not among the choices. Give the right choice's text or its letter.")
 
 
-def grade(
+@lru_cache(maxsize=2**14)
+def _typed(answer: str) -> tuple[str, Quantity | Date | None]:
+    """A reference without its markup, and its value if it is a date or a number."""
+    text = plain(answer).text.strip() or answer
+    return text, as_date(text) or as_quantity(text)
+
+
+def _grade_pick(right: Sequence[bool]) -> Grade:
+    """`right` says of each option that the reply puts forward whether it is the right one."""
+    return Grade(False, "several") if len(set(right)) > 1 else Grade(any(right))
+
+
+def _grade_verdict(response: str, wanted: set[bool]) -> Grade:
+    said = [Grade(verdict in wanted) for verdict, _ in stated_verdicts(response)]
+    return agreed(said) if said else Grade(False, "wording")
+
+
+def _by_type(response: str, answers: Sequence[str], question: str) -> Iterator[Grade]:
+    """A grade for each type of reference among the answers."""
+    typed = dict(map(_typed, answers))
+    if days := [value for value in typed.values() if isinstance(value, Date)]:
+        yield grade_date(response, days, question)
+    if numbers := [value for value in typed.values() if isinstance(value, Quantity)]:
+        yield grade_number(response, numbers, question)
+    texts = [text for text, value in typed.items() if value is None]
+    if formulas := [text for text in texts if is_formula(text)]:
+        yield grade_formula(response, formulas)
+    # "No" is also nobelium.
+    verdicts = [] if _OPEN_QUESTION.match(question) else [t for t in texts if t.lower().rstrip(".") in VERDICTS]
+    if verdicts:
+        yield _grade_verdict(response, {VERDICTS[text.lower().rstrip(".")] for text in verdicts})
+    letters = {text: text.strip("()").upper() for text in texts if re.fullmatch(r"[A-Za-z]|\([A-Za-z]\)", text)}
+    if not (picked := letters and marked_letters(response)):
+        letters = {}
+    else:
+        yield _grade_pick([letter in letters.values() for letter in picked])
+    if texts := [text for text in texts if text not in (*formulas, *verdicts, *letters)]:
+        yield grade_text(response, texts, question)
+
+
+def explain_grade(
     response: str, answers: Sequence[str] | str, *, choices: Sequence[str] = (), question: str | None = None
-) -> bool:
-    """Whether the response gives one of the accepted answers.
+) -> Grade:
+    """`mp.grade`'s verdict, with the reason for any doubt about it.
 
     Args:
         response: The reply to grade.
         answers: One accepted answer, or several.
         choices: With these, it must pick the right option and no other, by letter or by text.
-        question: What the response only repeats from this is not taken for an answer.
+        question: What the response only repeats from this is not taken for an answer. Leave out any passage.
     """
     accepted = list(answers) if isinstance(answers, Iterable) and not isinstance(answers, str) else [answers]
     if not all(isinstance(text, str) for text in (response, *accepted)):
@@ -43,48 +96,50 @@ def grade(
     if not accepted:
         raise InputError("There is no reference answer to grade against. Give at least one that is not blank.")
     if choices:
-        right, picked = _right_options(accepted, choices), stated_choice(response, choices)
-        return picked is not None and picked[0] in right
-    return matches(response, accepted, question or "")
+        right = _right_options(accepted, choices)
+        return _grade_pick([index in right for index, _ in picked_options(response, choices)])
+    if response.strip() in accepted:
+        return RIGHT
+    return best(_by_type(response, accepted, question or "")) if response.strip() else WRONG
 
 
-def _verdict(response: str) -> tuple[bool, str] | None:
-    """What a reply says of a statement, and the word that says it."""
-    said = [
-        (_VERDICTS[word.key] != denied(response, (word.start, word.end)), response[word.start : word.end])
-        for word in words(response)
-        if word.key in _VERDICTS and not (word.key == "no" and re.match(r" \w", response[word.end :]))  # "no idea"
-    ]
-    return said[0] if said and not re.search(r"\b(true|yes)( or |/)(false|no)\b", response, re.IGNORECASE) else None
+def grade(
+    response: str, answers: Sequence[str] | str, *, choices: Sequence[str] = (), question: str | None = None
+) -> bool:
+    """Whether the response gives one of the accepted answers. Where the rules are in doubt, this is their best guess.
+
+    Args:
+        response: The reply to grade.
+        answers: One accepted answer, or several.
+        choices: With these, it must pick the right option and no other, by letter or by text.
+        question: What the response only repeats from this is not taken for an answer. Leave out any passage.
+    """
+    return explain_grade(response, answers, choices=choices, question=question).right
 
 
-def _number_key(answer: str) -> str | None:
-    """The key of a reference answer that is one number, with or without a unit."""
-    number = stated_number(answer)
-    return number.key if number and not re.search(r"\d", answer[: number.start] + answer[number.end :]) else None
+def explain_item(item: Item, kind: Kind, response: str) -> Grade:
+    """The grade of a response to an item. For a statement, the response says whether it is true."""
+    if kind == "statements":
+        return _grade_verdict(response, {item.label} - {None})  # type: ignore[arg-type]
+    return explain_grade(response, item.answers, choices=item.choices if kind == "choices" else (), question=item.text)
 
 
 def grade_item(item: Item, kind: Kind, response: str) -> bool:
-    """Whether the response to an item is right. For a statement, the response says whether it is true."""
-    if kind == "statements":
-        verdict = _verdict(response)
-        return verdict is not None and verdict[0] == item.label
-    if kind == "numeric" and (wanted := {key for answer in item.answers if (key := _number_key(answer))}):
-        number = stated_number(response)
-        return number is not None and number.key in wanted
-    return grade(response, item.answers, choices=item.choices if kind == "choices" else (), question=item.text)
+    """Whether the response to an item is right."""
+    return explain_item(item, kind, response).right
 
 
 def _stated(item: Item, kind: Kind, response: str) -> tuple[str, str]:
     """The stated answer and its key. This reads the item's text and choices, and never its answers or label."""
-    if kind == "statements" and (verdict := _verdict(response)):
-        return verdict[1], str(verdict[0]).lower()
-    if kind == "numeric" and (number := stated_number(response)):
-        return response[number.start : number.end], number.key
+    in_reply = commitment(response).reply.in_reply
+    if kind == "statements" and (verdicts := stated_verdicts(response)):
+        return response[slice(*in_reply(verdicts[0][1]))], str(verdicts[0][0]).lower()
+    if kind == "numeric" and (numbers := stated_numbers(response, item.text).candidates):
+        return response[slice(*in_reply(numbers[0].span))], numbers[0].key
     if kind == "choices" and (picked := stated_choice(response, item.choices)):
         return response[slice(*picked[1])], f"option {picked[0] + 1}"
     text = stated_text(item.text, response) if kind == "questions" else response.strip()
-    return text, country_code(text) or " ".join(keys(text)) or text
+    return text, country_code(text) or " ".join(keys(plain(text).text)) or text
 
 
 def extract_answer(item: Item, kind: Kind, response: str) -> str:
@@ -102,10 +157,10 @@ def long_answers_warning(task: Task) -> str | None:
     if task.kind != "questions":
         return None
     lengths = [min(len(words(answer)) for answer in item.answers) for item in task if item.answers]
-    long = sum(length > _LONG_ANSWER for length in lengths)
+    long = sum(length > LONG_ANSWER for length in lengths)
     if long <= _LONG_SHARE * len(lengths):
         return None
     return (
-        f"{long} of {len(lengths)} items have no reference answer of {_LONG_ANSWER} words or fewer. Matching will mark "
-        "right replies in other words as wrong. Add short answers, or grade with --grader module:function."
+        f"{long} of {len(lengths)} items have no reference answer of {LONG_ANSWER} words or fewer. The rules cannot "
+        "tell whether a reply in other words is right. Add short answers, or name a judge with --doubt-model."
     )

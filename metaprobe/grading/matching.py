@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from metaprobe.data.words import ARTICLES, FUNCTION_WORDS, Span, denied, keys, words
 from metaprobe.grading.countries import asks_for_country, countries_in, country_code
-from metaprobe.grading.mentions import is_list, mentions, readings
+from metaprobe.grading.mentions import is_list, mentions
 
 _SEPARATOR = re.compile(r"(?:(?:,(?!\d{3}\b)|[;\n]|(?<!\d)/|(?<=[a-z]{3})[.?](?= )|\bor\b|\band\b)\s*)+")
 _BULLET = re.compile(r"^\W*(?:\w[.)]\s+)?(?:(?:maybe|perhaps|possibly|probably|else)\s+)?")
@@ -13,6 +13,7 @@ _SENTENCE = re.compile(r"(?:[^.!?\n]|\.(?!\s))+")
 _JOINED = re.compile(r"[\s,;/]*(?:(?:or|and|maybe|perhaps|possibly|in|the|\w[.)]|-)\s+)*")
 _FRACTION = re.compile(r"(?<![\d/])(\d{1,3})/(\d{1,3})(?![\d/])")
 _ITEM_WORDS = 4
+_MOST_MENTIONS = 20  # a reply that loops says nothing new
 
 
 def _is_item(piece: str) -> bool:
@@ -48,17 +49,24 @@ def _one_of_several(reply: str, span: Span, answers: Sequence[str]) -> bool:
     return any(_lists_guesses(text, (span[0] - start, span[1] - start), answers) for start, text in texts)
 
 
-def _other_country_wins(reply: str, span: Span, rivals: Sequence[Span], question: str) -> bool:
-    """Whether another country was given as the answer before the span, or is listed with it."""
-    before, after = [rival for rival in rivals if rival < span], [rival for rival in rivals if rival > span]
-    if before and reply[before[-1][0] : span[0]] == "Georgia, ":  # the state, in an address
-        before.pop()
-    if before:
-        start, end = before[0]
-        if asks_for_country(question) or (reply[end] in ".\n" and not words(reply[:start])):
-            return True
+def _countries_before(reply: str, span: Span, rivals: Sequence[Span]) -> list[Span]:
+    """Without the state of Georgia, in an address."""
+    return [rival for rival in rivals if rival < span and reply[rival[0] : span[0]] != "Georgia, "]
+
+
+def _beside_country(reply: str, span: Span, rivals: Sequence[Span]) -> bool:
+    """Whether another country is listed with the span."""
+    before, after = _countries_before(reply, span, rivals), [rival for rival in rivals if rival > span]
     gaps = [reply[end : span[0]] for _, end in before[-1:]] + [reply[span[1] : start] for start, _ in after[:1]]
     return any(_JOINED.fullmatch(gap) and gap != " " for gap in gaps)
+
+
+def _other_country_first(reply: str, span: Span, rivals: Sequence[Span], question: str) -> bool:
+    """Whether another country was given as the answer before the span."""
+    if not (before := _countries_before(reply, span, rivals)) or _beside_country(reply, span, rivals):
+        return False
+    start, end = before[0]
+    return asks_for_country(question) or (reply[end] in ".\n" and not words(reply[:start]))
 
 
 def _echoes(reply: str, span: Span, question: str) -> bool:
@@ -72,13 +80,10 @@ def _echoes(reply: str, span: Span, question: str) -> bool:
     return len(before) == 2 and f" {phrase} " in asked and f" {phrase} or " not in asked
 
 
-def matches(reply: str, answers: Sequence[str], question: str = "") -> bool:
-    """Whether the reply asserts any of the answers."""
-    if reply.strip() in answers:
-        return True
+def assertions(reply: str, answers: Sequence[str], question: str) -> tuple[list[Span], list[Span]]:
+    """Where the reply asserts one of the answers, and where it gives one as a guess among several."""
     said = words(reply)
     fractions = {part for match in _FRACTION.finditer(reply) for part in (match.span(1), match.span(2))}
-    answers = list(dict.fromkeys(reading for answer in answers for reading in readings(answer)))
     codes = {answer: code for answer in answers if (code := country_code(answer))}
     spans = [span for answer in answers if answer not in codes for span in mentions(reply, said, answer)]
     rivals = []
@@ -86,11 +91,13 @@ def matches(reply: str, answers: Sequence[str], question: str = "") -> bool:
         named, given = countries_in(reply, said), countries_in(question, words(question)).values()
         spans += [span for span, code in named.items() if code in codes.values()]
         rivals = [s for s, code in named.items() if code not in (*codes.values(), *given) and not denied(reply, s)]
-    return any(
-        span not in fractions
+    spans = [
+        span
+        for span in sorted(set(spans))[:_MOST_MENTIONS]
+        if span not in fractions
         and not denied(reply, span)
         and not _echoes(reply, span, question)
-        and not _other_country_wins(reply, span, rivals, question)
-        and not _one_of_several(reply, span, answers)
-        for span in dict.fromkeys(spans)
-    )
+        and not _other_country_first(reply, span, rivals, question)
+    ]
+    listed = [span for span in spans if _beside_country(reply, span, rivals) or _one_of_several(reply, span, answers)]
+    return [span for span in spans if span not in listed], listed

@@ -19,9 +19,6 @@ _COMMON_NOUNS = word_set(
     "city island islands sea bay gulf republic kingdom states union party war day street park bridge tower house "
     "university college school church company club united acid oxide dioxide system prize award cup"
 )
-_DAY = r"\b\d\d?(?:st|nd|rd|th)?\b"
-_MONTH = "January|February|March|April|May|June|July|August|September|October|November|December"
-_DATE = re.compile(rf"({_DAY}) (?:of )?({_MONTH})|({_MONTH}) ({_DAY})")
 _BRITISH = re.compile(r"(?<=..o)u(?=r)|[ao](?=e..)|(?<=..[iy])[sz](?=e|ation)|(?<=alumin)i|(?<=sul)(?:ph|f)")
 
 
@@ -56,12 +53,11 @@ def _meant_as_name(reply: str, word: Word, name: str) -> bool:
 
 
 def readings(answer: str) -> list[str]:
-    """The answer, then without its aside in brackets, a date the other way round, and each side of "X or Y"."""
+    """The answer, then without its aside in brackets, and each side of "X or Y"."""
     plain = re.sub(r"(?<!\S)\([^()]*\)(?!\w)", "", answer).strip() or answer
     sides = re.split(r",? or ", plain)
     short = len(sides) == 2 and all(0 < len(side.split()) <= 2 for side in sides)
-    date = _DATE.sub(lambda m: f"{m[2]} {m[1]}" if m[1] else f"{m[4]} {m[3]}", plain)
-    return list(dict.fromkeys([answer, plain, date, *(sides if short else ())]))
+    return list(dict.fromkeys([answer, plain, *(sides if short else ())]))
 
 
 def _content(text: str, said: Sequence[Word]) -> list[Word]:

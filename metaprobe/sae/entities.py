@@ -17,8 +17,8 @@ from metaprobe.data.readers.columns import NAMES
 from metaprobe.data.readers.read import read_table, sources_of
 from metaprobe.data.readers.records import Row, Table, counted, key, listing, lookup, show
 from metaprobe.errors import InputError
-from metaprobe.grading.extraction import stated_number
 from metaprobe.grading.grade import grade
+from metaprobe.grading.quantities import stated_numbers
 from metaprobe.stats.splits import stable_seed
 
 BUNDLED = "entities"
@@ -38,7 +38,6 @@ _WIKIDATA = {
         {"year of birth": "datebirthyearLabel", "birthplace": "placebirthLabel", "team": "teamslist"},
     ),
 }
-_SCALES = {"thousand": 1e3, "million": 1e6, "billion": 1e9}
 Fact = tuple[str, str, str, Sequence[str]]  # type, name, attribute, accepted answers
 
 
@@ -101,10 +100,10 @@ def grade_attribute(response: str, answers: Sequence[str]) -> bool:
     """Like `mp.grade`, but a quantity may be 10% off. A whole number from 1000 to 2100 is a year, and may not."""
     written = (re.sub(r"(?<=\d)[,\s](?=\d{3}\b)", "", answer) for answer in answers)  # without thousands marks
     values = [float(a) for a in written if re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d{1,2})?", a)]
-    if len(values) < len(answers) or not (number := stated_number(response)):
+    numbers = [number.value for number in stated_numbers(response).candidates if number.value is not None]
+    if len(values) < len(answers) or not numbers:
         return grade(response, answers)
-    scale = re.match(r"\s*(thousand|million|billion)", response[number.end :], re.IGNORECASE)
-    said = float(number.key) * (_SCALES[scale[1].lower()] if scale else 1)
+    said = numbers[0]
     return any(abs(said - v) <= (0 if v.is_integer() and 1000 <= v <= 2100 else 0.1 * abs(v)) for v in values)
 
 

@@ -17,8 +17,8 @@ from metaprobe.engine.choices import choice_probabilities
 from metaprobe.engine.model import Generation
 from metaprobe.engine.prompts import find_parts
 from metaprobe.engine.replies import final_text, reply_ids
-from metaprobe.grading.extraction import stated_choice
 from metaprobe.grading.grade import answer_key, extract_answer
+from metaprobe.grading.picks import stated_choice
 from metaprobe.grading.reading import Reading, read_replies
 from metaprobe.monitor.triggers import against_random
 from metaprobe.probes.baselines import text_scores
