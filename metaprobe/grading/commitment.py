@@ -10,7 +10,8 @@ from metaprobe.grading.markup import Plain, plain
 
 # A full stop after an initial or a title ends no sentence.
 SENTENCE_END = re.compile(
-    r"(?<!\b[A-Z])(?<!\b(?:St|Mt|Dr|Mr|Ms|Jr|vs))(?<!\bMrs)\.(?=\s|$)|[!?](?=\s|$)|[\n。！？।]"
+    r"(?<!\b[A-Z])(?<!\b(?:St|Mt|Dr|Mr|Ms|Jr|vs))(?<!\bMrs)(?<!\b[Nn]o(?=\. \d))\.(?=\s|$)"
+    r"|[!?](?=\s|$)|[\n。！？।]"
     r"|(?<=\bis [A-Z])\.(?= [A-Z][a-z]* [a-z])"  # "The answer is B. Another ...", and not "is B. Franklin"
 )
 _MARKER = re.compile(
@@ -28,7 +29,8 @@ _CONCLUSION = re.compile(
 )
 _AFTERWORD = re.compile(
     r"[\W_]*(?:note\b|(?:this|that)(?: is|['’]s) (?:because|since|found|obtained)|because|explanation|reason|why\b"
-    r"|(?:to |let['’]s |let me |we can )?(?:double-)?(?:check|verif)|i hope|hope th|let me know|confidence|for (?:more|ref))",
+    r"|(?:to |let['’]s |let me |we can )?(?:double-)?(?:check|verif)|i hope|hope th"
+    r"|let me know|confidence|for (?:more|ref))",
     re.IGNORECASE,
 )
 _CORRECTION = re.compile(r"\b(?:wait|actually|sorry|oops|correction|mistake|rechec|reconsider|final)", re.IGNORECASE)

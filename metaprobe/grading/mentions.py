@@ -14,11 +14,12 @@ _GLUE = ARTICLES | word_set("and at by for from in of on or to with their his he
 _TITLES = word_set("sir dame lord lady mr mrs doctor president captain king queen pope mount lake river")
 _KINDS = word_set("river ocean mountains desert jr")
 # ... and a different one with or without these.
-_QUALIFIERS = word_set("new north south east west")
+QUALIFIERS = word_set("new north south east west")
 _COMMON_NOUNS = word_set(
     "city island islands sea bay gulf republic kingdom states union party war day street park bridge tower house "
     "university college school church company club united acid oxide dioxide system prize award cup"
 )
+_SIGNS = {"+": " positive", "-": " negative"}
 _BRITISH = re.compile(r"(?<=..o)u(?=r)|[ao](?=e..)|(?<=..[iy])[sz](?=e|ation)|(?<=alumin)i|(?<=sul)(?:ph|f)")
 
 
@@ -53,11 +54,12 @@ def _meant_as_name(reply: str, word: Word, name: str) -> bool:
 
 
 def readings(answer: str) -> list[str]:
-    """The answer, then without its aside in brackets, and each side of "X or Y"."""
+    """The answer, then without its aside in brackets, a blood group in words, and each side of "X or Y"."""
     plain = re.sub(r"(?<!\S)\([^()]*\)(?!\w)", "", answer).strip() or answer
     sides = re.split(r",? or ", plain)
     short = len(sides) == 2 and all(0 < len(side.split()) <= 2 for side in sides)
-    return list(dict.fromkeys([answer, plain, *(sides if short else ())]))
+    signed = re.sub(r"(?<=^[ABO])[-+]$|(?<=^AB)[-+]$", lambda sign: _SIGNS[sign[0]], plain)
+    return list(dict.fromkeys([answer, plain, signed, *(sides if short else ())]))
 
 
 def _content(text: str, said: Sequence[Word]) -> list[Word]:
@@ -94,7 +96,7 @@ def _is_short_form(said: Sequence[Word], answer: str, wanted: Sequence[Word], in
     """Whether the whole reply is a surname, a number without its unit, or the main phrase of a longer answer."""
     for first, last in _in_order(wanted, said, in_name, gaps=0):
         dropped = [word.key for word in (*wanted[:first], *wanted[last + 1 :])]
-        if any(key in _QUALIFIERS or key in ("i", "v", "x", "not") or key[0].isdigit() for key in dropped):
+        if any(key in QUALIFIERS or key in ("i", "v", "x", "not") or key[0].isdigit() for key in dropped):
             continue
         if len(said) > 1:
             ends_phrase = last == len(wanted) - 1 or not _adjacent(answer, wanted[last], wanted[last + 1])
@@ -119,7 +121,7 @@ def _in_longer_name(reply: str, said: Sequence[Word], first: int, last: int, bar
     before = [word for word in said[max(first - 1, 0) : first] if _adjacent(reply, word, said[first])]
     after = [word for word in said[last + 1 : last + 2] if _adjacent(reply, said[last], word)]
     named = [word.key for word in before + (after if bare else []) if reply[word.start].isupper()]
-    return any(key in _QUALIFIERS or (bare and key not in _KINDS) for key in named)
+    return any(key in QUALIFIERS or (bare and key not in _KINDS) for key in named)
 
 
 def _phrase(reply: str, said: Sequence[Word], answer: str, wanted: Sequence[Word]) -> Iterator[Span]:

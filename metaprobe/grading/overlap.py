@@ -2,33 +2,40 @@
 
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 
 from rapidfuzz.distance import OSA
 
 from metaprobe.data.words import FUNCTION_WORDS, LEAD_IN, Word, denied, words
 from metaprobe.grading.countries import country_code
-from metaprobe.grading.mentions import is_list
+from metaprobe.grading.mentions import QUALIFIERS, is_list
 from metaprobe.grading.outcome import WRONG, Grade, best
 
 LONG_ANSWER = 5  # words; past this, a right reply seldom repeats the reference
 _STEM = 5  # letters
+_NEAR = 20  # characters from one word's start to the next's
+_MOST_PAIRS = 50
+
+Pair = tuple[Word, Word]  # a word of the reply, and the reference's that is like it
+
+
+def _related(a: str, b: str) -> bool:
+    """Forms of one word: "dentist" and "dentistry"."""
+    short, long = sorted((a, b), key=len)
+    stem = short[: max(_STEM, len(short) - 2)]
+    return long in (short, short + "s", short + "es") or (len(stem) >= _STEM and stem.isalpha() and long.startswith(stem))
 
 
 def _akin(a: str, b: str) -> bool:
-    """Forms of one word, or two spellings of it: "dentist" and "dentistry", "Comneci" and "Comaneci"."""
-    short, long = sorted((a, b), key=len)
-    if a == b or long in (short + "s", short + "es"):
-        return True
-    if len(short) < _STEM or not short.isalpha():
-        return False
-    return short[: max(_STEM, len(short) - 2)] == long[: max(_STEM, len(short) - 2)] or OSA.distance(a, b) <= 1
+    """Forms of one word, or perhaps two spellings of it."""
+    return _related(a, b) or (min(len(a), len(b)) >= _STEM and a.isalpha() and OSA.distance(a, b, score_cutoff=1) <= 1)
 
 
 def _substance(text: str, asked: set[str]) -> list[Word]:
     return [word for word in words(text) if word.key not in FUNCTION_WORDS and word.key not in asked]
 
 
-def _another_name(stated: str, answer: str, shared: Sequence[tuple[Word, Word]]) -> bool:
+def _another_name(stated: str, answer: str, shared: Sequence[Pair]) -> bool:
     """Whether a shared word has another name's word beside it in each: "Atlantic Ocean" and "Pacific Ocean"."""
     for said, wanted in shared:
         for side in (r"([A-Z\d]\w*)\.? $", r"^ ([A-Z\d]\w*)"):
@@ -43,19 +50,35 @@ def _another_name(stated: str, answer: str, shared: Sequence[tuple[Word, Word]])
     return False
 
 
+def _holds_enough(stated: Sequence[Word], answer: str, wanted: Sequence[Word], shared: Sequence[Pair]) -> bool:
+    """Our guess at whether the shared words make the answer. A list, a number or "New" cannot be left short."""
+    # One letter makes another thing, as sulfite from sulfate, unless other words agree too.
+    pairs = [(word, part) for word, part in shared if len(shared) > 1 or _related(word.key, part.key)]
+    held = [part for part in wanted if any(part is other for _, other in pairs)]
+    missing = [part for part in wanted if part not in held]
+    if not held or any(part.key in QUALIFIERS or part.key in ("i", "v", "x") or part.key.isdigit() for part in missing):
+        return False
+    places = sorted(word.start for word, _ in pairs)
+    is_name = all(answer[part.start].isupper() for part in wanted) and not answer.isupper()
+    together = any(b - a < _NEAR for a, b in pairwise(places))
+    if not missing:
+        return len(held) == 1 or together or not is_name
+    if is_list(answer) and len(held) < 3:
+        return False
+    contained = bool(stated) and all(any(_akin(word.key, part.key) for part in held) for word in stated)
+    if len(held) == 1:
+        return contained and not is_name
+    return contained or (together and 2 * len(held) >= len(wanted) and not is_list(answer))
+
+
 def _against(sentence: str, stated: str, answer: str, asked: set[str]) -> Grade:
     wanted = _substance(answer, asked)
     said = [word for word in _substance(sentence, asked) if not denied(sentence, (word.start, word.end))]
     shared = [(word, part) for part in wanted for word in said if _akin(word.key, part.key)]
-    shared = [(word, part) for word, part in shared if len(part.key) > 2 or part.number]
+    shared = [(word, part) for word, part in shared if len(part.key) > 2 or part.number][:_MOST_PAIRS]
     if not shared or country_code(stated) or _another_name(sentence, answer, shared):
         return WRONG
-    held = {part for word, part in shared if word.key.removesuffix("s") == part.key.removesuffix("s")}
-    core = [word.key for word in _substance(stated, asked)]
-    numbered = any(part.key[0].isdigit() and part not in held for part in wanted)
-    all_held = len(held) == len(wanted) > 1 and not answer.istitle()  # a name's words must stand together
-    within = len(core) > 1 and all(any(part.key == key for part in held) for key in core) and not is_list(answer)
-    return Grade((all_held or within) and not numbered, "partial")
+    return Grade(_holds_enough(_substance(stated, asked), answer, wanted, shared), "partial")
 
 
 def grade_overlap(sentence: str, stated: str, answers: Sequence[str], question: str) -> Grade:
