@@ -28,7 +28,7 @@ _SAME = {"&": "and", "st": "saint", "mt": "mount", "dr": "doctor"}
 _LETTERS = str.maketrans({"ł": "l", "ø": "o", "đ": "d", "ı": "i", "æ": "ae", "œ": "oe", "’": "'", "−": "-"})
 
 # A minus sign counts only where it cannot be a subtraction or a hyphen.
-NUMBER = r"(?:(?<![\w)\-−])[-−][$£€]?)?(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)"
+NUMBER = r"(?:(?<![\w)\-−])[-−][$£€]?)?(?:\d{1,3}(?:(?:,\d\d){0,3},\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)"
 # Scripts that put no space between words or, as Korean, before a word's particles.
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
 _LETTER = rf"[[\p{{L}}\p{{M}}\p{{N}}]--[{UNSPACED}]]"  # a mark may be a vowel, as in Hindi

@@ -1,6 +1,8 @@
 """A natural language inference model, for telling whether two answers mean the same."""
 
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -11,6 +13,20 @@ from metaprobe.errors import InputError, first_line
 _BATCH = 32
 
 
+def _entailment_label(config: Any) -> int | None:
+    return next((int(i) for i, label in config.id2label.items() if label.lower().startswith("entail")), None)
+
+
+def is_nli_model(name: Any) -> bool:
+    """Whether this names a classifier with the label "entailment". If it names nothing, loading it will say why."""
+    from transformers import PreTrainedConfig
+
+    try:
+        return isinstance(name, str | Path) and _entailment_label(PreTrainedConfig.from_pretrained(name)) is not None
+    except (OSError, ValueError):
+        return False
+
+
 class Entailment:
     """Call it on (premise, hypothesis) pairs. `tokens` counts what it has read."""
 
@@ -18,26 +34,31 @@ class Entailment:
         from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
         try:
-            labels = AutoConfig.from_pretrained(name).id2label
-            entailing = [int(i) for i, label in labels.items() if label.lower().startswith("entail")]
-            if not entailing:
+            if (label := _entailment_label(AutoConfig.from_pretrained(name))) is None:
                 raise ValueError("none of its labels is 'entailment'")
             self.tokenizer = AutoTokenizer.from_pretrained(name)
             self.module = AutoModelForSequenceClassification.from_pretrained(name, dtype=torch.float32)
         except (OSError, ValueError) as error:
             raise InputError(f"Cannot use {name!r} as an NLI model: {first_line(error)}") from error
         self.module.to(choose_device(device)).eval()
-        self.name, self.label = name, entailing[0]
+        self.name, self.label = name, label
         self.tokens = 0
 
     def __call__(self, pairs: Sequence[tuple[str, str]]) -> list[bool]:
+        return list((self._logits(pairs).argmax(-1) == self.label).tolist())
+
+    def probabilities(self, pairs: Sequence[tuple[str, str]]) -> list[float]:
+        """For each pair, the probability that its premise entails its hypothesis."""
+        return list(self._logits(pairs).softmax(-1)[:, self.label].tolist())
+
+    def _logits(self, pairs: Sequence[tuple[str, str]]) -> torch.Tensor:
         order = sorted(range(len(pairs)), key=lambda i: sum(map(len, pairs[i])))
-        entails: dict[int, bool] = {}
+        logits = torch.empty(len(pairs), self.module.config.num_labels)
         for start in range(0, len(order), _BATCH):
             rows = order[start : start + _BATCH]
             sides = ([pairs[i][side] for i in rows] for side in (0, 1))
             batch = self.tokenizer(*sides, padding=True, truncation=True, return_tensors="pt").to(self.module.device)
             self.tokens += int(batch["attention_mask"].sum())
             with torch.no_grad(), fastest_products(self.module):
-                entails.update(zip(rows, (self.module(**batch).logits.argmax(-1) == self.label).tolist(), strict=True))
-        return [entails[i] for i in range(len(pairs))]
+                logits[rows] = self.module(**batch).logits.cpu()
+        return logits

@@ -24,7 +24,8 @@ _MARKER = re.compile(
 # GSM8K's mark. Any other line that opens so is a Markdown heading, unless it ends the reply.
 _HASHES = re.compile(r"(?<!#)####[ \t]*(?=\W?[\d.][\d,./]*[ \t%]*(?:[a-z]+[ \t]*)?\.?$|[^#\n]+\s*\Z)", re.MULTILINE)
 _CONCLUSION = re.compile(
-    r"[\W_]*(?:so|therefore|thus|hence|in total|altogether|in all|in conclusion|overall|that (?:leaves|makes|gives))\b",
+    r"[\W_]*(?:so|now \w+ ha(?:s|ve)|therefore|thus|hence|in total|altogether|in all|in conclusion|overall"
+    r"|that (?:leaves|makes|gives))\b",
     re.IGNORECASE,
 )
 _AFTERWORD = re.compile(

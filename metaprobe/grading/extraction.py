@@ -1,4 +1,4 @@
-"""Find where a free-text reply states its answer. Nothing here sees a reference answer, so a position cannot leak the label."""
+"""Where a free-text reply states its answer. Nothing here sees a reference, so a position cannot leak the label."""
 
 import re
 from collections.abc import Sequence

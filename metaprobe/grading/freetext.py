@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 
 import regex
 
@@ -18,7 +19,7 @@ from metaprobe.grading.overlap import grade_overlap
 _SHORT = 25  # words of a reply in which a mention is an answer
 # Such a script shows where a word ends only at punctuation, or at a word like "is".
 _JOINS = regex.compile(rf"[[{UNSPACED}]--[是为為在于於的了叫はがでだ]]", regex.VERSION1)
-_OPENER = re.compile(r"\W*(?:sure|certainly|of course|great question|okay|well|let me|let['’]s)\b[^.!\n]{0,30}\W*$", re.I)
+_OPENER = re.compile(r"(?i)\W*(?:sure|certainly|of course|great|okay|well|let me|let['’]s)\b[^.!\n]{0,30}\W*$")
 
 
 def _opening(said: Commitment, question: str) -> Span:
@@ -81,7 +82,10 @@ def grade_text(response: str, answers: Sequence[str], question: str) -> Grade:
     asserted, listed = assertions(said.text, forms, question)
     if asserted or listed:
         grade = _placed(said, asserted, listed, question)
-        return Grade(True, "script") if grade and all(_unsplit(said.text, span) for span in asserted) else grade
+        if grade and all(_unsplit(said.text, span) for span in asserted):
+            # A reply that is hardly longer than the reference is more likely another word than a sentence.
+            return Grade(len(words(said.text)) > len(words(said.text[slice(*asserted[0])])) + 2, "script")
+        return grade
     if any(map(country_code, answers)) and len(words(said.text)) <= _SHORT:
         return WRONG  # every name of a country is listed
     sentence = said.text[slice(*(said.marked[0] if said.marked else _opening(said, question)))]
@@ -104,7 +108,7 @@ def grade_date(response: str, accepted: Sequence[Date], question: str) -> Grade:
     spans = list(grades)
     offered = [
         span
-        for pair in zip(spans, spans[1:], strict=False)
+        for pair in pairwise(spans)
         if re.fullmatch(r",? or (?:on |in )?", said.text[pair[0][1] : pair[1][0]]) and not set(pair) <= set(asserted)
         for span in pair
     ]

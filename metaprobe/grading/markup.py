@@ -19,7 +19,8 @@ _DROPPED = re.compile(
     r"|<<[^<>\n]{1,80}>>"  # GSM8K's calculator notes
     r"|(?<=[A-Za-z.\"”])\[\^?\d{1,2}\^?\]"  # a citation
 )
-_SPACES = str.maketrans("\xa0\u2009\u202f\r−０１２３４５６７８９", "    -0123456789")
+_DASH_AS_MINUS = re.compile(r"(?<![^\s(=])(?<!\d )–(?=\d)")
+_SAME_WIDTH = str.maketrans("\xa0\u2009\u202f\r−０１２３４５６７８９", "    -0123456789")
 
 
 @dataclass(frozen=True)
@@ -58,5 +59,5 @@ def plain(reply: str) -> Plain:
         kept = ((bisect_left(origin, a), bisect_left(origin, b)) for name, _, (a, b) in wrapped if name in names)
         return sorted(span for span in kept if span[0] < span[1])
 
-    text = "".join(reply[i] for i in origin).translate(_SPACES)
+    text = _DASH_AS_MINUS.sub("-", "".join(reply[i] for i in origin).translate(_SAME_WIDTH))
     return Plain(text, origin, spans("boxed", "fbox"), spans("textbf", "mathbf"))

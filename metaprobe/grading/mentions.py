@@ -19,6 +19,7 @@ _COMMON_NOUNS = word_set(
     "city island islands sea bay gulf republic kingdom states union party war day street park bridge tower house "
     "university college school church company club united acid oxide dioxide system prize award cup"
 )
+_YEARS = re.compile(r"\b(\d\d)(\d\d[-–/])(\1)?(\d\d)\b")
 _SIGNS = {"+": " positive", "-": " negative"}
 _BRITISH = re.compile(r"(?<=..o)u(?=r)|[ao](?=e..)|(?<=..[iy])[sz](?=e|ation)|(?<=alumin)i|(?<=sul)(?:ph|f)")
 
@@ -54,12 +55,18 @@ def _meant_as_name(reply: str, word: Word, name: str) -> bool:
 
 
 def readings(answer: str) -> list[str]:
-    """The answer, then without its aside in brackets, a blood group in words, and each side of "X or Y"."""
+    """The answer and its other forms.
+
+    These are without an aside in brackets, "O positive" for "O+", "Ana Roe" for "Roe, Ana", "1979-1980" for "1979-80",
+    and each side of "X or Y".
+    """
     plain = re.sub(r"(?<!\S)\([^()]*\)(?!\w)", "", answer).strip() or answer
     sides = re.split(r",? or ", plain)
     short = len(sides) == 2 and all(0 < len(side.split()) <= 2 for side in sides)
     signed = re.sub(r"(?<=^[ABO])[-+]$|(?<=^AB)[-+]$", lambda sign: _SIGNS[sign[0]], plain)
-    return list(dict.fromkeys([answer, plain, signed, *(sides if short else ())]))
+    inverted = re.sub(r"^([A-Z]\w+), ([A-Z]\w+(?: [A-Z]\w*)?)$", r"\2 \1", plain)
+    years = _YEARS.sub(lambda m: m[1] + m[2] + ("" if m[3] else m[1]) + m[4], plain)
+    return list(dict.fromkeys([answer, plain, signed, inverted, years, *(sides if short else ())]))
 
 
 def _content(text: str, said: Sequence[Word]) -> list[Word]:

@@ -10,11 +10,12 @@ from metaprobe.grading.outcome import RIGHT, WRONG, Grade, agreed, best
 from metaprobe.grading.quantities import Quantity, evaluated, quantities, stated_numbers
 
 _ROUGHLY = LEAD_IN | word_set("about around approximately roughly nearly circa c ad")
-_UNITS = {
-    name: names.split()[0]
-    for names in ["mm millimeter millimetre", "cm centimeter centimetre", "m meter metre", "km kilometer kilometre", "inch inche", "ft foot feet", "yd yard", "mi mile", "mg milligram", "g gram", "kg kilogram kilo", "oz ounce", "ml milliliter millilitre", "l liter litre", "gallon", "sec second", "min minute", "hr hour", "day", "week", "month", "year", "°c celsiu", "°f fahrenheit", "bc bce", "ad ce", "cent", "dollar"]
-    for name in names.split()
-}
+_SPELLINGS = (  # of each unit, without a final "s"
+    "mm millimeter millimetre|cm centimeter centimetre|m meter metre|km kilometer kilometre|inch inche|ft foot feet"
+    "|yd yard|mi mile|mg milligram|g gram|kg kilogram kilo|oz ounce|ml milliliter millilitre|l liter litre|gallon"
+    "|sec second|min minute|hr hour|day|week|month|year|°c celsiu|°f fahrenheit|bc bce|ad ce|cent|dollar"
+)
+_UNITS = {name: unit for unit in _SPELLINGS.split("|") for name in unit.split()}
 _EXACT_DECIMALS = 6  # as in Math-Verify
 
 

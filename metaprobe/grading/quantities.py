@@ -16,18 +16,21 @@ from metaprobe.grading.markup import plain
 from metaprobe.grading.mathematics import formulas, rational
 
 _MOST_CANDIDATES = 8
-# Digits that number or name something: a step, a list item, a unit's power.
+# Digits that number or name something: a step, the time of day, a unit's power, a list item.
 _LABEL = re.compile(
-    r"\b(?i:step|part|method|case) \d+\b"
+    r"\b(?i:step|part|method|case) \d+\b|\b\d\d?:\d\d\b"
     r"|(?<=[\d ])(?:[ckm]?m|ft|in|mi|yd|[a-z]{4,})(?:/s)?\^\{?-?\d\}?|(?<=/s)\^\{?\d\}?"
 )
 _NUMBERING = re.compile(r"^[#\s]*\d{1,2}[.)](?= +\S)", re.MULTILINE)
+_PARTS = {name: Fraction(1, n) for n, name in enumerate(("half", "third", "quarter", "fifth", "sixth"), 2)}
+_PARTS |= {"fourth": Fraction(1, 4), "eighth": Fraction(1, 8), "tenth": Fraction(1, 10), "dozen": Fraction(12)}
 _WRITTEN = re.compile(
     r"(?<![\w.,/:])(?P<sign>(?<![)-])-)?(?:"
     r"(?:(?P<whole>\d{1,9})(?: and | ))?(?P<fraction>\d{1,30}(?:\.\d+)? ?/ ?[1-9]\d{0,30})(?![\d/]|\.\d)"
     r"|(?P<before>\d{0,9}) ?(?P<vulgar>[¼-¾⅐-⅞])"
     r"|(?P<scientific>\d{1,30}(?:\.\d+)?[eE][-+]?\d{1,3})\b"
     r"|(?P<spaced>[1-9]\d{0,2}(?: \d{3})+)(?![\d,])"
+    rf"|(?i:(?P<count>one|two|three|four|five|six|seven|eight|nine|a(?= [hqd]))[ -](?P<parts>{'|'.join(_PARTS)})s?)\b"
     r"|(?P<comma>\d{1,9},\d\d?)(?![\d,]))"
 )
 _SYMBOLIC = re.compile(r"\\[A-Za-z]{2}|[√π^]|sqrt|\d[⁻⁰¹²³⁴-⁹]|\d[xyzn]\b")
@@ -42,7 +45,8 @@ _CIRCUMSTANCE = re.compile(
 )
 _ALTERNATIVE = re.compile(r"[ a-z%]{0,12}?(?:,? or (?:maybe |perhaps |possibly )?|, maybe )| to | ?[-–] ?|, ")
 _MINUS = re.compile(r"\b(?:negative|minus) $", re.IGNORECASE)
-_ORDINAL = re.compile(r"(?:st|nd|rd|th)$")
+_ORDINAL = re.compile(r"^\w*(?:st|(?<!sa)nd|rd|th)$")
+_BOUND = re.compile(r"\w ?(?:[<>≤≥≠]=?|\\[lg]eq?) ?$")
 _NAMED = re.compile(r"(?<=[\w,] )(?!I\b)(?:[A-Z][a-z]+|No\.) $|[A-Za-z]-$")
 
 
@@ -84,6 +88,9 @@ def _written_value(match: re.Match[str]) -> Fraction:
     if match["fraction"]:
         above, below = match["fraction"].split("/")
         value = int(match["whole"] or 0) + Fraction(above) / int(below)
+    elif match["parts"]:
+        count = words(match["count"])[0]
+        value = (int(count.key) if count.number else 1) * _PARTS[match["parts"].lower()]
     elif match["vulgar"]:
         value = int(match["before"] or 0) + Fraction(unicodedata.numeric(match["vulgar"])).limit_denominator(10)
     else:
@@ -121,8 +128,8 @@ def quantities(text: str) -> list[Quantity]:
         unit = re.match(r" ?(%|per ?cent|°?[A-Za-z]+)|", text[end : end + 20])
         dated = len(written) != 4 and any(a <= start < b for a, b in days)
         named = _NAMED.search(before) and not re.fullmatch(r"\d{4}", written)
-        incidental = bool(dated or named or _ORDINAL.search(written.removesuffix("thousand")))
-        if not denied(text, (start, end)):
+        incidental = bool(dated or named or _ORDINAL.search(written))
+        if not denied(text, (start, end)) and not _BOUND.search(before):
             name = ((unit and unit[1]) or "").lower()
             name = "%" if name in ("percent", "per cent") else "" if name in FUNCTION_WORDS else name
             found.append(Quantity((start, end), text[start:end], value, name, incidental))
@@ -162,8 +169,11 @@ def _alternatives(text: str, chosen: Quantity, found: Sequence[Quantity]) -> lis
     for quantity in found[1:]:
         last = runs[-1][-1]
         gap = text[last.span[1] : quantity.span[0]]
-        restated = (gap == ", " and (last.incidental or quantity.unit)) or (" or " in gap and last.unit != quantity.unit != "")
-        if _ALTERNATIVE.fullmatch(gap) and not (restated and last.unit != "") and not last.incidental:
+        between = gap == " and " and text.endswith("between ", 0, last.span[0])
+        restated = last.unit and last.unit != quantity.unit  # "60 minutes, or 1 hour"
+        described = gap == ", " and quantity.unit  # "1945, 6 years later"
+        unlike = restated or described or last.incidental or quantity.incidental
+        if between or (_ALTERNATIVE.fullmatch(gap) and not unlike):
             runs[-1].append(quantity)
         else:
             runs.append([quantity])
@@ -221,7 +231,11 @@ def _stated(said: Commitment, question: str) -> StatedNumbers:
     fresh = [part for part in body if any(quantity.key not in given for quantity in within(part))] or body
     opening = read(fresh[0], first=False)
     others = [quantity for quantity in found if quantity not in opening.candidates and quantity.key not in given]
-    return replace(opening, in_prose=True, mentioned=others)
+    # Unless the opening restates the question, the prose may be working that ends with the answer.
+    topic = {word.key for word in words(question)} - FUNCTION_WORDS
+    restates = sum(word.key in topic for word in words(text[slice(*fresh[0])])) >= min(2, len(topic)) > 0
+    ending = [] if restates or opening.offered or not fresh[1:] else read(fresh[-1], first=False).candidates
+    return StatedNumbers([*opening.candidates, *ending], opening.offered, in_prose=True, mentioned=others)
 
 
 @lru_cache(maxsize=4096)
