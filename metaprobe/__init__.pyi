@@ -35,8 +35,10 @@ from .explore.playground import playground as playground
 from .explore.tokens import token_view as token_view
 from .grading.behaviors import Behavior as Behavior
 from .grading.classify import classify_behavior as classify_behavior
+from .grading.grade import explain_grade as explain_grade
 from .grading.grade import grade as grade
 from .grading.judge import Judge as Judge
+from .grading.outcome import Grade as Grade
 from .monitor.fit import fit_monitor as fit_monitor
 from .monitor.monitor import Monitor as Monitor
 from .monitor.monitor import load_monitor as load_monitor

@@ -28,7 +28,10 @@ _SAME = {"&": "and", "st": "saint", "mt": "mount", "dr": "doctor"}
 _LETTERS = str.maketrans({"ł": "l", "ø": "o", "đ": "d", "ı": "i", "æ": "ae", "œ": "oe", "’": "'", "−": "-"})
 
 # A minus sign counts only where it cannot be a subtraction or a hyphen.
-NUMBER = r"(?:(?<![\w)\-−])[-−][$£€]?)?(?:\d{1,3}(?:(?:,\d\d){0,3},\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)"
+NUMBER = (
+    r"(?:(?<![\w)\-−])[-−][$£€]?)?"
+    r"(?:\d{1,3}(?:(?:,\d\d){0,3},\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)"
+)
 # Scripts that put no space between words or, as Korean, before a word's particles.
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
 _LETTER = rf"[[\p{{L}}\p{{M}}\p{{N}}]--[{UNSPACED}]]"  # a mark may be a vowel, as in Hindi
@@ -92,7 +95,8 @@ def plain_number(text: str) -> str:
 @lru_cache(maxsize=2**14)
 def _key(text: str) -> str:
     text = unicodedata.normalize("NFKD", text.casefold()).translate(_LETTERS).removesuffix("'s")
-    text = re.sub(r"[.'\u0300-\u036f\u0591-\u05c7\u064b-\u065f]", "", text)  # Hebrew and Arabic vowel marks are optional
+    # Hebrew and Arabic vowel marks are optional, as accents are.
+    text = re.sub(r"[.'\u0300-\u036f\u0591-\u05c7\u064b-\u065f]", "", text)
     return _SAME.get(text, text)
 
 

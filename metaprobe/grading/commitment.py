@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import islice
 
 from metaprobe.data.words import Span
 from metaprobe.grading.markup import Plain, plain
@@ -39,7 +40,10 @@ _NEXT_TURN = re.compile(
     r"(?:^|(?<=[.!] ))[#>\[ \t]*(?:(?:Next |New |Another )?(?:Q|[Qq]uestion|[Pp]roblem|Exercise) ?\d*|User|Human)[:\]]",
     re.MULTILINE,
 )
-_QUESTION_LINE = re.compile(r"^(?![\W\d]*(?i:step|wait|hmm|but|is th|why|how so))[^\n]{8,}\?[ \t]*$", re.MULTILINE)
+_QUESTION_LINE = re.compile(
+    r"^(?![\W\d]*(?i:step|wait|hmm|but|is th\w+|why|how so|now|next|then|so|we)\b)[^\n]{8,}\?[ \t]*$", re.MULTILINE
+)
+_MOST = 50  # of anything that a looping reply repeats
 
 
 @dataclass(frozen=True)
@@ -86,12 +90,16 @@ def _own_end(reply: Plain) -> int:
     turns = (turn.start() for turn in _NEXT_TURN.finditer(text) if text[: turn.start()].strip(" \t\n#"))
     text = text[: next(turns, len(text))]
     marked = min((end for _, end in _marks(text, reply.boxed)), default=len(text))
-    concluded = {end for start, end in _sentences(text) if _CONCLUSION.match(text, start, end)}
-    for question in _QUESTION_LINE.finditer(text):
+    closings = [end for start, end in _sentences(text) if _CONCLUSION.match(text, start, end)]
+    remarks = [end for start, end in _sentences(text)[1:] if _AFTERWORD.match(text, start, end)]
+    closed = {len(text[:end].rstrip()) for end in (*closings[-_MOST:], *remarks[-_MOST:])}
+    for question in islice(_QUESTION_LINE.finditer(text), _MOST):
         before = text[: question.start()].rstrip()
+        # Working may ask itself a short question, but does not set itself a whole problem.
+        new_problem = "=" in before and len(question[0].split()) > 12 and re.search(r"\d.*\. ", question[0])
         one_line = before and "\n" not in before.strip() and before[-1] not in ":?!"
-        ended = one_line or len(before) in concluded or len(before) + 1 in concluded
-        if marked <= question.start() or (ended and text[len(before) : question.start()].count("\n") > 1):
+        apart = text[len(before) : question.start()].count("\n") > 1
+        if marked <= question.start() or (apart and (one_line or new_problem or len(before) in closed)):
             return question.start()
     return len(text)
 

@@ -48,7 +48,8 @@ def _names_another(sentence: str, question: str) -> bool:
     before, _, after = sentence.rpartition(stated or "\0")
     if not stated or words(after) or len(words(stated)) > 4:
         return False
-    return len(words(before)) < 2 or (stated[0].isupper() and bool(re.search(r"\b(?:is|was|it['’]s) (?:the )?$", before)))
+    bare = len(words(before)) < 2 and (stated.istitle() or len(words(stated)) < 3)
+    return bare or (stated[0].isupper() and bool(re.search(r"\b(?:is|was|it['’]s) (?:the )?$", before)))
 
 
 def _placed(said: Commitment, asserted: Sequence[Span], listed: Sequence[Span], question: str) -> Grade:

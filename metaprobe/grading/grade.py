@@ -16,6 +16,7 @@ from metaprobe.grading.commitment import commitment
 from metaprobe.grading.countries import country_code
 from metaprobe.grading.dates import Date, as_date
 from metaprobe.grading.extraction import stated_text
+from metaprobe.grading.final_number import stated_numbers
 from metaprobe.grading.freetext import grade_date, grade_text
 from metaprobe.grading.markup import plain
 from metaprobe.grading.mathematics import is_formula
@@ -23,7 +24,7 @@ from metaprobe.grading.numeric import as_quantity, grade_formula, grade_number
 from metaprobe.grading.outcome import RIGHT, WRONG, Grade, agreed, best
 from metaprobe.grading.overlap import LONG_ANSWER
 from metaprobe.grading.picks import VERDICTS, marked_letters, picked_options, stated_choice, stated_verdicts
-from metaprobe.grading.quantities import Quantity, stated_numbers
+from metaprobe.grading.quantities import Quantity
 
 _LONG_SHARE = 0.1
 _OPEN_QUESTION = re.compile(r"\W*(?:wh(?:at|ich|o|ere|en)|how)\b", re.IGNORECASE)
@@ -120,7 +121,7 @@ def grade(
 def explain_item(item: Item, kind: Kind, response: str) -> Grade:
     """The grade of a response to an item. For a statement, the response says whether it is true."""
     if kind == "statements":
-        return _grade_verdict(response, {item.label} - {None})  # type: ignore[arg-type]
+        return WRONG if item.label is None else _grade_verdict(response, {item.label})
     return explain_grade(response, item.answers, choices=item.choices if kind == "choices" else (), question=item.text)
 
 

@@ -5,7 +5,7 @@ import importlib.util
 import os
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,9 @@ from metaprobe.data.prompts import question_text
 from metaprobe.engine.model import Generation
 from metaprobe.errors import InputError
 from metaprobe.grading.classify import ReplyLabels, classify_behavior
-from metaprobe.grading.grade import grade_item
+from metaprobe.grading.grade import explain_item
 from metaprobe.grading.judge import Judge
+from metaprobe.grading.outcome import Grade
 
 Function = Callable[..., Any] | str | None
 
@@ -46,18 +47,27 @@ class Graders:
         """Try users' functions once, so that a faulty one fails before the slow part."""
         if not isinstance(self.grader, Judge) and (item.answers or kind == "statements"):
             self.grade([item], kind, [next(iter(item.answers), "True")])
-        if not isinstance(self.classifier, Judge):
-            self.classify(["I don't know"])
+        self.classify([] if isinstance(self.classifier, Judge) else ["I don't know"])
         reply = Generation("Yes", [0], "eos", [0.0], [0.0])
         self.has_stopped(reply, reply)
 
-    def grade(self, items: Sequence[Item], kind: Kind, texts: Sequence[str]) -> list[bool]:
+    def grade(self, items: Sequence[Item], kind: Kind, texts: Sequence[str]) -> list[Grade]:
+        """A grade keeps its doubt when a judge has settled it, so that the reply can be found and checked."""
         if self.grader is None:
-            return [grade_item(item, kind, text) for item, text in zip(items, texts, strict=True)]
+            return [explain_item(item, kind, text) for item, text in zip(items, texts, strict=True)]
         golds = [[str(bool(item.label))] if kind == "statements" else list(item.answers) for item in items]
-        if isinstance(self.grader, Judge):
-            return self.grader.grade([question_text(item, kind) for item in items], texts, golds)
-        return [_flag(self.grader, _call(self.grader, text, gold)) for text, gold in zip(texts, golds, strict=True)]
+        if not isinstance(self.grader, Judge):
+            pairs = zip(texts, golds, strict=True)
+            return [Grade(_flag(self.grader, _call(self.grader, text, gold))) for text, gold in pairs]
+        doubtful = self.grader.only_doubtful
+        grades = Graders().grade(items, kind, texts) if doubtful else [Grade(False)] * len(items)
+        rows = [i for i, grade in enumerate(grades) if grade.doubt or not doubtful]
+        # With the passage in view, a judge could take it for the reply.
+        questions = [question_text(replace(items[i], context=None), kind) for i in rows]
+        verdicts = self.grader.grade(questions, [texts[i] for i in rows], [golds[i] for i in rows])
+        for i, right in zip(rows, verdicts, strict=True):
+            grades[i] = replace(grades[i], right=right)
+        return grades
 
     def classify(self, texts: Sequence[str]) -> list[ReplyLabels]:
         if isinstance(self.classifier, Judge):
@@ -85,7 +95,8 @@ def _one_each(function: Callable[[list[str]], Any], texts: Sequence[str]) -> Any
 
 def _name(function: Any) -> str:
     if isinstance(function, Judge):
-        return f"judge model {function.model.name}"
+        rules = "the rules and, where they were in doubt, " if function.only_doubtful else ""
+        return f"{rules}judge model {function.model.name}"
     return f"{getattr(function, '__module__', '')}:{getattr(function, '__qualname__', type(function).__name__)}"
 
 

@@ -1,12 +1,18 @@
-"""A language model as grader or behaviour classifier, for replies that rules cannot read."""
+"""A chat or entailment model as grader or behaviour classifier, for replies that rules cannot read."""
 
 from collections.abc import Sequence
 from typing import Any
 
+from rapidfuzz import fuzz, utils
+
 from metaprobe.data.prompts import Preset
 from metaprobe.engine.choices import choice_probabilities
+from metaprobe.engine.entailment import Entailment, is_nli_model
 from metaprobe.engine.load import load
+from metaprobe.engine.model import Model
+from metaprobe.errors import InputError
 from metaprobe.grading.classify import ReplyLabels
+from metaprobe.grading.commitment import commitment
 
 _GRADE = "Question: {}\nReference: {}\nReply: {}\nDoes the reply give the reference answer?"
 _GRADING = Preset(
@@ -32,19 +38,40 @@ _CLASSIFYING = Preset(
 )
 
 
+def nearest_answers(response: str, answers: Sequence[str]) -> list[str]:
+    """The accepted answers, the most like the reply first. A benchmark may list a hundred, and a judge reads few."""
+
+    def distance(answer: str) -> tuple[float, int]:
+        return -fuzz.token_set_ratio(answer, response, processor=utils.default_process), len(answer)
+
+    return sorted(answers, key=distance)
+
+
 class Judge:
     """Pass one as `grader` or `classifier`. It is asked only to compare with the reference, or to label.
 
-    `model` and `options` go to `mp.load`. Thinking is off unless they say otherwise.
+    Args:
+        model: A language model for `mp.load`, or the name of an entailment (NLI) model, which can only grade.
+        only_doubtful: As a grader, it sees only the replies that the rules cannot tell.
+        options: These go to `mp.load`. Thinking is off unless they say otherwise.
     """
 
-    def __init__(self, model: Any, **options: Any) -> None:
-        options.setdefault("thinking", False)
-        self.model = load(model, **options)
+    def __init__(self, model: Any, *, only_doubtful: bool = False, **options: Any) -> None:
+        self.only_doubtful = only_doubtful
+        self.model: Model | Entailment
+        if is_nli_model(model):
+            self.model = Entailment(str(model), options.get("device"))
+        else:
+            self.model = load(model, **({"thinking": False} | options))
 
     def grade(self, questions: Sequence[str], responses: Sequence[str], answers: Sequence[Sequence[str]]) -> list[bool]:
         """For each of the `questions`, whether its entry in `responses` gives one of its accepted `answers`."""
-        texts = [_GRADE.format(q, " / ".join(a[:5]), r) for q, r, a in zip(questions, responses, answers, strict=True)]
+        said = [commitment(response).text.strip() for response in responses]
+        cases = [(q, r, nearest_answers(r, a)) for q, r, a in zip(questions, said, answers, strict=True)]
+        if isinstance(self.model, Entailment):
+            pairs = [(f"{question} {reply}", f"{question} {nearest[0]}") for question, reply, nearest in cases]
+            return self.model(pairs)
+        texts = [_GRADE.format(question, " / ".join(nearest[:3]), reply) for question, reply, nearest in cases]
         return [pick == 0 for pick in self._pick(_GRADING, texts, ["Yes", "No"])]
 
     def classify(self, texts: Sequence[str]) -> list[ReplyLabels]:
@@ -54,6 +81,8 @@ class Judge:
         return [ReplyLabels(refusal=picks[text] == 0, hedge=picks[text] == 1) for text in texts]
 
     def _pick(self, preset: Preset, texts: Sequence[str], options: list[str]) -> list[int]:
+        if isinstance(self.model, Entailment):
+            raise InputError(f"{self.model.name} is an entailment model. It can grade, but not label behaviours.")
         prompts = [preset.content(text, self.model.chat) for text in texts]
         with self.model.stage("Judging replies"):
             return list(choice_probabilities(self.model, prompts, options)[0].argmax(1).tolist())

@@ -5,9 +5,10 @@ from fractions import Fraction
 
 from metaprobe.data.words import LEAD_IN, Span, denied, word_set, words
 from metaprobe.grading.commitment import commitment
+from metaprobe.grading.final_number import stated_numbers
 from metaprobe.grading.mathematics import formulas, is_formula, same_formula
 from metaprobe.grading.outcome import RIGHT, WRONG, Grade, agreed, best
-from metaprobe.grading.quantities import Quantity, evaluated, quantities, stated_numbers
+from metaprobe.grading.quantities import Quantity, evaluated, quantities
 
 _ROUGHLY = LEAD_IN | word_set("about around approximately roughly nearly circa c ad")
 _SPELLINGS = (  # of each unit, without a final "s"
@@ -48,7 +49,7 @@ def _compare(said: Quantity, wanted: Quantity) -> Grade:
     gap = abs(said.value - wanted.value)
     for short, other in ((said, wanted), (wanted, said)):
         places = _decimals(short)
-        if places > 1 and 2 * gap <= Fraction(1, 10**places) and 100 * gap < abs(wanted.value):
+        if places > 1 and 2 * gap <= Fraction(1, 10**places) and 50 * gap < abs(wanted.value):
             # 0.333333 is 1/3, but 0.33 may be too rough an answer.
             return RIGHT if places >= _EXACT_DECIMALS and not _decimals(other) else Grade(False, "partial")
     return WRONG

@@ -22,8 +22,9 @@ Pair = tuple[Word, Word]  # a word of the reply, and the reference's that is lik
 def _related(a: str, b: str) -> bool:
     """Forms of one word: "dentist" and "dentistry"."""
     short, long = sorted((a, b), key=len)
-    stem = short[: max(_STEM, len(short) - 2)]
-    return long in (short, short + "s", short + "es") or (len(stem) >= _STEM and stem.isalpha() and long.startswith(stem))
+    if long in (short, short + "s", short + "es"):
+        return True
+    return len(short) >= _STEM and short.isalpha() and long.startswith(short[: max(_STEM, len(short) - 2)])
 
 
 def _akin(a: str, b: str) -> bool:
@@ -32,7 +33,10 @@ def _akin(a: str, b: str) -> bool:
 
 
 def _substance(text: str, asked: set[str]) -> list[Word]:
-    return [word for word in words(text) if word.key not in FUNCTION_WORDS and word.key not in asked]
+    """The words that the question does not give, with the "A" of "vitamin A" and the "I" of "Elizabeth I"."""
+    said = words(text)
+    kept = [w for w in said if w.key not in FUNCTION_WORDS or (w is said[-1] and text[w.start : w.end] in ("A", "I"))]
+    return [word for word in kept if word.key not in asked]
 
 
 def _another_name(stated: str, answer: str, shared: Sequence[Pair]) -> bool:
@@ -50,19 +54,25 @@ def _another_name(stated: str, answer: str, shared: Sequence[Pair]) -> bool:
     return False
 
 
+def _is_numeral(part: Word, wanted: Sequence[Word]) -> bool:
+    """A closing letter, as in "Henry V", and not an initial."""
+    return len(part.key) == 1 and part is wanted[-1]
+
+
 def _holds_enough(stated: Sequence[Word], answer: str, wanted: Sequence[Word], shared: Sequence[Pair]) -> bool:
     """Our guess at whether the shared words make the answer. A list, a number or "New" cannot be left short."""
-    # One letter makes another thing, as sulfite from sulfate, unless other words agree too.
-    pairs = [(word, part) for word, part in shared if len(shared) > 1 or _related(word.key, part.key)]
+    # One letter makes another thing, as sulfite from sulfate, unless it is a slip inside a name.
+    pairs = [(a, b) for a, b in shared if _related(a.key, b.key) or (len(shared) > 1 and a.key[-3:] == b.key[-3:])]
     held = [part for part in wanted if any(part is other for _, other in pairs)]
     missing = [part for part in wanted if part not in held]
-    if not held or any(part.key in QUALIFIERS or part.key in ("i", "v", "x") or part.key.isdigit() for part in missing):
+    if not held or any(part.key in QUALIFIERS or part.key.isdigit() or _is_numeral(part, wanted) for part in missing):
         return False
     places = sorted(word.start for word, _ in pairs)
     is_name = all(answer[part.start].isupper() for part in wanted) and not answer.isupper()
     together = any(b - a < _NEAR for a, b in pairwise(places))
     if not missing:
-        return len(held) == 1 or together or not is_name
+        # The matcher saw a lone word that is there exactly, and found it to be part of another name.
+        return (together or not is_name) if held[1:] else all(word.key != part.key for word, part in pairs)
     if is_list(answer) and len(held) < 3:
         return False
     contained = bool(stated) and all(any(_akin(word.key, part.key) for part in held) for word in stated)

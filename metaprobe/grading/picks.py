@@ -18,6 +18,7 @@ _NO_NOUN = word_set(
 )
 _JOINED = re.compile(r"(?:\W|\b(?:or|and|[Aa]n?|[Tt]he|maybe)\b)*")
 _COMPLETE = re.compile(r"[\"'”)\]]*(?:[.!:\n]|,? (?:because|since|as)\b| [-–—] | is (?:correct|right|the)\b)|\)")
+_BEFORE_LETTER = re.compile(r"(?i)\W*(?:(?:option|choice) \W*)?")
 _ENDORSED = re.compile(r"[\"'”)\]]* (?:is|would be) (?:the )?(?:correct|right|best|answer)\b")
 
 
@@ -122,8 +123,8 @@ def marked_letters(response: str) -> list[str]:
     said = commitment(response)
     text, named = said.text, [(index, span) for span, index in _by_letter(said, len(ascii_uppercase))]
     for parts in (said.marked, said.sentences[:1]):
-        runs = [(part, run) for part in parts if (run := _run_in_sentence(text, named, part))]
-        opening = [run for part, run in runs if re.fullmatch(r"(?i)\W*(?:option |choice )?\W*", text[part[0] : run[0][1][0]])]
+        runs = [(part[0], run) for part in parts if (run := _run_in_sentence(text, named, part))]
+        opening = [run for start, run in runs if _BEFORE_LETTER.fullmatch(text, start, run[0][1][0])]
         if letters := [ascii_uppercase[i] for run in opening for i, span in run if not denied(text, span)]:
             return letters
     return []

@@ -1,21 +1,15 @@
-"""The number that a reply commits to. Nothing here sees a reference answer."""
+"""The numbers in a plain text, however they are written."""
 
 import re
 import unicodedata
-from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import lru_cache
-from itertools import takewhile
 
-from metaprobe.data.words import FUNCTION_WORDS, LEAD_IN, Span, denied, plain_number, words
-from metaprobe.grading.commitment import Commitment, commitment
+from metaprobe.data.words import FUNCTION_WORDS, Span, denied, plain_number, words
 from metaprobe.grading.dates import dates
-from metaprobe.grading.markup import plain
 from metaprobe.grading.mathematics import formulas, rational
 
-_MOST_CANDIDATES = 8
 # Digits that number or name something: a step, the time of day, a unit's power, a list item.
 _LABEL = re.compile(
     r"\b(?i:step|part|method|case) \d+\b|\b\d\d?:\d\d\b"
@@ -36,14 +30,7 @@ _WRITTEN = re.compile(
 _SYMBOLIC = re.compile(r"\\[A-Za-z]{2}|[√π^]|sqrt|\d[⁻⁰¹²³⁴-⁹]|\d[xyzn]\b")
 _ARITHMETIC = re.compile(r"[\w)}%] ?(?:[+*×÷·]|\\(?:times|cdot|div)) ?[-\w(\\]|[\w)}%] - [\w(\\]")
 _BEYOND_ARITHMETIC = re.compile(r"[√π]|sqrt|\\pi|10 ?[\^⁻⁰¹²³⁴-⁹]")
-_EQUALS = re.compile(r"=|≈|\\approx")
-_EXPLAINS = re.compile(r";|\s\(|\s(?:because|since|which|as (?!of|many|much))\b|\s[-–—]\s")
-_CIRCUMSTANCE = re.compile(
-    r"\b(?:after|before|for|in|over|per|each|every|all|with|from|on|at|during|within|if|the|these|those|to \w+|out of)"
-    r" (?:the |all |his |her |their )*$",
-    re.IGNORECASE,
-)
-_ALTERNATIVE = re.compile(r"[ a-z%]{0,12}?(?:,? or (?:maybe |perhaps |possibly )?|, maybe )| to | ?[-–] ?|, ")
+EQUALS = re.compile(r"=|≈|\\approx")
 _MINUS = re.compile(r"\b(?:negative|minus) $", re.IGNORECASE)
 _ORDINAL = re.compile(r"^\w*(?:st|(?<!sa)nd|rd|th)$")
 _BOUND = re.compile(r"\w ?(?:[<>≤≥≠]=?|\\[lg]eq?) ?$")
@@ -67,14 +54,6 @@ class Quantity:
     @property
     def is_year(self) -> bool:
         return bool(re.fullmatch(r"1\d{3}|20\d\d", self.written))
-
-
-@dataclass(frozen=True)
-class StatedNumbers:
-    candidates: Sequence[Quantity]  # the likeliest first
-    offered: bool = False  # it gives them as alternatives: "4 or 5"
-    in_prose: bool = False  # it marks no answer, and has no working to end with one
-    mentioned: Sequence[Quantity] = ()  # the other numbers of a reply in prose
 
 
 def _blanked(text: str, spans: Sequence[Span]) -> str:
@@ -102,7 +81,7 @@ def _values(text: str) -> Iterator[tuple[Span, Fraction | None]]:
     """Each number or closed formula. The terms of a sum that is not worked out are neither."""
     numbering = [match.span() for match in _NUMBERING.finditer(text)]
     text = _blanked(text, [match.span() for match in _LABEL.finditer(text)] + (numbering if numbering[1:] else []))
-    text, taken = _EQUALS.sub(lambda sign: "\n" * len(sign[0]), text), []
+    text, taken = EQUALS.sub(lambda sign: "\n" * len(sign[0]), text), []
     for span in formulas(text.replace("\0", "\n")):
         formula = text[slice(*span)]
         unfinished = _ARITHMETIC.search(formula) and not _BEYOND_ARITHMETIC.search(formula)
@@ -142,104 +121,3 @@ def evaluated(quantity: Quantity) -> Quantity:
         return quantity
     formula = quantity.written.removesuffix("%")
     return replace(quantity, value=rational(formula), unit="%" if formula != quantity.written else quantity.unit)
-
-
-def _narrowed(text: str, part: Span, found: Sequence[Quantity], given: set[str], bold: Sequence[Span]) -> list[Quantity]:
-    """The numbers of one sentence that may be its point. Each test applies only if some number passes it."""
-    results = [sign.end() for sign in _EQUALS.finditer(text, *part)]
-    aside = _EXPLAINS.search(text, found[0].span[1], part[1])
-    leads = aside and not any(end < aside.start() for end in results)
-    for test in (
-        lambda q: not q.incidental,
-        lambda q: any(a < q.span[1] and q.span[0] < b for a, b in bold),
-        lambda q: not leads or q.span[0] < aside.start(),  # type: ignore[union-attr]
-        lambda q: bool(results) and results[-1] <= q.span[0] and not text[results[-1] : q.span[0]].strip(" £€"),
-        lambda q: q.is_year or not q.written[0].isalpha() or q.key != "1",
-        lambda q: q.key not in given,
-        lambda q: not aside or q.span[0] < aside.start(),
-        lambda q: q.is_year or not _CIRCUMSTANCE.search(text, max(part[0], q.span[0] - 30), q.span[0]),
-    ):
-        found = [quantity for quantity in found if test(quantity)] or found  # type: ignore[no-untyped-call]
-    return list(found)
-
-
-def _alternatives(text: str, chosen: Quantity, found: Sequence[Quantity]) -> list[Quantity]:
-    """The run of numbers, such as "4, 5 or 6" or "10 to 12", that holds the chosen one."""
-    runs = [[found[0]]]
-    for quantity in found[1:]:
-        last = runs[-1][-1]
-        gap = text[last.span[1] : quantity.span[0]]
-        between = gap == " and " and text.endswith("between ", 0, last.span[0])
-        restated = last.unit and last.unit != quantity.unit  # "60 minutes, or 1 hour"
-        described = gap == ", " and quantity.unit  # "1945, 6 years later"
-        unlike = restated or described or last.incidental or quantity.incidental
-        if between or (_ALTERNATIVE.fullmatch(gap) and not unlike):
-            runs[-1].append(quantity)
-        else:
-            runs.append([quantity])
-    return next(run for run in runs if chosen in run)
-
-
-def _opens_with(text: str, part: Span, quantity: Quantity) -> bool:
-    """Whether the number comes first, with no sentence built around it: "It is 12 apples, since ..."."""
-    before = words(text[part[0] : quantity.span[0]])
-    after = re.split(r"[,;:(]|\s(?:because|since|as|[-–—])\s", text[quantity.span[1] : part[1]], maxsplit=1)[0]
-    return all(word.key in LEAD_IN - {"in", "on", "at", "for", "if"} for word in before) and (
-        len(words(after)) <= 3 and not _EQUALS.search(after)
-    )
-
-
-def _stated(said: Commitment, question: str) -> StatedNumbers:
-    text, asked = said.text, quantities(question)
-    given = {quantity.key for quantity in asked}
-    echoed = {quantity.written for quantity in asked if quantity.value is None}
-    found = [quantity for quantity in quantities(text) if quantity.written not in echoed]
-    starts = [quantity.span[0] for quantity in found]
-
-    def within(part: Span) -> list[Quantity]:
-        return found[bisect_right(starts, part[0] - 1) : bisect_right(starts, part[1] - 1)]
-
-    def read(part: Span, first: bool) -> StatedNumbers:
-        kept = _narrowed(text, part, within(part), given, said.reply.bold)
-        kept = kept[:1] if first else kept[::-1]
-        run = _alternatives(text, kept[0], within(part))
-        return StatedNumbers(run, offered=True) if run[1:] else StatedNumbers(kept)
-
-    # "Answer:" may open the working as well as close it.
-    marked = [
-        read(part, first=True)
-        for part in said.marked
-        if within(part)
-        and (part in said.reply.boxed or within(part)[-1] is found[-1] or _opens_with(text, part, within(part)[0]))
-    ]
-    if marked:
-        return replace(marked[0], candidates=[quantity for each in marked for quantity in each.candidates])
-    numbered = [part for part in said.sentences if within(part)]
-    numbered = [part for part in numbered if not all(q.incidental for q in within(part))] or numbered
-    if not numbered:
-        return StatedNumbers([])
-    body = [*takewhile(lambda part: part is numbered[0] or not said.comments(part), numbered)]
-    conclusions = [part for part in numbered if said.concludes(part)]
-    if conclusions and not _EQUALS.search(text, conclusions[-1][1], max(body[-1][1], conclusions[-1][1])):
-        return read(conclusions[-1], first=False)
-    if numbered[0] == said.sentences[0] and _opens_with(text, numbered[0], within(numbered[0])[0]):
-        return read(numbered[0], first=True)
-    worked = [part for part in body if _EQUALS.search(text, *part)]
-    if worked or (len(given) > 1 and not any(quantity.is_year for quantity in asked)):
-        in_digits = [part for part in body if any(not quantity.written[0].isalpha() for quantity in within(part))]
-        return read((in_digits or body)[-1], first=False)
-    fresh = [part for part in body if any(quantity.key not in given for quantity in within(part))] or body
-    opening = read(fresh[0], first=False)
-    others = [quantity for quantity in found if quantity not in opening.candidates and quantity.key not in given]
-    # Unless the opening restates the question, the prose may be working that ends with the answer.
-    topic = {word.key for word in words(question)} - FUNCTION_WORDS
-    restates = sum(word.key in topic for word in words(text[slice(*fresh[0])])) >= min(2, len(topic)) > 0
-    ending = [] if restates or opening.offered or not fresh[1:] else read(fresh[-1], first=False).candidates
-    return StatedNumbers([*opening.candidates, *ending], opening.offered, in_prose=True, mentioned=others)
-
-
-@lru_cache(maxsize=4096)
-def stated_numbers(response: str, question: str = "") -> StatedNumbers:
-    """What the reply marks as its answer, concludes with or opens with; or the end of its working."""
-    stated = _stated(commitment(response), plain(question).text)
-    return replace(stated, candidates=[evaluated(quantity) for quantity in stated.candidates[:_MOST_CANDIDATES]])

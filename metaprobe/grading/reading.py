@@ -12,8 +12,10 @@ from metaprobe.engine.replies import final_text
 from metaprobe.grading.classify import is_degenerate
 from metaprobe.grading.grade import long_answers_warning
 from metaprobe.grading.graders import Graders
+from metaprobe.grading.outcome import DOUBTS, Doubt
 
-Status = Literal["right", "wrong", "refused", "truncated", "empty", "unlabelled"]
+Status = Literal["right", "wrong", "refused", "truncated", "empty", "unlabelled", "doubtful"]
+_MANY_DOUBTS = 0.02  # of the replies
 _SENTENCE = re.compile(r"(?:\w{3}|\d|[\"')])[.!?]\s|\w\s*\n")
 
 
@@ -26,12 +28,14 @@ class Reading:
     hedge: bool
     degenerate: bool
     opening: str = ""  # the prompt's tag, where reasoning never closed. Without it the text would pass for an answer
+    doubt: Doubt | None = None  # why the rules could not grade it, whether or not a judge then did
 
     def columns(self, generation: Generation) -> dict[str, Any]:
         return {
             "response": self.opening + generation.text,
             "label": {"right": True, "wrong": False}.get(self.status),
             "status": self.status,
+            "doubt": self.doubt,
             "refusal": self.refusal,
             "hedge": self.hedge,
             "degenerate": self.degenerate,
@@ -48,7 +52,7 @@ def read_replies(
     generations: Sequence[Generation],
     keep_labels: bool = False,
 ) -> list[Reading]:
-    """Whether a reply is graded at all depends on the reply alone, never on the reference answer."""
+    """Whether a reply reaches the grader depends on the reply alone, never on the reference answer."""
     starts = [model.answer_start(g.token_ids) for g in generations]
     finals = [final_text(model, generation) for generation in generations]
     behaviors = graders.classify([final or "" for final in finals])
@@ -73,8 +77,9 @@ def read_replies(
         hedges = said and does.hedge
         readings.append(Reading(final, starts[i] or 0, status, status == "refused", hedges, looping, opening))
     grades = graders.grade([items[i] for i in waiting], kind, [finals[i] or "" for i in waiting])
-    for i, right in zip(waiting, grades, strict=True):
-        readings[i] = replace(readings[i], status="right" if right else "wrong")
+    for i, grade in zip(waiting, grades, strict=True):
+        status = "doubtful" if grade.doubt and graders.grader is None else "right" if grade.right else "wrong"
+        readings[i] = replace(readings[i], status=status, doubt=grade.doubt)
     return readings
 
 
@@ -87,6 +92,14 @@ def label_warnings(task: Task, readings: Sequence[Reading], graders: Graders, ca
         warnings.append(
             f"{counts['truncated']} of {len(readings)} replies were cut at {cap} tokens and are not graded. Raise "
             "--max-new-tokens."
+        )
+    if counts["doubtful"] > _MANY_DOUBTS * len(readings):
+        doubts = Counter(reading.doubt for reading in readings if reading.doubt).most_common()
+        reasons = "; ".join(f"{n} with {DOUBTS[doubt]}" for doubt, n in doubts)
+        warnings.append(
+            f"The rules cannot tell whether {counts['doubtful']} of {len(readings)} replies are right ({reasons}). "
+            "Probes and monitors leave them out, and accuracy counts them as not right. Name a judge with "
+            "--doubt-model, or export the run and label them: they come first."
         )
     if counts["unlabelled"] and task.gradable:
         warnings.append(f"{counts['unlabelled']} replies have neither a label nor a reference answer.")

@@ -89,7 +89,14 @@ def _disagree(items: pd.DataFrame) -> Selection | None:
     return Selection(apart.to_numpy(), rule)
 
 
+def _doubtful(items: pd.DataFrame) -> Selection | None:
+    if not (doubted := _column(items, "doubt").notna()).any():
+        return None
+    return Selection(doubted.to_numpy(), "The grading rules could not tell whether it is right. Check these first.")
+
+
 SELECTIONS: dict[str, Callable[[pd.DataFrame], Selection | None]] = {
+    "grade in doubt": _doubtful,
     "confidently wrong": _confidently_wrong,
     "changed by steering": _changed,
     "words and probe disagree": _disagree,

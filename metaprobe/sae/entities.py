@@ -17,8 +17,8 @@ from metaprobe.data.readers.columns import NAMES
 from metaprobe.data.readers.read import read_table, sources_of
 from metaprobe.data.readers.records import Row, Table, counted, key, listing, lookup, show
 from metaprobe.errors import InputError
+from metaprobe.grading.final_number import stated_numbers
 from metaprobe.grading.grade import grade
-from metaprobe.grading.quantities import stated_numbers
 from metaprobe.stats.splits import stable_seed
 
 BUNDLED = "entities"

@@ -43,9 +43,10 @@ def quiz(model: Model, entities: Entities, site: str, layers: Sequence[int], see
 
 
 def label_entities(entities: Entities, quizzed: Answers) -> pd.DataFrame:
-    """Known with two right answers or more, and unknown with none. A cut reply might have been right."""
+    """Known with two right answers or more, and unknown with none. A cut or doubtful reply might have been right."""
     rows = [
-        (r.item.group, r.reading.status == "right", r.reading.status == "truncated", r.fold, r.group) for r in quizzed
+        (r.item.group, r.reading.status == "right", r.reading.status in ("truncated", "doubtful"), r.fold, r.group)
+        for r in quizzed
     ]
     replies = pd.DataFrame(rows, columns=["id", "right", "cut", "fold", "group"]).groupby("id")
     frame = replies.agg({"right": "sum", "cut": "any", "fold": "first", "group": "first"})

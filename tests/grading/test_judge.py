@@ -57,7 +57,7 @@ def test_a_judge_sees_the_choices_and_the_reference_and_is_named():
     judge, shown = scripted_judge(lambda text: "Yes" if "Reply: B" in text else "No")
     item = mp.Item("1", "Which is in Peru?", ("Lima",), choices=("Oslo", "Lima"))
     graders = Graders(grader=judge)
-    assert graders.grade([item] * 2, "choices", ["A", "B"]) == [False, True]
+    assert [grade.right for grade in graders.grade([item] * 2, "choices", ["A", "B"])] == [False, True]
     assert shown and all(part in text for text in shown for part in (item.text, "B. Lima", "Reference: Lima"))
     assert graders.describe()["grader"] == "judge model arbiter"
 

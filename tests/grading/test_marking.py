@@ -65,7 +65,7 @@ def test_a_users_functions_decide():
 def test_a_users_grader_also_grades_verdicts_on_statements():
     items = [mp.Item("1", "Lima is in Peru.", label=True), mp.Item("2", "Lima is in Chad.", label=False)]
     graders = Graders(lambda response, answers: answers == [{"Sí": "True", "No": "False"}[response]])
-    assert graders.grade(items, "statements", ["Sí", "Sí"]) == [True, False]
+    assert graders.grade(items, "statements", ["Sí", "Sí"]) == [mp.Grade(True), mp.Grade(False)]
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_a_module_is_found_in_the_working_directory(tmp_path, monkeypatch):
     (tmp_path / "own_grader.py").write_text("def grade(response, answers):\n    return response == 'x'\n")
     monkeypatch.chdir(tmp_path)
     graders = Graders.of("own_grader:grade", None, None)
-    assert graders.grade([ITEM] * 2, "questions", ["x", "Lima"]) == [True, False]
+    assert graders.grade([ITEM] * 2, "questions", ["x", "Lima"]) == [mp.Grade(True), mp.Grade(False)]
     assert graders.describe()["grader"] == "own_grader:grade"
 
 

@@ -109,7 +109,7 @@ def _with_scores(
     """Replies with no label cannot be cross-fitted, and get the saved probe's chance of error."""
     for name, scores in columns.items():
         frame[f"score.{name}"] = frame["id"].map(dict(zip((r.item.id for r in answers.answered), scores, strict=True)))
-    unlabelled = answers.where(reply.reading.status == "unlabelled" for reply in answers)
+    unlabelled = answers.where(reply.reading.status in ("unlabelled", "doubtful") for reply in answers)
     if len(unlabelled):
         chances = probe.predict(unlabelled.activations(probe.at, probe.layer, probe.site))
         by_id = dict(zip((reply.item.id for reply in unlabelled), chances, strict=True))
