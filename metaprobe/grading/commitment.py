@@ -19,7 +19,7 @@ _MARKER = re.compile(
     r"(?<!wrong )(?<!incorrect )(?<!other )(?<!common )(?<!tempting )(?<!your )"
     r"\b(?:answer(?: to [^.?\n]{1,60}?)?|(?:correct|right|best|my) (?:option|choice))"
     r"(?:(?: is|(?: would| must| should| will) be)\b\s*:?|\s*[:=])"
-    r"|^[#\s]*(?:final )?answer[ \t]*$|^(?:option|choice):|答案[是为]?[:：]?",
+    r"|^[# \t]{0,9}(?:final )?answer[ \t]*$|^(?:option|choice):|答案[是为]?[:：]?",
     re.IGNORECASE | re.MULTILINE,
 )
 # GSM8K's mark. Any other line that opens so is a Markdown heading, unless it ends the reply.
@@ -30,18 +30,18 @@ _CONCLUSION = re.compile(
     re.IGNORECASE,
 )
 _AFTERWORD = re.compile(
-    r"[\W_]*(?:note\b|(?:this|that)(?: is|['’]s) (?:because|since|found|obtained)|because|explanation|reason|why\b"
+    r"[\W_]*(?:note\b|(?:this|that)(?: is|['’]s) (?:because|since|found|obtained)|explanation|reason|why\b"
     r"|(?:to |let['’]s |let me |we can )?(?:double-)?(?:check|verif)|i hope|hope th"
     r"|let me know|confidence|for (?:more|ref))",
     re.IGNORECASE,
 )
 _CORRECTION = re.compile(r"\b(?:wait|actually|sorry|oops|correction|mistake|rechec|reconsider|final)", re.IGNORECASE)
 _NEXT_TURN = re.compile(
-    r"(?:^|(?<=[.!] ))[#>\[ \t]*(?:(?:Next |New |Another )?(?:Q|[Qq]uestion|[Pp]roblem|Exercise) ?\d*|User|Human)[:\]]",
+    r"(?:^|(?<=[.!] ))[#>\[ \t]{0,9}(?:(?:Next |New |Another )?(?:Q|[Qq]uestion|[Pp]roblem|Exercise) ?\d*|User|Human)[:\]]",
     re.MULTILINE,
 )
 _QUESTION_LINE = re.compile(
-    r"^(?![\W\d]*(?i:step|wait|hmm|but|is th\w+|why|how so|now|next|then|so|we)\b)[^\n]{8,}\?[ \t]*$", re.MULTILINE
+    r"^(?![\W\d]{0,9}(?i:step|wait|hmm|but|is th\w+|why|how so|now|next|then|so|we)\b)[^\n]{8,}\?[ \t]*$", re.MULTILINE
 )
 _MOST = 50  # of anything that a looping reply repeats
 

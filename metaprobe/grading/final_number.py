@@ -13,7 +13,8 @@ from metaprobe.grading.markup import plain
 from metaprobe.grading.quantities import EQUALS, Quantity, evaluated, quantities
 
 _MOST_CANDIDATES = 8
-_EXPLAINS = re.compile(r";|\s\(|\s(?:because|since|which|as (?!of|many|much))\b|\s[-–—]\s")
+_EXPLAINS = re.compile(r";|\s\(|\s(?:because|since|which|as (?!of|many|much))\b|\s[-–—]\s(?![^\n]*=)")
+_REASON = re.compile(r"\s(?:because|since)\b|(?<=,) as\b|\s\([^()]*=")
 _CIRCUMSTANCE = re.compile(
     r"\b(?:after|before|for|in|over|per|each|every|all|with|from|on|at|during|within|if|the|these|those|to \w+|out of)"
     r" (?:the |all |his |her |their )*$",
@@ -76,7 +77,8 @@ class _Numbers:
         aside = _EXPLAINS.search(text, kept[0].span[1], part[1])
         main_end = aside.start() if aside else part[1]
         signs = [sign.end() for sign in EQUALS.finditer(text, *part)]
-        calculates = bool(signs) and signs[0] < main_end
+        # "18, since 9 * 2 = 18" states its result first, and "$240 (rent) + $9 = $249" does not.
+        calculates = bool(signs) and (signs[0] < main_end or not _REASON.match(text, main_end))
         tests: list[Callable[[Quantity], bool]] = [
             lambda q: not q.incidental,
             lambda q: any(start < q.span[1] and q.span[0] < end for start, end in self.said.reply.bold),
@@ -132,10 +134,15 @@ def _unmarked(numbers: _Numbers) -> StatedNumbers:
     conclusions = [part for part in numbered if said.concludes(part)]
     if conclusions and not EQUALS.search(text, conclusions[-1][1], max(body[-1][1], conclusions[-1][1])):
         return numbers.read(conclusions[-1], first=False)
+    works = EQUALS.search(text, body[0][1], body[-1][1])
     if numbered[0] == said.sentences[0] and numbers.opens(numbered[0]):
-        return numbers.read(numbered[0], first=True)
+        opening = numbers.read(numbered[0], first=True)
+        if not works:
+            return opening
+        if len(words(text[slice(*numbered[0])])) <= 3:  # the answer, and then its working
+            return replace(opening, candidates=[*opening.candidates, *numbers.read(body[-1], first=False).candidates])
     asks_a_sum = len(numbers.given) > 1 and not any(quantity.is_year for quantity in numbers.asked)
-    if not asks_a_sum and not EQUALS.search(text, body[0][0], body[-1][1]):
+    if not asks_a_sum and not works and not EQUALS.search(text, *body[0]):
         return _in_prose(numbers, body)
     in_digits = [part for part in body if any(not q.written[0].isalpha() for q in numbers.within(part))]
     return numbers.read((in_digits or body)[-1], first=False)

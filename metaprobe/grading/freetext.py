@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import regex
 
-from metaprobe.data.words import UNSPACED, Span, denied, words
+from metaprobe.data.words import LEAD_IN, UNSPACED, Span, denied, words
 from metaprobe.grading.commitment import Commitment, commitment
 from metaprobe.grading.countries import country_code
 from metaprobe.grading.dates import Date, compare_dates, dates
@@ -19,6 +19,7 @@ from metaprobe.grading.overlap import grade_overlap
 _SHORT = 25  # words of a reply in which a mention is an answer
 # Such a script shows where a word ends only at punctuation, or at a word like "is".
 _JOINS = regex.compile(rf"[[{UNSPACED}]--[是为為在于於的了叫はがでだ]]", regex.VERSION1)
+_ENDS_ON_NAME = re.compile(r"\b(?:is|was|it['’]s) (?:the )?([A-Z]\w+(?: [A-Z]\w+){0,3})\W*$")
 _OPENER = re.compile(r"(?i)\W*(?:sure|certainly|of course|great|okay|well|let me|let['’]s)\b[^.!\n]{0,30}\W*$")
 
 
@@ -44,12 +45,10 @@ def _answer_in(sentence: str, question: str) -> str:
 
 def _names_another(sentence: str, question: str) -> bool:
     """Whether the sentence is a bare answer, or ends on a name after "is"."""
-    stated = _answer_in(sentence, question)
-    before, _, after = sentence.rpartition(stated or "\0")
-    if not stated or words(after) or len(words(stated)) > 4:
-        return False
-    bare = len(words(before)) < 2 and (stated.istitle() or len(words(stated)) < 3)
-    return bare or (stated[0].isupper() and bool(re.search(r"\b(?:is|was|it['’]s) (?:the )?$", before)))
+    said = [word.key for word in words(sentence) if word.key not in LEAD_IN]
+    bare = 0 < len(said) <= (4 if _answer_in(sentence, question).istitle() else 2)
+    named = _ENDS_ON_NAME.search(sentence)
+    return bare or (named is not None and named[1] not in question)
 
 
 def _placed(said: Commitment, asserted: Sequence[Span], listed: Sequence[Span], question: str) -> Grade:

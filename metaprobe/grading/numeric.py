@@ -46,6 +46,8 @@ def _compare(said: Quantity, wanted: Quantity) -> Grade:
     shares = [q.value / 100 if q.unit == "%" else q.value for q in (said, wanted) if q.value is not None]
     if said.value == wanted.value or shares[0] == shares[1]:
         return RIGHT
+    if re.search(r"(?:illion|thousand)$", said.written) and said.value in (wanted.value * 1000**n for n in (1, 2, 3)):
+        return Grade(True, "partial")  # the question may count in millions
     gap = abs(said.value - wanted.value)
     for short, other in ((said, wanted), (wanted, said)):
         places = _decimals(short)

@@ -15,7 +15,7 @@ _LABEL = re.compile(
     r"\b(?i:step|part|method|case) \d+\b|\b\d\d?:\d\d\b"
     r"|(?<=[\d ])(?:[ckm]?m|ft|in|mi|yd|[a-z]{4,})(?:/s)?\^\{?-?\d\}?|(?<=/s)\^\{?\d\}?"
 )
-_NUMBERING = re.compile(r"^[#\s]*\d{1,2}[.)](?= +\S)", re.MULTILINE)
+_NUMBERING = re.compile(r"^[# \t]{0,9}\d{1,2}[.)](?= +\S)", re.MULTILINE)
 _PARTS = {name: Fraction(1, n) for n, name in enumerate(("half", "third", "quarter", "fifth", "sixth"), 2)}
 _PARTS |= {"fourth": Fraction(1, 4), "eighth": Fraction(1, 8), "tenth": Fraction(1, 10), "dozen": Fraction(12)}
 _WRITTEN = re.compile(
