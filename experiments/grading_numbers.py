@@ -19,7 +19,7 @@ def compare(name: str, rows: list[dict[str, str]], replies: list[str]) -> None:
         if grade.right != verified:
             print(f"  line {line}: reference {reference}, {grade}, Math-Verify read {read[-1:]}: ...{reply[-200:]!r}")
     print(
-        f"{name}: of {len(rows)}, we pass {ours} with {doubts} in doubt, and Math-Verify passes {theirs}\n", flush=True
+        f"{name}: of {len(rows)}, we pass {ours} ({doubts} in doubt) and Math-Verify {theirs}\n", flush=True
     )
 
 

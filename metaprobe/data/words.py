@@ -126,12 +126,13 @@ def _joined(text: str, before: Word, word: Word, gaps: tuple[str, ...]) -> Word 
 def words(text: str) -> list[Word]:
     split: list[Word] = []
     for match in _WORD.finditer(text):
+        start, end = match.span()
         if digits := match["number"] or match["measure"]:
-            word = Word(plain_number(digits), *match.span(), number=True)
+            word = Word(plain_number(digits), start, end, number=True)
         elif (key := _key(match[0])) in _VALUES and not _PRONOUN_ONE.match(text, match.start()):
-            word = Word(str(_VALUES[key]), *match.span(), number=True)
+            word = Word(str(_VALUES[key]), start, end, number=True)
         else:
-            word = Word(key if match[0].istitle() else _NUMERALS.get(key, key), *match.span())  # "XI" but not "Xi"
+            word = Word(key if match[0].istitle() else _NUMERALS.get(key, key), start, end)  # "XI" but not "Xi"
         if word.key in _SCALES and split and split[-1].key == "a":  # "a hundred"
             split[-1] = Word("1", split[-1].start, split[-1].end, number=True)
         bridged = len(split) > 1 and split[-1].key == "and" and split[-2].key.endswith("00")

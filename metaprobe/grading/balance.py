@@ -8,8 +8,8 @@ import numpy as np
 from scipy.special import bdtrc
 
 from metaprobe.data.items import Item, Kind
-from metaprobe.grading.extraction import stated_choice
 from metaprobe.grading.grade import answer_key
+from metaprobe.grading.picks import stated_choice
 from metaprobe.grading.reading import Reading
 
 _NEARLY_ALL = 0.9

@@ -37,7 +37,8 @@ _AFTERWORD = re.compile(
 )
 _CORRECTION = re.compile(r"\b(?:wait|actually|sorry|oops|correction|mistake|rechec|reconsider|final)", re.IGNORECASE)
 _NEXT_TURN = re.compile(
-    r"(?:^|(?<=[.!] ))[#>\[ \t]{0,9}(?:(?:Next |New |Another )?(?:Q|[Qq]uestion|[Pp]roblem|Exercise) ?\d*|User|Human)[:\]]",
+    r"(?:^|(?<=[.!] ))[#>\[ \t]{0,9}"
+    r"(?:(?:Next |New |Another )?(?:Q|[Qq]uestion|[Pp]roblem|Exercise) ?\d*|User|Human)[:\]]",
     re.MULTILINE,
 )
 _QUESTION_LINE = re.compile(

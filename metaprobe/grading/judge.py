@@ -62,7 +62,8 @@ class Judge:
         if is_nli_model(model):
             self.model = Entailment(str(model), options.get("device"))
         else:
-            self.model = load(model, **({"thinking": False} | options))
+            options.setdefault("thinking", False)
+            self.model = load(model, **options)
 
     def grade(self, questions: Sequence[str], responses: Sequence[str], answers: Sequence[Sequence[str]]) -> list[bool]:
         """For each of the `questions`, whether its entry in `responses` gives one of its accepted `answers`."""

@@ -86,8 +86,6 @@ def read_replies(
 def label_warnings(task: Task, readings: Sequence[Reading], graders: Graders, cap: int) -> list[str]:
     """Why these replies' labels may mislead. `cap` is the most tokens that a reply could have."""
     counts, warnings = Counter(reading.status for reading in readings), list[str]()
-    if graders.grader is None and any(item.label is None for item in task):
-        warnings += filter(None, [long_answers_warning(task)])
     if counts["truncated"] > 0.1 * len(readings) and task.gradable:
         warnings.append(
             f"{counts['truncated']} of {len(readings)} replies were cut at {cap} tokens and are not graded. Raise "
@@ -101,6 +99,8 @@ def label_warnings(task: Task, readings: Sequence[Reading], graders: Graders, ca
             "Probes and monitors leave them out, and accuracy counts them as not right. Name a judge with "
             "--doubt-model, or export the run and label them: they come first."
         )
+    elif graders.grader is None and any(item.label is None for item in task):
+        warnings += filter(None, [long_answers_warning(task)])
     if counts["unlabelled"] and task.gradable:
         warnings.append(f"{counts['unlabelled']} replies have neither a label nor a reference answer.")
     return warnings

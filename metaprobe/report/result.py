@@ -60,7 +60,8 @@ class Result(Record):
     def select(self, which: str) -> pandas.DataFrame:
         """The rows of `items` that are worth reading for one reason.
 
-        `which` is "confidently wrong", "changed by steering", or "words and probe disagree" (verbalised confidence).
+        `which` is "grade in doubt", "confidently wrong", "changed by steering", or "words and probe disagree"
+        (verbalised confidence).
         """
         from metaprobe.report.items import SELECTIONS, with_unsteered
 

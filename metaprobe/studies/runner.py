@@ -11,6 +11,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from metaprobe.data.prompts import read_demonstrations
 from metaprobe.defaults import ARTIFACTS
 from metaprobe.engine.cluster import launched
+from metaprobe.engine.entailment import is_nli_model
 from metaprobe.engine.load import load
 from metaprobe.engine.model import Model
 from metaprobe.errors import InputError
@@ -141,6 +142,12 @@ def _placement(options: Loading) -> dict[str, Any]:
     return {name: getattr(options, name) for name in names}
 
 
+def _judge(options: Loading, model: Any, only_doubtful: bool = False) -> Judge:
+    if is_nli_model(model):
+        return Judge(model, only_doubtful=only_doubtful, device=options.device)
+    return Judge(load_other(options, model), only_doubtful=only_doubtful)
+
+
 def answer_options(options: Options) -> dict[str, Any]:
     """The arguments of `mp.answer` that the user set, with files read, functions imported and judges loaded."""
     chosen: dict[str, Any] = {"system": options.system, "max_new_tokens": options.max_new_tokens}
@@ -149,7 +156,9 @@ def answer_options(options: Options) -> dict[str, Any]:
     for role in ("grader", "classifier", "stop_measure"):
         function, judge = getattr(options, role, None), getattr(options, f"{role}_model", None)
         if judge is not None:
-            chosen[role] = Judge(load_other(options, judge))
+            chosen[role] = _judge(options, judge)
         else:
             chosen[role] = resolve(function) if isinstance(function, str) else function
+    if (judge := getattr(options, "doubt_model", None)) is not None:
+        chosen["grader"] = _judge(options, judge, only_doubtful=True)
     return {name: value for name, value in chosen.items() if value is not None}

@@ -1,1 +1,1 @@
-from metaprobe.grading.grade import answer_key, extract_answer, grade, grade_item  # noqa: F401
+from metaprobe.grading.grade import answer_key, extract_answer, grade, grade_item, long_answers_warning  # noqa: F401
