@@ -24,7 +24,8 @@ _VALUES = {
 _ROMAN = "ii iii iv v vi vii viii ix x xi xii xiii xiv xv xvi xvii xviii xix xx"
 _NUMERALS = {numeral: str(value) for value, numeral in enumerate(_ROMAN.split(), 2) if len(numeral) > 1}
 _SCALES = {"hundred": 100, "thousand": 1000, "million": 10**6, "billion": 10**9, "trillion": 10**12}
-_SAME = {"&": "and", "st": "saint", "mt": "mount", "dr": "doctor"}
+_SAME = {"&": "and", "st": "saint", "mt": "mount", "dr": "doctor", "<=": "≤", ">=": "≥", "!=": "≠"}
+COMPARISONS = ("<", ">", "≤", "≥", "≠", "==")
 _LETTERS = str.maketrans({"ł": "l", "ø": "o", "đ": "d", "ı": "i", "æ": "ae", "œ": "oe", "’": "'", "−": "-"})
 
 # A minus sign counts only where it cannot be a subtraction or a hyphen.
@@ -42,19 +43,20 @@ _WORD = regex.compile(
     r"|(?P<measure>(?:(?<![\w-])-)?\d+(?:\.\d+)?)(?=[a-z]{2,}\b|[gms]\b(?<!0s))"  # the 10 of 10km, but not of 1910s
     rf"|[{UNSPACED}]\p{{M}}*"  # there a character is a word
     r"|(?:AB|[A-Z][a-z]?\d?)[-+−](?![-+\w]| [a-z]+-)"  # a blood group, a grade or an ion
+    r"|(?<=[\w)] ?)(?:[<>!=]=|[<>≤≥≠])(?= ?[-\w(])"  # a comparison
     rf"|{_LETTER}+(?:['’]{_LETTER}+)*(?:\+\+|#)?|&",
     regex.VERSION1,
 )
 _PRONOUN_ONE = re.compile(r"(?<=which )one|(?<=[Nn]o )one|(?<=th[ia][st] )one|(?<=the )one|[Oo]ne(?= of [a-z])")
 _DENIAL = re.compile(
-    r"(?:\bnot|n['’]t|\bnever|\bneither|\bnor|\bthan|\binstead of|\bunlike|\bexcept)"
+    r"(?:\bnot|\bcannot|n['’]t|\bnever|\bneither|\bnor|\bthan|\binstead of|\bunlike|\bexcept)"
     r"(?:\s+(?:think|believe|that|it['’]s|it|is|be|actually|really|located|situated|part|of|in|from|called|the|an?"
-    r"|answer|option|equal|to))*"
+    r"|answer|option|equal|to|say))*"
     r"[\s\"'“‘*(]+$",
     re.IGNORECASE,
 )
 _DENIED_AFTER = re.compile(
-    r"[\"'”’*)]* (?:is|was)(?: (?:wrong|incorrect)|(?: not|n['’]t) (?:right|correct|the answer))"
+    r"[\"'”’*)]* (?:is|was)(?: (?:wrong|incorrect)|(?: not|n['’]t) (?:right|correct|the (?!only)))"
 )
 
 Span = tuple[int, int]  # characters of a text
@@ -94,9 +96,11 @@ def plain_number(text: str) -> str:
 
 @lru_cache(maxsize=2**14)
 def _key(text: str) -> str:
+    if text in COMPARISONS:  # NFKD would strike the stroke from ≠
+        return text
     text = unicodedata.normalize("NFKD", text.casefold()).translate(_LETTERS).removesuffix("'s")
-    # Hebrew and Arabic vowel marks are optional, as accents are.
-    text = re.sub(r"[.'\u0300-\u036f\u0591-\u05c7\u064b-\u065f]", "", text)
+    # Hebrew and Arabic vowel marks are optional, as accents are. The breve of й is not.
+    text = re.sub(r"(?!(?<=и)\u0306)[.'\u0300-\u036f\u0591-\u05c7\u064b-\u065f]", "", text)
     return _SAME.get(text, text)
 
 

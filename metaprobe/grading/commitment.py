@@ -13,13 +13,14 @@ from metaprobe.grading.markup import Plain, plain
 SENTENCE_END = re.compile(
     r"(?<!\b[A-Z])(?<!\b(?:St|Mt|Dr|Mr|Ms|Jr|vs))(?<!\bMrs)(?<!\b[Nn]o(?=\. \d))\.(?=\s|$)"
     r"|[!?](?=\s|$)|[\n。！？।]"
-    r"|(?<=\bis [A-Z])\.(?= [A-Z][a-z]* [a-z])"  # "The answer is B. Another ...", and not "is B. Franklin"
+    r"|\.(?= (?:The|This|That|It|Another|Others?|Option|Wait|But|However|Note|Here|There|They|While|Although|We)\b)"
 )
 _MARKER = re.compile(
     r"(?<!wrong )(?<!incorrect )(?<!other )(?<!common )(?<!tempting )(?<!your )"
     r"\b(?:answer(?: to [^.?\n]{1,60}?)?|(?:correct|right|best|my) (?:option|choice))"
     r"(?:(?: is|(?: would| must| should| will) be)\b\s*:?|\s*[:=])"
-    r"|^[# \t]{0,9}(?:final )?answer[ \t]*$|^(?:option|choice):|答案[是为]?[:：]?",
+    r"|^[# \t]{0,9}(?:final )?answer[ \t]*$|^(?:option|choice):"
+    r"|\bI(?: would|['’]d|['’]ll)? (?:pick|choose|select|go with)\b|答案[是为]?[:：]?",
     re.IGNORECASE | re.MULTILINE,
 )
 # GSM8K's mark. Any other line that opens so is a Markdown heading, unless it ends the reply.

@@ -14,7 +14,7 @@ from metaprobe.grading.outcome import RIGHT, WRONG, Grade
 _MONTH = "(?:{})\\b\\.?".format("|".join(name for names in parser.parserinfo.MONTHS for name in names))
 _DAY, _YEAR = r"\d\d?(?:st|nd|rd|th)?\b", r"[\s,-]+(?:of )?\d{3,4}\b"
 _DATE = re.compile(
-    rf"\b(?:{_DAY}(?: of |[ -]){_MONTH}(?:{_YEAR})?|{_MONTH} (?:the )?{_DAY}(?:{_YEAR})?|{_MONTH}{_YEAR}"
+    rf"\b(?:{_DAY}(?: +of |[ -]){_MONTH}(?:{_YEAR})?|{_MONTH} (?:the )?{_DAY}(?:{_YEAR})?|{_MONTH}{_YEAR}"
     r"|\d{4}([-/.])\d\d?\1\d\d?\b|(?P<either>\d\d?([-/.])\d\d?\3\d{4}\b))",
     re.IGNORECASE,
 )
@@ -35,6 +35,11 @@ def _fields(written: str, day_first: bool) -> dict[str, int]:
 
 
 def dates(text: str) -> Iterator[Date]:
+    if not (re.search(_MONTH, text, re.IGNORECASE) or _DATE.search(text)):
+        return
+    for word in words(text):  # "the Fourth of July", in place
+        if word.number and len(word.key) < 3 and text.startswith(" of ", word.end) and text[word.start].isalpha():
+            text = text[: word.start] + word.key.ljust(word.end - word.start) + text[word.end :]
     for match in _DATE.finditer(text):
         with suppress(ValueError):  # such as 45 May
             orders = (False, True) if match["either"] else (False,)

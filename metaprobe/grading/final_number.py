@@ -94,6 +94,8 @@ class _Numbers:
 
     def read(self, part: Span, first: bool) -> StatedNumbers:
         """What one sentence states: its `first` likely number, or else all of them from the last."""
+        if part in self.said.reply.boxed and re.fullmatch(r"\d+!", self.text[slice(*part)]):  # no exclamation
+            return StatedNumbers([Quantity(part, self.text[slice(*part)], None)])
         kept = self.narrowed(part)[:1] if first else self.narrowed(part)[::-1]
         run = _alternatives(self.text, kept[0], self.within(part))
         return StatedNumbers(run, offered=True) if run[1:] else StatedNumbers(kept)

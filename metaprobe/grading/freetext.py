@@ -45,8 +45,10 @@ def _answer_in(sentence: str, question: str) -> str:
 
 def _names_another(sentence: str, question: str) -> bool:
     """Whether the sentence is a bare answer, or ends on a name after "is"."""
-    said = [word.key for word in words(sentence) if word.key not in LEAD_IN]
-    bare = 0 < len(said) <= (4 if _answer_in(sentence, question).istitle() else 2)
+    said = [
+        word.key for word in words(sentence) if word.key not in LEAD_IN and not denied(sentence, (word.start, word.end))
+    ]
+    bare = 0 < len(said) <= (4 if _answer_in(sentence, question).istitle() else 2 * (len(words(sentence)) < 5))
     named = _ENDS_ON_NAME.search(sentence)
     return bare or (named is not None and named[1] not in question)
 

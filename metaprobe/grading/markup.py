@@ -13,14 +13,14 @@ _EMPHASIS = re.compile(r"(?<![A-Za-z\d*_)])(\*{1,3}|_{1,3})(?=[^\s*_])([^\n]{0,3
 _TAGGED = re.compile(r"(<answer>)([^<]*)</answer>", re.IGNORECASE)
 _DROPPED = re.compile(
     r"```\w*|`|(?<![\w)])\*\*|\*\*(?![\w(])|</?(?:b|i|em|strong|u|p)>"
-    r"|(?<!\\)\\[()\[\],!;]|\\(?=[$%& ])|\\displaystyle|\\(?:left|right)(?![a-z])"
+    r"|(?<!\\)\\(?:[()\[\],!;]|(?=[$%& ]))|\\displaystyle|\\(?:left|right)(?![a-z])"
     r"|(?<![A-Za-z])\$|\$(?![A-Za-z])|(?<=\d)\{(?=,\})|(?<=\d\{,)\}|\^\{\\circ\}|\^\\circ"
     r"|(?<=\d)[\u2009\u202f](?=\d{3}\b)|[\u200b\ufeff]"
     r"|<<[^<>\n]{1,80}>>"  # GSM8K's calculator notes
     r"|(?<=[A-Za-z.\"”])\[\^?\d{1,2}\^?\]"  # a citation
 )
 _DASH_AS_MINUS = re.compile(r"(?<![^\s(=])(?<!\d )–(?=\d)")
-_SAME_WIDTH = str.maketrans("\xa0\u2009\u202f\r−０１２３４５６７８９", "    -0123456789")
+_SAME_WIDTH = str.maketrans("\xa0\u2009\u202f\r−０１２３４５６７８９ＡＢＣＤＥ", "    -0123456789ABCDE")
 
 
 @dataclass(frozen=True)

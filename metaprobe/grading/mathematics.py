@@ -19,8 +19,9 @@ _COMMAND = re.compile(r"\\(?:begin|end)\{\w+\}|\\[A-Za-z]+|(?<![A-Za-z])(?:sqrt|
 _TOKEN = re.compile(r"[^\s\u3000-\u9fff，]+")
 _OPERATORS = tuple("+-*/×÷·^=<>≤≥≠±∪&")
 _SIGNS_OF_MATHS = re.compile(
-    r"\\[A-Za-z]{2}|[√π∞]|[\w)}] ?(?:[\^=<>≤≥≠+*]|[<>]=) ?[-\w({\\]|\b\d+[xyzn]\b|\b[a-z][²³]|\b[a-z] - \w|sqrt\("
-    r"|^[(\[]-?[\d./]+(?:, ?-?[\d./]+)+[)\]]$"
+    r"\\[A-Za-z]{2}|[√π∞]|[\w)}] ?(?:[\^=<>≤≥≠+*]|[<>]=) ?[-\w({\\]|\b\d+[xyzn]\b"
+    r"|\b[a-z][²³]|\b[a-z] - \w|\d - \d*[a-z]\b"
+    r"|sqrt\(|^[(\[]-?[\d./]+(?:, ?-?[\d./]+)+[)\]]$"
 )
 _RAISED = re.compile(r"[⁻⁰¹²³⁴-⁹]+")
 

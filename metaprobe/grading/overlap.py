@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from rapidfuzz.distance import OSA
 
-from metaprobe.data.words import FUNCTION_WORDS, LEAD_IN, Word, denied, words
+from metaprobe.data.words import COMPARISONS, FUNCTION_WORDS, LEAD_IN, Word, denied, words
 from metaprobe.grading.countries import country_code
 from metaprobe.grading.mentions import QUALIFIERS, is_list
 from metaprobe.grading.outcome import WRONG, Grade, best
@@ -70,6 +70,8 @@ def _holds_enough(stated: Sequence[Word], answer: str, wanted: Sequence[Word], s
     places = sorted(word.start for word, _ in pairs)
     is_name = all(answer[part.start].isupper() for part in wanted) and not answer.isupper()
     together = any(b - a < _NEAR for a, b in pairwise(places))
+    if all(part.number for part in wanted):  # a ratio or a score has an order
+        return False
     if not missing:
         # The matcher saw a lone word that is there exactly, and found it to be part of another name.
         return (together or not is_name) if held[1:] else all(word.key != part.key for word, part in pairs)
@@ -86,7 +88,13 @@ def _against(sentence: str, stated: str, answer: str, asked: set[str]) -> Grade:
     said = [word for word in _substance(sentence, asked) if not denied(sentence, (word.start, word.end))]
     shared = [(word, part) for part in wanted for word in said if _akin(word.key, part.key)]
     shared = [(word, part) for word, part in shared if len(part.key) > 2 or part.number][:_MOST_PAIRS]
-    if not shared or country_code(stated) or _another_name(sentence, answer, shared):
+    unsaid = {word.key for word in wanted} - {word.key for word in said}
+    if (
+        not shared
+        or unsaid.intersection(COMPARISONS)
+        or country_code(stated)
+        or _another_name(sentence, answer, shared)
+    ):
         return WRONG
     return Grade(_holds_enough(_substance(stated, asked), answer, wanted, shared), "partial")
 

@@ -10,7 +10,8 @@ from metaprobe.grading.markup import plain
 
 Pick = tuple[int, Span]  # an option's index, and where the reply's plain text names it
 
-VERDICTS = {"true": True, "yes": True, "correct": True, "false": False, "no": False, "incorrect": False}
+VERDICTS = dict.fromkeys(("true", "yes", "yeah", "correct"), True)
+VERDICTS |= dict.fromkeys(("false", "no", "nope", "incorrect"), False)
 # After these "A" is a letter and "no" a verdict. Before a noun they are ordinary words.
 _NO_NOUN = word_set(
     "is was seems fits or and but because since as given due for so which with here not though although it they he she "
@@ -38,7 +39,9 @@ def _by_letter(said: Commitment, n: int) -> list[tuple[Span, int]]:
         small, following = match[0].islower(), text[match.end() : match.end() + 12]
         if small and not (match.start() in openings or following.startswith(")")):
             continue
-        a_word = match[0] in "aiAI" and _before_noun(text, match.end())
+        # Within a sentence the article has a small letter.
+        inside = match[0] == "A" and re.search(r"\b(?:is|be|think|option|choice|say) $", text[: match.start()][-9:])
+        a_word = match[0] in "aiAI" and not inside and _before_noun(text, match.end())
         if not (a_word or (match[0] in "ai" and re.match(r" +[A-Z\d]", following))):
             named.append((match.span(), letters.index(match[0].upper())))
     return named
@@ -62,6 +65,8 @@ def _named(said: Commitment, choices: Sequence[str]) -> list[Pick]:
     """Options in the order named, less any inside another: "water" in "salt water", "C" in "vitamin C"."""
     letters = dict(_by_letter(said, len(choices)))
     written = [(span, index) for span, index in _by_text(said.text, choices) if span not in letters]
+    articles = {(span[0] - 2, span[0] - 1) for span, _ in written}  # "The answer is A dry cave"
+    letters = {span: index for span, index in letters.items() if index or span not in articles}
     named: list[Pick] = []
     for span, index in sorted([*letters.items(), *written], key=lambda mention: (mention[0][0], -mention[0][1])):
         if not named or span == named[-1][1] or span[1] > named[-1][1][1]:

@@ -10,9 +10,9 @@ from metaprobe.data.words import FUNCTION_WORDS, Span, denied, plain_number, wor
 from metaprobe.grading.dates import dates
 from metaprobe.grading.mathematics import formulas, rational
 
-# Digits that number or name something: a step, the time of day, a unit's power, a list item.
+# Digits that number or name something: a step, a time or ratio, a unit's power, a list item.
 _LABEL = re.compile(
-    r"\b(?i:step|part|method|case) \d+\b|\b\d\d?:\d\d\b"
+    r"\b(?i:step|part|method|case) \d+\b|\b\d+:\d+\b"
     r"|(?<=[\d ])(?:[ckm]?m|ft|in|mi|yd|[a-z]{4,})(?:/s)?\^\{?-?\d\}?|(?<=/s)\^\{?\d\}?"
 )
 _NUMBERING = re.compile(r"^[# \t]{0,9}\d{1,2}[.)](?= +\S)", re.MULTILINE)
@@ -25,7 +25,7 @@ _WRITTEN = re.compile(
     r"|(?P<scientific>\d{1,30}(?:\.\d+)?[eE][-+]?\d{1,3})\b"
     r"|(?P<spaced>[1-9]\d{0,2}(?: \d{3})+)(?![\d,])"
     rf"|(?i:(?P<count>one|two|three|four|five|six|seven|eight|nine|a(?= [hqd]))[ -](?P<parts>{'|'.join(_PARTS)})s?)\b"
-    r"|(?P<comma>\d{1,9},\d\d?)(?![\d,]))"
+    r"|(?P<comma>(?:\d{1,3}(?:\.\d{3})+|\d{1,9}),\d\d?)(?![\d,]))"
 )
 _SYMBOLIC = re.compile(r"\\[A-Za-z]{2}|[√π^]|sqrt|\d[⁻⁰¹²³⁴-⁹]|\d[xyzn]\b")
 _ARITHMETIC = re.compile(r"[\w)}%] ?(?:[+*×÷·]|\\(?:times|cdot|div)) ?[-\w(\\]|[\w)}%] - [\w(\\]")
@@ -33,7 +33,7 @@ _BEYOND_ARITHMETIC = re.compile(r"[√π]|sqrt|\\pi|10 ?[\^⁻⁰¹²³⁴-⁹]"
 EQUALS = re.compile(r"=|≈|\\approx")
 _MINUS = re.compile(r"\b(?:negative|minus) $", re.IGNORECASE)
 _ORDINAL = re.compile(r"^\w*(?:st|(?<!sa)nd|rd|th)$")
-_BOUND = re.compile(r"\w ?(?:[<>≤≥≠]=?|\\[lg]eq?) ?$")
+_BOUND = re.compile(r"\w ?(?:[<>≤≥≠]=?|\\[lg]eq?) ?$|(?<![\d ])± ?$|(?<!\d) ± ?$")
 _NAMED = re.compile(r"(?<=[\w,] )(?!I\b)(?:[A-Z][a-z]+|No\.) $|[A-Za-z]-$")
 
 
@@ -73,7 +73,7 @@ def _written_value(match: re.Match[str]) -> Fraction:
     elif match["vulgar"]:
         value = int(match["before"] or 0) + Fraction(unicodedata.numeric(match["vulgar"])).limit_denominator(10)
     else:
-        value = Fraction(match["scientific"] or (match["spaced"] or match["comma"]).replace(" ", "").replace(",", "."))
+        value = Fraction(match["scientific"] or re.sub("[ .]", "", match["spaced"] or match["comma"]).replace(",", "."))
     return -value if match["sign"] else value
 
 
