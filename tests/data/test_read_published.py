@@ -104,6 +104,8 @@ def test_the_shuffle_is_even_seeded_and_blind_to_the_rows_order(columns):
     assert all(70 < positions[position] < 130 for position in range(4))
     choices = [item.choices for item in task]
     assert [item.choices for item in read_task(NUMBERED[::-1], columns=columns)] == choices[::-1]
+    reordered = "choices=wrong 3+Correct Answer+wrong 2+wrong 1"
+    assert [item.choices for item in read_task(NUMBERED, columns=reordered)] == choices
     assert [item.choices for item in read_task(NUMBERED, columns=columns, seed=1)] != choices
 
 
@@ -284,6 +286,13 @@ def test_half_a_pair_and_halubench_without_its_labels():
     assert [item.id for item in task] == ["1-right"] and "1 blank reply" in cautions(task.notes)[0]
     records, items = LAYOUTS["halubench"]
     assert read_task([records[0] | {"label": None}])[0] == replace(items[0], label=None)
+
+
+def test_which_rows_of_a_log_are_one_sample():
+    log, other = published.GSM8K_LOG, LAYOUTS["harness_nq_open"][0]
+    assert len(read_task([{column: value for column, value in row.items() if column != "filter"} for row in log])) == 2
+    assert len(read_task([log[0] | {"doc": log[0]["doc"] | {"note": "edited"}}, *log[1:]])) == 2
+    assert len(read_task([*log, *other])) == len(read_task([*log, *log])) == 4
 
 
 def test_logs_without_their_requests():

@@ -58,10 +58,14 @@ def right_choices(table: Table, items: Sequence[Keyed], written_as: type) -> tup
 
 
 def shuffled(item: Item, seed: int) -> Item:
-    """The item with its choices in an order that depends on the seed and on the item, and not on the other rows."""
-    wording = normalize("NFKC", f"{item.text} {item.choices[0]}").split()
-    chance = random.Random(f"{seed} {' '.join(wording)}")
-    return replace(item, choices=tuple(chance.sample(list(item.choices), len(item.choices))))
+    """The item with its choices in an order that depends on the seed and its words, and on no order in the file."""
+
+    def words(text: str) -> list[str]:
+        return re.findall(r"\w+", normalize("NFKC", text).casefold())
+
+    choices = sorted(item.choices, key=lambda choice: (words(choice), choice))
+    random.Random(repr((seed, *map(words, [item.text, *choices])))).shuffle(choices)
+    return replace(item, choices=tuple(choices))
 
 
 def _flags(item: Keyed) -> list[bool] | None:

@@ -1,6 +1,7 @@
 """The logs that lm-evaluation-harness writes with `--log_samples`."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,11 +31,7 @@ class _Sample:
 def unpack_log(table: Table, mapped: Columns) -> Table | None:
     if not holds(table, "doc", "target") or not (table.has("resps") or table.has("filtered_resps")):
         return None
-    same_sample: dict[str, list[Row]] = {}  # a sample has a row for each filter
-    for row in table.rows:
-        if not cells.is_blank(row):
-            same_sample.setdefault(_identity(row), []).append(row)
-    rows_of = {rows[0].number: rows for rows in same_sample.values()}
+    rows_of = {rows[0].number: rows for rows in _by_sample(table)}
     folder = Path(table.source).parent.name
     author = {"author": folder.replace("__", "/")} if "__" in folder.strip("_") else {}  # the harness names it so
     by_length = "accnorm" in map(key, mapped.get("label", ()))
@@ -75,9 +72,19 @@ def unpack_log(table: Table, mapped: Columns) -> Table | None:
     return result
 
 
-def _identity(row: Row) -> str:
-    """What the rows of one sample share: all but what a filter makes of it."""
-    return repr([value for column, value in row.cells.items() if column.partition(".")[0] in ("docid", "doc", "resps")])
+def _by_sample(table: Table) -> list[list[Row]]:
+    """Each sample's rows, one for each filter. Older logs do not name the filter, and only repeat the sample."""
+    named = table.has("filter") and table.has("doc_id")
+    shared = ("docid", "dochash", "target") if named else ("docid", "doc", "resps")
+    samples: dict[tuple[str, int], list[Row]] = {}
+    seen: Counter[tuple[str, str]] = Counter()  # logs that were joined end to end use an id again
+    for row in table.rows:
+        if not cells.is_blank(row):
+            sample = repr([row.cells[column] for column in sorted(row.cells) if column.partition(".")[0] in shared])
+            under_filter = sample, str(row.cells.get("filter"))
+            samples.setdefault((sample, seen[under_filter]), []).append(row)
+            seen[under_filter] += named
+    return list(samples.values())
 
 
 def _entries(value: Any) -> list[Any]:

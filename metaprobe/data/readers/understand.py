@@ -92,7 +92,8 @@ def _key_type(fields: Fields) -> type:
 
 def _gaps(rows: Sequence[Row], items: Sequence[Item], kind: Kind) -> list[str]:
     notes = []
-    for field, noun in (("answers", "answer"), ("response", "reply"), ("label", "label"), ("group", "group")):
+    nouns = {"answers": "answer", "response": "reply", "label": "label", "group": "group", "context": "passage"}
+    for field, noun in nouns.items():
         lacking = [row for row, item in zip(rows, items, strict=True) if getattr(item, field) in (None, ())]
         if 0 < len(lacking) < len(rows):
             notes.append(f"No {noun} in {counted(len(lacking))} (first at {lacking[0].place}).")
