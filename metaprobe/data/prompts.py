@@ -53,7 +53,7 @@ class Preset:
         return not asks_for_text(self.turns(item.history))
 
     def conversation(self, item: Item, kind: Kind) -> tuple[list[dict[str, str]], str]:
-        """The item's earlier turns and its last message, in which its passage stands once.
+        """The earlier turns and the last message for an `item` of this `kind`. Its passage stands in them once.
 
         A conversation about a passage opens with it. One with a system line was set up beforehand, perhaps with
         demonstrations, and the passage then stays with the question.
@@ -68,7 +68,7 @@ class Preset:
         return history, _with_passage(item.context, bare)
 
     def prompt(self, item: Item, kind: Kind, chat: bool) -> Prompt:
-        """The whole prompt for an `item` of this `kind`, with its subject and question marked. See `content`."""
+        """The `content` for an `item` of this `kind`, in `chat` or not, with its subject and question marked."""
         history, text = self.conversation(item, kind)
         return marked(self.content(text, chat, history), item)
 

@@ -23,7 +23,10 @@ _SMALL_WORDS = FUNCTION_WORDS | word_set(
 _UNSPACED = "\u3040-\u30ff\u4e00-\u9fff"
 # A token keeps the space before it, so that joined tokens are a part of the text.
 _TOKEN = re.compile(rf"\s*(?:['’]s\b|[,:;?{_UNSPACED}]|(?:[^\s,:;?'’{_UNSPACED}]+|['’](?!s\b))+)")
-_WORD = re.compile(r"(?:[^\W\d_]\.){2,}|(?:[A-Z]|St|Mt|Dr|Mrs?)\.(?= \w)|\w+(?:(?:[-&]|['’](?!s\b))\w+)*|['’]s\b|\S")
+_LETTER = r"[\w\u0300-\u036f]"  # macOS saves an accent apart from its letter
+_WORD = re.compile(
+    rf"(?:[^\W\d_]\.){{2,}}|(?:[A-Z]|St|Mt|Dr|Mrs?)\.(?= \w)|{_LETTER}+(?:(?:[-&]|['’](?!s\b)){_LETTER}+)*|['’]s\b|\S"
+)
 _QUOTATION = re.compile(
     r'(?<!\w)"([^"\n]{1,120})"|[“„]([^“”\n]{1,120})[”“]|«([^«»\n]{1,120})»'
     r"|(?<!\w)['‘`](\w[^\n]{0,120}?)['’](?!\w)"

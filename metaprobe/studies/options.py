@@ -107,6 +107,7 @@ class Asking:
     skip_long: Annotated[bool, "Leave out the items that do not fit in the context window, and count them."] = False
     grader: Annotated[Function, "Your f(response, answers) -> bool, or its MODULE:FUNCTION."] = None
     grader_model: Annotated[Any, "A judge model that compares replies with the reference answer."] = None
+    doubt_model: Annotated[Any, "A judge model for only the replies that the rules cannot grade."] = None
     classifier: Annotated[Function, "Your function like `mp.classify_behavior`, or its MODULE:FUNCTION."] = None
     classifier_model: Annotated[Any, "A judge model that labels refusals and hedges."] = None
 
@@ -141,6 +142,10 @@ class Options(Reading, Asking, Loading):
         for role in ("grader", "classifier"):
             if getattr(self, role) is not None and getattr(self, f"{role}_model") is not None:
                 raise InputError(f"Give --{role} or --{role}-model, not both.")
+        if self.doubt_model is not None and (self.grader is not None or self.grader_model is not None):
+            raise InputError(
+                "--doubt-model settles the doubts of metaprobe's own rules. Give it without --grader or --grader-model."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

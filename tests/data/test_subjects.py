@@ -148,3 +148,9 @@ def test_an_odd_question_gets_a_part_of_itself(text):
 def test_no_heavy_import():
     code = "import sys, metaprobe.data.subjects; sys.exit(bool({'numpy', 'torch', 'pandas'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_an_accent_that_is_saved_apart_from_its_letter_cuts_no_name():
+    name = "Doe\u0308 Nu\u0308fo\u0308-Tac\u0327do\u0302ta\u0308"
+    (item,) = mp.find_subjects(mp.read_task([mp.Item("1", f"Where was {name} born?", ("Oslo",))]))
+    assert item.subject == name
