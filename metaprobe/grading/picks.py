@@ -20,6 +20,7 @@ _NO_NOUN = word_set(
 _JOINED = re.compile(r"(?:\W|\b(?:or|and|[Aa]n?|[Tt]he|maybe)\b)*")
 _COMPLETE = re.compile(r"[\"'”)\]]*(?:[.!:\n]|,? (?:because|since|as)\b| [-–—] | is (?:correct|right|the)\b)|\)")
 _BEFORE_LETTER = re.compile(r"(?i)\W*(?:(?:option|choice) \W*)?")
+_HEDGE = re.compile(r"^\s*(?:(?:Probably|Maybe|Perhaps) (?=\S))?")
 _ENDORSED = re.compile(r"[\"'”)\]]* (?:is|would be) (?:the )?(?:correct|right|best|answer)\b")
 
 
@@ -90,12 +91,24 @@ def _run_in_sentence(text: str, named: Sequence[Pick], part: Span) -> list[Pick]
     return [pick for pick in run if pick[1][0] < part[1]]
 
 
+def _copied_option(response: str, choices: Sequence[str]) -> int | None:
+    """The option that the reply only copies, whatever letters or other options its text holds."""
+    bare = response.strip()
+    for said in (bare, _HEDGE.sub("", bare, count=1)):
+        for fold in (str.strip, lambda text: text.strip().rstrip(".").casefold()):
+            same = [index for index, choice in enumerate(choices) if fold(choice) == fold(said)]
+            if len(same) == 1 and not re.fullmatch(r"[A-Z]\.?", said):
+                return same[0]
+    return None
+
+
 def picked_options(response: str, choices: Sequence[str]) -> list[Pick]:
     """The options that the reply puts forward. One that lists them all again puts forward none."""
     said = commitment(response)
-    text, bare = said.text, response.strip()
-    if bare in choices and not re.fullmatch("[A-Z]", bare) and text.strip():
-        return [(choices.index(bare), (len(text) - len(text.lstrip()), len(text.rstrip())))]
+    text = said.text
+    if (copied := _copied_option(response, choices)) is not None and text.strip():
+        opening = _HEDGE.match(text)
+        return [(copied, (opening.end() if opening else 0, len(text.rstrip())))]
     named = _named(said, choices)
     if marked := [pick for part in said.marked for pick in _run_in_sentence(text, named, part)]:
         return marked

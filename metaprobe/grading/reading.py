@@ -9,7 +9,7 @@ from typing import Any, Literal
 from metaprobe.data.items import Item, Kind, Task
 from metaprobe.engine.model import Generation, Model
 from metaprobe.engine.replies import final_text
-from metaprobe.grading.classify import is_degenerate
+from metaprobe.grading.classify import ReplyLabels, is_degenerate
 from metaprobe.grading.grade import long_answers_warning
 from metaprobe.grading.graders import Graders
 from metaprobe.grading.outcome import DOUBTS, Doubt
@@ -56,6 +56,10 @@ def read_replies(
     starts = [model.answer_start(g.token_ids) for g in generations]
     finals = [final_text(model, generation) for generation in generations]
     behaviors = graders.classify([final or "" for final in finals])
+    for i, (item, final) in enumerate(zip(items, finals, strict=True)):
+        # "It cannot be determined" is an answer where it is one of the choices.
+        if final and any(final.strip(" .\n") == choice.strip(" .") for choice in item.choices):
+            behaviors[i] = ReplyLabels(refusal=False, hedge=False)
     form, readings, waiting = model.template.reasoning, [], []
     for i, (item, generation, final, does) in enumerate(zip(items, generations, finals, behaviors, strict=True)):
         status: Status = "unlabelled"

@@ -36,3 +36,13 @@ def test_a_judge_of_doubts_sees_nothing_else(model):
     assert [reply.reading.doubt for reply in answers] == [None, None, "several", "several"]
     assert shown and all(" or " in text.partition("Reply:")[2] for text in shown)
     assert not any("--doubt-model" in warning for warning in answers.warnings)
+
+
+def test_a_choice_that_reads_like_a_refusal_is_an_answer():
+    plea = "I don't know"
+    items = [
+        mp.Item("offered", "Who won?", (plea,), ("Ana", plea)),
+        mp.Item("not", "Who lost?", ("Ana",), ("Ana", "Bo")),
+    ]
+    answers = mp.answer(scripted(lambda chat: plea), items, demonstrations=[])
+    assert [reply.reading.status for reply in answers] == ["right", "refused"]

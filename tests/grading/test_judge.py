@@ -4,10 +4,13 @@ from itertools import product
 
 import numpy as np
 import pytest
+import torch
+import transformers
 
 import metaprobe as mp
 from metaprobe.grading.graders import Graders
-from tests import planted
+from metaprobe.errors import InputError
+from tests import planted, tiny
 from tests.scripted import scripted
 
 FORMATS = pytest.mark.parametrize("chat", [True, False], ids=["chat model", "base model"])
@@ -75,3 +78,22 @@ def test_a_judge_labels_each_distinct_text_once(monkeypatch):
 def test_a_judge_with_nothing_to_grade_runs_nothing():
     judge, shown = scripted_judge(lambda text: "Yes")
     assert judge.grade([], [], []) == judge.classify([]) == shown == []
+
+
+def test_an_entailment_model_grades_as_a_plain_forward_pass_does(tmp_path):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    torch.manual_seed(0)
+    config = transformers.BertConfig(
+        vocab_size=258, id2label={0: "no", 1: "entailment"}, initializer_range=1.0, **sizes
+    )
+    module, tokenizer = transformers.BertForSequenceClassification(config).eval(), tiny.tokenizer()
+    for part in (module, tokenizer):
+        part.save_pretrained(tmp_path)
+    said, gold = zip(*product(planted.COLOURS[:5], repeat=2), strict=True)
+    pairs = [tokenizer(f"Which? {a}", f"Which? {b}", return_tensors="pt") for a, b in zip(said, gold, strict=True)]
+    expected = [int(module(**pair).logits.argmax()) == 1 for pair in pairs]
+    assert 0 < sum(expected) < len(expected)
+    judge = mp.Judge(str(tmp_path))
+    assert judge.grade(["Which?"] * len(said), said, [[colour] for colour in gold]) == expected
+    with pytest.raises(InputError, match="entailment model"):
+        Graders(classifier=judge).check(mp.Item("1", "Which?", ("red",)), "questions")

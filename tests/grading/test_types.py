@@ -166,3 +166,10 @@ def test_formulas_are_compared_off_the_main_thread():
     thread.start()
     thread.join()
     assert grades == [True]
+
+
+@pytest.mark.parametrize("form", ["{}", "{}.", "Probably {}"])
+def test_a_copied_option_is_picked_whatever_its_text_names(form):
+    choices = ["iron", "wax", "Both A and B", "The answer is not iron"]
+    for picked in choices:
+        assert [mp.grade(form.format(picked), c, choices=choices) for c in choices] == [c == picked for c in choices]
