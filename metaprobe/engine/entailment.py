@@ -47,9 +47,11 @@ class Entailment:
     def __call__(self, pairs: Sequence[tuple[str, str]]) -> list[bool]:
         return list((self._logits(pairs).argmax(-1) == self.label).tolist())
 
-    def probabilities(self, pairs: Sequence[tuple[str, str]]) -> list[float]:
-        """For each pair, the probability that its premise entails its hypothesis."""
-        return list(self._logits(pairs).softmax(-1)[:, self.label].tolist())
+    def supports(self, pairs: Sequence[tuple[str, str]]) -> list[bool]:
+        """For each pair, whether entailment is likelier than contradiction. A "neutral" label is set aside."""
+        logits, labels = self._logits(pairs), self.module.config.id2label
+        logits[:, [int(i) for i, label in labels.items() if label.lower() == "neutral"]] = -torch.inf
+        return list((logits.argmax(-1) == self.label).tolist())
 
     def _logits(self, pairs: Sequence[tuple[str, str]]) -> torch.Tensor:
         order = sorted(range(len(pairs)), key=lambda i: sum(map(len, pairs[i])))

@@ -70,8 +70,9 @@ class Judge:
         said = [commitment(response).text.strip() for response in responses]
         cases = [(q, r, nearest_answers(r, a)) for q, r, a in zip(questions, said, answers, strict=True)]
         if isinstance(self.model, Entailment):
+            # A reply that says less than the reference does not entail it, and people mostly accept it.
             pairs = [(f"{question} {reply}", f"{question} {nearest[0]}") for question, reply, nearest in cases]
-            return self.model(pairs)
+            return self.model.supports(pairs)
         texts = [_GRADE.format(question, " / ".join(nearest[:3]), reply) for question, reply, nearest in cases]
         return [pick == 0 for pick in self._pick(_GRADING, texts, ["Yes", "No"])]
 

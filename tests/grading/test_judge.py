@@ -83,15 +83,15 @@ def test_a_judge_with_nothing_to_grade_runs_nothing():
 def test_an_entailment_model_grades_as_a_plain_forward_pass_does(tmp_path):
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
     torch.manual_seed(0)
-    config = transformers.BertConfig(
-        vocab_size=258, id2label={0: "no", 1: "entailment"}, initializer_range=1.0, **sizes
-    )
+    labels = {0: "contradiction", 1: "entailment", 2: "neutral"}
+    config = transformers.BertConfig(vocab_size=258, id2label=labels, initializer_range=1.0, **sizes)
     module, tokenizer = transformers.BertForSequenceClassification(config).eval(), tiny.tokenizer()
+    module.classifier.bias.data[2] = 100  # neutral would always win
     for part in (module, tokenizer):
         part.save_pretrained(tmp_path)
     said, gold = zip(*product(planted.COLOURS[:5], repeat=2), strict=True)
     pairs = [tokenizer(f"Which? {a}", f"Which? {b}", return_tensors="pt") for a, b in zip(said, gold, strict=True)]
-    expected = [int(module(**pair).logits.argmax()) == 1 for pair in pairs]
+    expected = [int(module(**pair).logits[0, :2].argmax()) == 1 for pair in pairs]
     assert 0 < sum(expected) < len(expected)
     judge = mp.Judge(str(tmp_path))
     assert judge.grade(["Which?"] * len(said), said, [[colour] for colour in gold]) == expected
