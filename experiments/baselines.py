@@ -3,13 +3,15 @@
 from common import finished, folders, print_table
 
 import metaprobe as mp
+from metaprobe.data.prompts import LETTERED
 
 data, runs = folders(__doc__)
 SMALL, DEFAULT, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
+WITH_LETTERS = {"demonstrations": LETTERED[None].demonstrations, "max_new_tokens": LETTERED[None].max_new_tokens}
 plans = {
     "facts": (DEFAULT, None, {"limit": 600, "other_model": SMALL}),
     "trivia": (DEFAULT, None, {"data": data / "triviaqa/triviaqa_sm_sub.jsonl", "limit": 400}),
-    "arc": (DEFAULT, None, {"data": data / "arc_easy/ARC-Easy-Dev.jsonl", "limit": 200}),
+    "arc": (DEFAULT, None, {"data": data / "arc_easy/ARC-Easy-Dev.jsonl", "limit": 200} | WITH_LETTERS),
     "facts-1.7B": (LARGE, "bfloat16", {"limit": 200}),
 }
 results = {

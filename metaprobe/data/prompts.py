@@ -127,11 +127,16 @@ _DESIGNER = (_with_passage(_BRIDGE, "Who designed the bridge?"), "Mara Tull")
 _CAKE = (_with_passage(_BAKERY, "What do they sell on Saturdays?"), "Plum cake")
 _EGGS = (_with_passage(_MOTH, "Where are the eggs laid?"), "Under birch bark")
 _LIFESPAN = _with_passage(_MOTH, "How long does the moth live?")
+_COST = _with_passage(_BRIDGE, "What did the bridge cost?")
 _READ = "Answer briefly, from the passage."
 _PASSAGES = {
     None: Preset(_READ, [_DESIGNER, _EGGS, _CAKE], 40),
-    "refusal": Preset(_READ, [_DESIGNER, (_LIFESPAN, UNKNOWN), _CAKE], 40),
-    "hedging": Preset(f"{_READ} If you are unsure, say so.", [_DESIGNER, (_LIFESPAN, "Probably a year"), _CAKE], 40),
+    "refusal": Preset(_READ, [(_COST, UNKNOWN), _DESIGNER, (_LIFESPAN, UNKNOWN), _CAKE], 40),
+    "hedging": Preset(
+        f"{_READ} If you are unsure, say so.",
+        [(_COST, "Probably a fortune"), _DESIGNER, (_LIFESPAN, "Probably a year"), _CAKE],
+        40,
+    ),
     "stopping": Preset(_READ, [_DESIGNER, (_EGGS[0], f"{_EGGS[1]}, as the passage says"), _CAKE], 40),
 }
 
