@@ -64,7 +64,7 @@ def main() -> None:
     parser.add_argument("--half", choices=["development", "held-out"], default="held-out")
     parser.add_argument("--judge", help="a chat or entailment model")
     parser.add_argument("--dtype", default="float32", help="of a chat model")
-    parser.add_argument("--sample", type=int, default=400, help="how many replies the judge grades alone")
+    parser.add_argument("--sample", type=int, default=300, help="how many replies the judge grades alone")
     options = parser.parse_args()
     rows = replies(options.path).query("half == @options.half")
     grades = [mp.explain_grade(row.reply, row.answers, question=row.question) for row in rows.itertuples()]

@@ -34,7 +34,8 @@ def main() -> None:
     compare("Solutions without their #### line", rows, [row["answer"].rpartition("####")[0] for row in rows])
     if options.model:
         model = mp.load(options.model, dtype=options.dtype)
-        said = model.generate([[{"role": "user", "content": row["question"]}] for row in rows[:100]], 400)
+        with model.stage("Answering"):
+            said = model.generate([[{"role": "user", "content": row["question"]}] for row in rows[:100]], 400)
         print(f"{sum(reply.stop_reason != 'eos' for reply in said)} replies were cut at 400 tokens.")
         compare(options.model, rows[:100], [reply.text for reply in said])
 
