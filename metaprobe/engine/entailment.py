@@ -1,6 +1,6 @@
 """A natural language inference model, for telling whether two answers mean the same."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +13,18 @@ from metaprobe.errors import InputError, first_line
 _BATCH = 32
 
 
-def _entailment_label(config: Any) -> int | None:
-    return next((int(i) for i, label in config.id2label.items() if label.lower().startswith("entail")), None)
+def _entailment_label(labels: Mapping[Any, str]) -> int | None:
+    return next((int(i) for i, label in labels.items() if label.lower().startswith("entail")), None)
 
 
 def is_nli_model(name: Any) -> bool:
     """Whether this names a classifier with the label "entailment". If it names nothing, loading it will say why."""
     from transformers import PreTrainedConfig
 
+    if not isinstance(name, str | Path) or Path(name).is_file():
+        return False
     try:
-        return isinstance(name, str | Path) and _entailment_label(PreTrainedConfig.from_pretrained(name)) is not None
+        return _entailment_label(PreTrainedConfig.get_config_dict(name)[0].get("id2label") or {}) is not None
     except (OSError, ValueError):
         return False
 
@@ -34,7 +36,7 @@ class Entailment:
         from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
         try:
-            if (label := _entailment_label(AutoConfig.from_pretrained(name))) is None:
+            if (label := _entailment_label(AutoConfig.from_pretrained(name).id2label)) is None:
                 raise ValueError("none of its labels is 'entailment'")
             self.tokenizer = AutoTokenizer.from_pretrained(name)
             self.module = AutoModelForSequenceClassification.from_pretrained(name, dtype=torch.float32)
