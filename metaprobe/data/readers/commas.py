@@ -36,7 +36,7 @@ def _opens_with_a_space(cells: Sequence[Any], column: int) -> bool:
 
 def _ends_the_question(cells: Sequence[Any], column: int) -> bool:
     """Whether this cell alone ends with a question mark, as the second half of "Who said Veni,vidi?" does."""
-    if not cells[column].rstrip().endswith(_QUESTION_MARKS):
+    if not cells[column].rstrip().endswith(_QUESTION_MARKS) or cells[column - 1].endswith("."):
         return False
     return sum((cell or "").rstrip().endswith(_QUESTION_MARKS) for cell in cells) == 1
 
