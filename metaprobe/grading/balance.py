@@ -13,7 +13,7 @@ from metaprobe.grading.picks import stated_choice
 from metaprobe.grading.reading import Reading
 
 _NEARLY_ALL = 0.9
-_ABOVE_CHANCE = 0.5  # a lesser share also counts if it is this far above chance: 75% for one of four positions
+_ABOVE_CHANCE = 0.4  # a lesser share also counts if it is this far above chance: 65% for one of four positions
 _BY_LUCK = 0.005  # the chance of so lopsided a count, above which a small task is given the benefit of the doubt
 _VERDICTS = ({"yes", "no"}, {"true", "false"})
 

@@ -28,6 +28,11 @@ def test_picks_that_go_to_two_of_four_positions():
     assert warned(choices([0, 1, 2, 3] * 8)[:31], replies) == ["it picks choice 'B' or 'C' in 30 of 31 replies"]
 
 
+def test_picks_that_go_to_one_position_seven_times_in_ten():
+    replies = (["zinc"] * 7 + ["tin", "lead", "gold"]) * 4
+    assert warned(choices([0, 1, 2, 3] * 10), replies) == ["it picks choice 'B' in 28 of 40 replies"]
+
+
 def test_one_text_that_is_picked_wherever_it_stands():
     items = [mp.Item(str(i), f"Coin {i}?", (METALS[i // 2 % 2],), METALS[:2][:: (-1) ** i]) for i in range(20)]
     assert warned(items, ["tin"] * 20) == ["it picks 'tin' in 20 of 20 replies"]
