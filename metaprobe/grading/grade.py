@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from string import ascii_uppercase
 
+from rapidfuzz import fuzz, process, utils
+
 from metaprobe.data.items import Item, Kind, Task
 from metaprobe.data.words import keys, words
 from metaprobe.errors import InputError
@@ -27,6 +29,7 @@ from metaprobe.grading.picks import VERDICTS, marked_letters, picked_options, st
 from metaprobe.grading.quantities import Quantity
 
 _LONG_SHARE = 0.1
+_NEAR_COPY, _SLIP = 80, 94  # similarity, out of 100
 _OPEN_QUESTION = re.compile(r"\W*(?:wh(?:at|ich|o|ere|en)|how)\b", re.IGNORECASE)
 
 
@@ -49,6 +52,16 @@ def _typed(answer: str) -> tuple[str, Quantity | Date | None]:
 def _grade_pick(right: Sequence[bool]) -> Grade:
     """`right` says of each option that the reply puts forward whether it is the right one."""
     return Grade(False, "several") if len(set(right)) > 1 else Grade(any(right))
+
+
+def _grade_option(response: str, right: set[int], choices: Sequence[str]) -> Grade:
+    if picks := picked_options(response, choices):
+        return _grade_pick([index in right for index, _ in picks])
+    # A model may miscopy the option that it means. One changed word may also be another answer.
+    nearest = process.extractOne(response, choices, scorer=fuzz.ratio, processor=utils.default_process)
+    if nearest[2] not in right or nearest[1] < _NEAR_COPY:
+        return WRONG
+    return Grade(nearest[1] >= _SLIP and not re.search(r"\d", response), "partial")
 
 
 def _grade_verdict(response: str, wanted: set[bool]) -> Grade:
@@ -97,8 +110,7 @@ def explain_grade(
     if not accepted:
         raise InputError("There is no reference answer to grade against. Give at least one that is not blank.")
     if choices:
-        right = _right_options(accepted, choices)
-        return _grade_pick([index in right for index, _ in picked_options(response, choices)])
+        return _grade_option(response, _right_options(accepted, choices), choices)
     if response.strip() in accepted:
         return RIGHT
     return best(_by_type(response, accepted, question or "")) if response.strip() else WRONG

@@ -8,8 +8,8 @@ import torch
 import transformers
 
 import metaprobe as mp
-from metaprobe.grading.graders import Graders
 from metaprobe.errors import InputError
+from metaprobe.grading.graders import Graders
 from tests import planted, tiny
 from tests.scripted import scripted
 

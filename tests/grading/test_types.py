@@ -173,3 +173,10 @@ def test_a_copied_option_is_picked_whatever_its_text_names(form):
     choices = ["iron", "wax", "Both A and B", "The answer is not iron"]
     for picked in choices:
         assert [mp.grade(form.format(picked), c, choices=choices) for c in choices] == [c == picked for c in choices]
+
+
+def test_a_miscopied_option_is_in_doubt_only_where_it_might_be_the_right_one():
+    choices = ["microscope", "hand lens"]
+    assert mp.explain_grade("microscopes", "microscope", choices=choices) == mp.Grade(True, "partial")
+    assert mp.explain_grade("microscopes", "hand lens", choices=choices) == WRONG
+    assert mp.explain_grade("telescope", "microscope", choices=choices) == WRONG
