@@ -18,9 +18,7 @@ def compare(name: str, rows: list[dict[str, str]], replies: list[str]) -> None:
         ours, theirs, doubts = ours + grade.right, theirs + verified, doubts + bool(grade.doubt)
         if grade.right != verified:
             print(f"  line {line}: reference {reference}, {grade}, Math-Verify read {read[-1:]}: ...{reply[-200:]!r}")
-    print(
-        f"{name}: of {len(rows)}, we pass {ours} ({doubts} in doubt) and Math-Verify {theirs}\n", flush=True
-    )
+    print(f"{name}: of {len(rows)}, we pass {ours} ({doubts} in doubt) and Math-Verify {theirs}\n", flush=True)
 
 
 def main() -> None:
