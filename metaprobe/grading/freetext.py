@@ -17,6 +17,7 @@ from metaprobe.grading.outcome import RIGHT, WRONG, Grade, agreed, best
 from metaprobe.grading.overlap import grade_overlap
 
 _SHORT = 25  # words of a reply in which a mention is an answer
+_UNSPACED = regex.compile(f"[{UNSPACED}]")
 # Such a script shows where a word ends only at punctuation, or at a word like "is".
 _JOINS = regex.compile(rf"[[{UNSPACED}]--[是为為在于於的了叫はがでだ]]", regex.VERSION1)
 _ENDS_ON_NAME = re.compile(r"\b(?:is|was|it['’]s) (?:the )?([A-Z]\w+(?: [A-Z]\w+){0,3})\W*$")
@@ -45,10 +46,10 @@ def _answer_in(sentence: str, question: str) -> str:
 
 def _names_another(sentence: str, question: str) -> bool:
     """Whether the sentence is a bare answer, or ends on a name after "is"."""
-    said = [
-        word.key for word in words(sentence) if word.key not in LEAD_IN and not denied(sentence, (word.start, word.end))
-    ]
-    bare = 0 < len(said) <= (4 if _answer_in(sentence, question).istitle() else 2 * (len(words(sentence)) < 5))
+    every = words(sentence)
+    new = [word for word in every if word.key not in LEAD_IN and not denied(sentence, (word.start, word.end))]
+    is_name = _answer_in(sentence, question).istitle()
+    bare = bool(new) and (len(new) <= 4 if is_name else len(new) <= 2 and len(every) < 5)
     named = _ENDS_ON_NAME.search(sentence)
     return bare or (named is not None and named[1] not in question)
 
@@ -84,9 +85,12 @@ def grade_text(response: str, answers: Sequence[str], question: str) -> Grade:
     asserted, listed = assertions(said.text, forms, question)
     if asserted or listed:
         grade = _placed(said, asserted, listed, question)
+        named = [said.text[slice(*span)] for span in asserted]
+        if grade and all(_UNSPACED.search(name) and not any(form in name for form in forms) for name in named):
+            return Grade(False, "script")  # some of the reference's characters, as 北京 is of 北京大学
         if grade and all(_unsplit(said.text, span) for span in asserted):
             # A reply that is hardly longer than the reference is more likely another word than a sentence.
-            return Grade(len(words(said.text)) > len(words(said.text[slice(*asserted[0])])) + 2, "script")
+            return Grade(len(words(said.text)) > len(words(named[0])) + 2, "script")
         return grade
     if any(map(country_code, answers)) and len(words(said.text)) <= _SHORT:
         return WRONG  # every name of a country is listed

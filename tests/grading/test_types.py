@@ -128,6 +128,7 @@ def test_options(reply, picked):
         ("Frogs cannot fly.", "no", False, "wording"),
         ("5000 m", "5 km", False, "wording"),
         (r"\boxed{9^{9^{9^9}}}", "5", False, "wording"),
+        ("北京", "北京大学", False, "script"),
         ("東京都", "京都", False, "script"),
         ("เมืองหลวงคือกรุงเทพ", "กรุงเทพ", True, "script"),
     ],
