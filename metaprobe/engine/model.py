@@ -25,7 +25,7 @@ from metaprobe.engine.remote import RemoteScheduler
 from metaprobe.engine.schedule import Scheduler
 from metaprobe.engine.template import Template
 from metaprobe.engine.watch import Decide, watch_batch
-from metaprobe.errors import InputError
+from metaprobe.errors import Caution, InputError
 
 StopReason = Literal["eos", "length", "monitor"]
 
@@ -126,10 +126,8 @@ class Model:
         """What a report should say about how the model was asked."""
         if self.chat or self._chat_asked is not None or not self.template.source:
             return []
-        return [
-            f"{self.name} has a chat template, but does not stop where that ends a turn. It was taken for a base "
-            "model and asked in plain text. To use the template, pass --chat."
-        ]
+        taken = f"{self.name} has a chat template, but does not stop where that ends a turn. It was taken for a base "
+        return [Caution(taken + "model and asked in plain text. To use the template, pass --chat.")]
 
     def encode(self, prompts: Sequence[PromptLike], max_new_tokens: int = 0) -> list[Encoded]:
         """The ids and spans of `prompts`. Each must fit in the context window, with `max_new_tokens` after it."""

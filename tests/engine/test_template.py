@@ -167,8 +167,8 @@ def test_a_trailing_stop_token_is_dropped_with_a_note_and_any_other_stays_text()
     answers = answer(model, *(replace(KOBE, id=text, response=text) for text in texts))
     assert [r.generation.text for r in answers] == ["Japan", "Japan", texts[2], "Japan"]
     assert [len(r.generation.token_ids) for r in answers] == [5, 5, len(texts[2]), 5]
-    assert "2 of 4 replies ended in a stop token, such as <|im_end|>. It was dropped." in answers.warnings
-    assert not any("stop token" in warning for warning in answer(model, replace(KOBE, response="Japan")).warnings)
+    assert "2 of 4 replies ended in a stop token, such as <|im_end|>. It was dropped." in answers.notes
+    assert not any("stop token" in note for note in answer(model, replace(KOBE, response="Japan")).notes)
 
 
 def test_the_fixed_date_is_recorded_where_a_template_writes_one():

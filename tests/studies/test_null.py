@@ -152,6 +152,7 @@ def audit(world, name="hedging"):
     behavior = as_behavior(name)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(screening, "answer", world.answer)
+        patch.setattr(screening, "answerable", lambda *_, **__: None)  # a simulated model has no context window
         patch.setattr(BehaviorReadout, "of", lambda *_: BehaviorReadout(behavior, ["Probably"]))
         patch.setattr(BehaviorReadout, "read", world.log_odds)
         trial = screening.screen(world, world.task, behavior, world.seed, {})
