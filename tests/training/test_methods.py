@@ -109,7 +109,8 @@ def test_consensus_sharpens_a_leaning_that_is_right_and_shuffled_rewards_do_not(
     real, control = (train("knowrl", model, shuffled=shuffled, **KNOWRL) for shuffled in (False, True))
     assert real["more_consistent"].verdict == real["keeps_both_judgements"].verdict == "supported"
     # The model is taught its 70% in 60 steps, and where they end differs between processors.
-    assert real["consistency@0"].value == pytest.approx(0.7, abs=0.06) and real["consistency@2"].value > 0.8
+    assert real["consistency@0"].value == pytest.approx(0.7, abs=0.06)
+    assert real["consistency@2"].low > real["consistency@0"].high
     assert control["more_consistent"].verdict != "supported"
     joined = real.items[real.items.joined_seeds.eq(True)]
     assert len(joined) and joined.rejected.isna().all() and "Collapse" not in " ".join(real.warnings)
