@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
@@ -409,8 +410,8 @@ def answerable(model: Model, task: Task, places: Sequence[Place], options: Mappi
     cap = _cap(model, task, preset, options.get("max_new_tokens")) if task[0].response is None else 0
     if (fitting := within_window(model, task, prompts, cap, skip_long)) is not task:
         return answerable(model, fitting, places, options, skip_long)  # fewer items may call for another preset
-    for at in set(places) - {"answer", "response"}:
-        for prompt in model.encode(prompts):
+    if in_prompt := set(places) - {"answer", "response"}:
+        for prompt, at in product(model.encode(prompts), in_prompt):
             prompt.positions(at)
     return task
 

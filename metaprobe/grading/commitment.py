@@ -91,11 +91,14 @@ def _own_end(reply: Plain) -> int:
     text = reply.text
     turns = (turn.start() for turn in _NEXT_TURN.finditer(text) if text[: turn.start()].strip(" \t\n#"))
     text = text[: next(turns, len(text))]
+    if not (questions := list(islice(_QUESTION_LINE.finditer(text), _MOST))):
+        return len(text)
+    sentences = _sentences(text)
     marked = min((end for _, end in _marks(text, reply.boxed)), default=len(text))
-    closings = [end for start, end in _sentences(text) if _CONCLUSION.match(text, start, end)]
-    remarks = [end for start, end in _sentences(text)[1:] if _AFTERWORD.match(text, start, end)]
+    closings = [end for start, end in sentences if _CONCLUSION.match(text, start, end)]
+    remarks = [end for start, end in sentences[1:] if _AFTERWORD.match(text, start, end)]
     closed = {len(text[:end].rstrip()) for end in (*closings[-_MOST:], *remarks[-_MOST:])}
-    for question in islice(_QUESTION_LINE.finditer(text), _MOST):
+    for question in questions:
         before = text[: question.start()].rstrip()
         # Working may ask itself a short question, but does not set itself a whole problem.
         new_problem = "=" in before and len(question[0].split()) > 12 and re.search(r"\d.*\. ", question[0])

@@ -16,7 +16,7 @@ from metaprobe.grading.mentions import readings
 from metaprobe.grading.outcome import RIGHT, WRONG, Grade, agreed, best
 from metaprobe.grading.overlap import grade_overlap
 
-_SHORT = 25  # words of a reply in which a mention is an answer
+_SHORT = 25  # words; a longer reply may hold part of a reference that is no country
 _UNSPACED = regex.compile(f"[{UNSPACED}]")
 # Such a script shows where a word ends only at punctuation, or at a word like "is".
 _JOINS = regex.compile(rf"[[{UNSPACED}]--[是为為在于於的了叫はがでだ]]", regex.VERSION1)
@@ -112,12 +112,12 @@ def grade_date(response: str, accepted: Sequence[Date], question: str) -> Grade:
     if not (asserted := [span for span, grade in grades.items() if grade]):
         return best(grades.values())
     spans = list(grades)
-    offered = [
+    alternatives = [
         span
         for pair in pairwise(spans)
         if re.fullmatch(r",? or (?:on |in )?", said.text[pair[0][1] : pair[1][0]]) and not set(pair) <= set(asserted)
         for span in pair
     ]
-    listed = [span for span in asserted if span in offered]
+    listed = [span for span in asserted if span in alternatives]
     grade = _placed(said, [span for span in asserted if span not in listed], listed, question)
     return best(grades[span] for span in asserted) if grade == RIGHT else grade

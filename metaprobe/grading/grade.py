@@ -23,7 +23,7 @@ from metaprobe.grading.freetext import grade_date, grade_text
 from metaprobe.grading.markup import plain
 from metaprobe.grading.mathematics import is_formula
 from metaprobe.grading.numeric import as_quantity, grade_formula, grade_number
-from metaprobe.grading.outcome import RIGHT, WRONG, Grade, agreed, best
+from metaprobe.grading.outcome import RIGHT, WRONG, Grade, agreed, best, offered
 from metaprobe.grading.overlap import LONG_ANSWER
 from metaprobe.grading.picks import VERDICTS, marked_letters, picked_options, stated_choice, stated_verdicts
 from metaprobe.grading.quantities import Quantity
@@ -49,14 +49,9 @@ def _typed(answer: str) -> tuple[str, Quantity | Date | None]:
     return text, as_date(text) or as_quantity(text)
 
 
-def _grade_pick(right: Sequence[bool]) -> Grade:
-    """`right` says of each option that the reply puts forward whether it is the right one."""
-    return Grade(False, "several") if len(set(right)) > 1 else Grade(any(right))
-
-
 def _grade_option(response: str, right: set[int], choices: Sequence[str]) -> Grade:
     if picks := picked_options(response, choices):
-        return _grade_pick([index in right for index, _ in picks])
+        return offered([index in right for index, _ in picks])
     # A model may miscopy the option that it means. One changed word may also be another answer.
     nearest = process.extractOne(response, choices, scorer=fuzz.ratio, processor=utils.default_process)
     if nearest[2] not in right or nearest[1] < _NEAR_COPY:
@@ -84,11 +79,11 @@ def _by_type(response: str, answers: Sequence[str], question: str) -> Iterator[G
     if verdicts:
         yield _grade_verdict(response, {VERDICTS[text.lower().rstrip(".")] for text in verdicts})
     letters = {text: text.strip("()").upper() for text in texts if re.fullmatch(r"[A-Za-z]|\([A-Za-z]\)", text)}
-    if not (picked := letters and marked_letters(response)):
-        letters = {}
-    else:
-        yield _grade_pick([letter in letters.values() for letter in picked])
-    if texts := [text for text in texts if text not in (*formulas, *verdicts, *letters)]:
+    picked = marked_letters(response) if letters else []
+    if picked:
+        yield offered([letter in letters.values() for letter in picked])
+    compared = [*formulas, *verdicts, *(letters if picked else ())]
+    if texts := [text for text in texts if text not in compared]:
         yield grade_text(response, texts, question)
 
 

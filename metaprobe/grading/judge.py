@@ -38,7 +38,7 @@ _CLASSIFYING = Preset(
 )
 
 
-def nearest_answers(response: str, answers: Sequence[str]) -> list[str]:
+def _nearest_answers(response: str, answers: Sequence[str]) -> list[str]:
     """The accepted answers, the most like the reply first. A benchmark may list a hundred, and a judge reads few."""
 
     def distance(answer: str) -> tuple[float, int]:
@@ -68,7 +68,7 @@ class Judge:
     def grade(self, questions: Sequence[str], responses: Sequence[str], answers: Sequence[Sequence[str]]) -> list[bool]:
         """For each of the `questions`, whether its entry in `responses` gives one of its accepted `answers`."""
         said = [commitment(response).text.strip() for response in responses]
-        cases = [(q, r, nearest_answers(r, a)) for q, r, a in zip(questions, said, answers, strict=True)]
+        cases = [(q, r, _nearest_answers(r, a)) for q, r, a in zip(questions, said, answers, strict=True)]
         if isinstance(self.model, Entailment):
             # A reply that says less than the reference does not entail it, and people mostly accept it.
             pairs = [(f"{question} {reply}", f"{question} {nearest[0]}") for question, reply, nearest in cases]

@@ -7,7 +7,7 @@ from metaprobe.data.words import LEAD_IN, Span, denied, word_set, words
 from metaprobe.grading.commitment import commitment
 from metaprobe.grading.final_number import stated_numbers
 from metaprobe.grading.mathematics import formulas, is_formula, same_formula
-from metaprobe.grading.outcome import RIGHT, WRONG, Grade, agreed, best
+from metaprobe.grading.outcome import RIGHT, WRONG, Grade, agreed, best, offered
 from metaprobe.grading.quantities import Quantity, evaluated, quantities
 
 _ROUGHLY = LEAD_IN | word_set("about around approximately roughly nearly circa c ad")
@@ -63,9 +63,8 @@ def grade_number(response: str, accepted: list[Quantity], question: str) -> Grad
 
     stated = stated_numbers(response, question)
     if stated.offered:
-        grades = list(map(graded, stated.candidates))
-        return RIGHT if all(grades) else Grade(False, "several") if any(grades) else WRONG
-    # In prose, a year is no rival to a count, nor a count to a year.
+        return offered([graded(said).right for said in stated.candidates])
+    # A year is no rival to a count, nor a count to a year.
     years = {wanted.is_year for wanted in accepted}
     mentioned = [said for said in stated.mentioned if said.value is not None]
     candidates = [said for said in stated.candidates if said.is_year in years]

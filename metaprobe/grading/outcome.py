@@ -38,6 +38,11 @@ def best(grades: Iterable[Grade]) -> Grade:
     return max(grades, key=lambda grade: (grade.right, grade.right == (grade.doubt is None)), default=WRONG)
 
 
+def offered(right: Sequence[bool]) -> Grade:
+    """The grade of a reply that puts forward alternatives, given whether each is `right`. A mix earns no credit."""
+    return Grade(False, "several") if len(set(right)) > 1 else Grade(any(right))
+
+
 def agreed(grades: Sequence[Grade]) -> Grade:
     """The grade of a reply with several readings, the likeliest first. It is in doubt if they disagree."""
     if not grades:
