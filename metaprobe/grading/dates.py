@@ -18,6 +18,7 @@ _DATE = re.compile(
     r"|\d{4}([-/.])\d\d?\1\d\d?\b|(?P<either>\d\d?([-/.])\d\d?\3\d{4}\b))",
     re.IGNORECASE,
 )
+_OF_MONTH = re.compile(f" of {_MONTH}", re.IGNORECASE)
 _FIELDS = ("year", "month", "day")
 _DEFAULTS = (datetime(4, 1, 1), datetime(8, 3, 3))  # leap years, and months of 31 days
 
@@ -35,10 +36,8 @@ def _fields(written: str, day_first: bool) -> dict[str, int]:
 
 
 def dates(text: str) -> Iterator[Date]:
-    if not (re.search(_MONTH, text, re.IGNORECASE) or _DATE.search(text)):
-        return
-    for word in words(text):  # "the Fourth of July", in place
-        if word.number and len(word.key) < 3 and text.startswith(" of ", word.end) and text[word.start].isalpha():
+    for word in words(text) if _OF_MONTH.search(text) else ():  # "the Fourth of July", in place
+        if word.number and len(word.key) < 3 and _OF_MONTH.match(text, word.end) and text[word.start].isalpha():
             text = text[: word.start] + word.key.ljust(word.end - word.start) + text[word.end :]
     for match in _DATE.finditer(text):
         with suppress(ValueError):  # such as 45 May

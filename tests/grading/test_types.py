@@ -86,6 +86,10 @@ def test_a_number_that_is_ruled_out_or_not_reached_is_no_answer(reply, answer):
     assert mp.explain_grade(reply, answer) == WRONG
 
 
+def test_a_number_in_words_is_a_day_only_before_its_month():
+    assert not mp.grade("In May two of the kings died.", "May 2")
+
+
 def test_repeating_a_power_does_not_work_it_out():
     assert mp.grade("2^10", "1024")
     assert not mp.grade("2^10", "1024", question="What is 2^10?")
