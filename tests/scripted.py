@@ -14,6 +14,7 @@ import torch
 
 import metaprobe as mp
 from metaprobe.engine.forward import Pass, Runner
+from metaprobe.engine.route import Route
 from metaprobe.engine.schedule import Scheduler
 from metaprobe.engine.sites import ModelLayout
 from tests import tiny
@@ -95,8 +96,8 @@ class _Runner(Runner):
         for i, (r, p) in enumerate(reads):
             for token, mass in (self.owner.following(self._chat(r, p)) if self.chats[r] else {_EOS: 1}).items():
                 logits[i, token] = max(math.log(mass), _FLOOR)
-        states = states.reshape(-1, 1, tiny.WIDTH).repeat(1, len(self.job.layers), 1)
-        return Pass(states, torch.from_numpy(logits), torch.arange(len(reads)))
+        states = [states] * len(self.job.layers) if taps else []
+        return Pass(states, iter([torch.from_numpy(logits)]), np.arange(len(reads)))
 
     def _chat(self, r, position):
         text, edits = self.texts[r], self.rows[r].edits
@@ -110,14 +111,14 @@ class _Runner(Runner):
 
 
 class _Scripted(Scheduler):
-    plain_because = None
+    route = Route("shared", None, token_bytes=512)
 
     def __init__(self, script, doubt):
         module = tiny.build(max_position_embeddings=8192)
         super().__init__(ModelLayout(module), share=True, cache=False, distributed=False, progress=False)
         self.doubt, self.lines = doubt, lru_cache(maxsize=2**16)(script)
 
-    def runner(self, job, rows, shared, past=None):
+    def runner(self, job, rows, route, opening=None, past=None):
         return _Runner(self, job, rows)
 
     def following(self, chat):

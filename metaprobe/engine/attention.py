@@ -3,70 +3,24 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from einops import rearrange, repeat
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from metaprobe.engine.ancestry import Ancestry, Group, Kernel
+
 NAME = "metaprobe_tree"
-_CHUNKS = (4, 8, 16, 32, 64, 128, 256)
-_GATHER_COST = 16  # fetching a key and its value costs about as much as this many queries attending to it
+# Where torch's kernel also gives each softmax's normaliser. Elsewhere, all of a query's keys go in one call.
+MERGING_DEVICES = {"cpu"}
+MOST_SCORES = 2**25  # held at once, where no fused kernel serves
 _current: ContextVar["Memory"] = ContextVar("memory")
 
-
-class Ancestry:
-    """Which stored keys each new node of a phase may see.
-
-    Neighbours in tree order share most ancestors. So queries go in chunks, each with one list of keys and a mask:
-    nearly the work of exact ragged attention, in one dense call.
-    """
-
-    def __init__(self, paths: Int[np.ndarray, "row position"], places: Int[np.ndarray, "node 2"], start: int) -> None:
-        self.paths, self.places, self.start = paths, places, start
-        self._plans: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
-
-    def plan(self, window: int | None, groups: int, like: Tensor) -> tuple[Tensor, Tensor]:
-        """Key numbers `[chunk, key]` and an additive mask `[chunk, 1, group × query, key]`."""
-        key = (window, groups, like.device, like.dtype)
-        if key not in self._plans:
-            keys, visible = self._chunk(window)
-            mask = torch.zeros(visible.shape, dtype=like.dtype).masked_fill(~torch.from_numpy(visible), -torch.inf)
-            mask = repeat(mask.to(like.device), "chunk q k -> chunk 1 (g q) k", g=groups).contiguous()
-            self._plans[key] = torch.from_numpy(keys).to(like.device), mask
-        return self._plans[key]
-
-    def _chunk(self, window: int | None) -> tuple[np.ndarray, np.ndarray]:
-        rows, positions = self.places.T
-        n, columns = len(rows), np.arange(positions.max() + 1)
-        sees = columns <= positions[:, None]
-        if window is not None:
-            sees &= columns > positions[:, None] - window
-        nodes = np.where(sees, self.paths[rows, : len(columns)], -1)
-        fresh = sees.copy()
-        fresh[1:] &= nodes[1:] != nodes[:-1]
-        n_seen, n_fresh = sees.sum(1), fresh.sum(1)
-
-        def widest(size: int) -> int:
-            starts = np.arange(0, n, size)
-            return int((np.add.reduceat(n_fresh, starts) - n_fresh[starts] + n_seen[starts]).max())
-
-        size = min((min(c, n) for c in _CHUNKS), key=lambda c: -(-n // c) * widest(c) * (c + _GATHER_COST))
-        chunks = -(-n // size)
-        fresh[::size] = sees[::size]
-        fresh = np.pad(fresh, ((0, chunks * size - n), (0, 0))).reshape(chunks, size, -1)
-        slots = fresh.reshape(chunks, -1).cumsum(1, dtype=np.int32).reshape(fresh.shape) - 1
-        slots = np.maximum.accumulate(np.where(fresh, slots, -1), axis=1).reshape(chunks * size, -1)[:n]
-        query, column = np.nonzero(sees)
-        keys = np.zeros((chunks, widest(size)), dtype=np.int64)
-        keys[query // size, slots[query, column]] = nodes[query, column]
-        visible = np.zeros((chunks * size, keys.shape[1]), dtype=bool)
-        visible[query, slots[query, column]] = True
-        visible[n:, 0] = True  # filler queries must see something, or their softmax is NaN
-        return keys, visible.reshape(chunks, size, -1)
+Pool = Float[Tensor, "slot head d"]
+Heads = Float[Tensor, "batch head token d"]
 
 
 class Memory:
@@ -76,31 +30,107 @@ class Memory:
         self.ancestry: Ancestry
         self.layer = 0
         self.windows: dict[int, int | None] = {}  # by layer, the sliding window that its attention asked for
-        self._stored: dict[int, Tensor] = {}
+        self._stored: dict[int, Pool] = {}
         self.calls = 0
         self.only_pass = False  # no pass came before this one and none will follow, so nothing need be kept
         self._scratch: dict[tuple[Any, ...], Tensor] = {}
 
-    def gather(self, new: Tensor, index: Int[Tensor, "chunk key"], role: str) -> Float[Tensor, "chunk head key d"]:
-        """Store the new nodes, and fetch each chunk's. Every layer fetches into the same, already mapped, memory."""
-        pool = rearrange(new, "1 head node d -> node head d").contiguous() if self.only_pass else self._extend(new)
-        kind = (role, pool.shape[1:], pool.device, pool.dtype)
-        if kind not in self._scratch or len(self._scratch[kind]) < index.numel():
-            self._scratch[kind] = pool.new_empty(index.numel() * 3 // 2, *pool.shape[1:])
-        fetched = torch.index_select(pool, 0, index.flatten(), out=self._scratch[kind][: index.numel()])
-        return rearrange(fetched, "(chunk key) head d -> chunk head key d", chunk=len(index))
+    @property
+    def token_bytes(self) -> int:
+        return sum(pool[0].nbytes for pool in self._stored.values())
 
-    def _extend(self, new: Float[Tensor, "1 head node d"]) -> Float[Tensor, "slot head d"]:
-        start, stop = self.ancestry.start, self.ancestry.start + new.shape[2]
-        pool = self._stored.get(self.calls)
+    def store(self, new: Float[Tensor, "1 head node d"]) -> Pool:
+        """Add the new nodes' keys or values to this call's pool, and return it."""
+        nodes, call = new[0].transpose(0, 1), self.calls
+        self.calls += 1
+        if self.only_pass:
+            return nodes.contiguous()
+        start, stop = self.ancestry.start, self.ancestry.start + len(nodes)
+        pool = self._stored.get(call)
         if pool is None or len(pool) < stop:
-            grown = new.new_empty(2 * stop, new.shape[1], new.shape[3])
+            grown = nodes.new_empty(self.ancestry.capacity, *nodes.shape[1:])
             if pool is not None:
                 grown[:start] = pool[:start]
-            pool = self._stored[self.calls] = grown
-        pool[start:stop] = rearrange(new, "1 head node d -> node head d")
-        self.calls += 1
+            pool = self._stored[call] = grown
+        pool[start:stop] = nodes
         return pool
+
+    def fetch(self, pool: Pool, index: slice | Int[Tensor, "..."], role: str) -> Heads:
+        """Some nodes of a pool, with a batch for each row of `index`. Every layer fetches into the same memory."""
+        if isinstance(index, slice):
+            return pool[None, index].transpose(1, 2)
+        kind = (role, pool.shape[1:], pool.device, pool.dtype)
+        if kind not in self._scratch or len(self._scratch[kind]) < index.numel():
+            self._scratch[kind] = pool.new_empty(index.numel() * 5 // 4, *pool.shape[1:])
+        fetched = torch.index_select(pool, 0, index.flatten(), out=self._scratch[kind][: index.numel()])
+        return fetched.view(-1, index.shape[-1], *pool.shape[1:]).transpose(1, 2)
+
+
+@dataclass(frozen=True)
+class _Call:
+    """One layer's attention. Queries and results are `[query, kv, head, d]`, with the heads that share each key."""
+
+    memory: Memory
+    keys: Pool
+    values: Pool
+    kernel: Kernel
+    scale: float
+    softcap: float | None
+    sinks: Float[Tensor, "kv head"] | None
+
+    def attend(self, group: Group, query: Tensor, out: Tensor) -> None:
+        n, kv, heads, d = query.shape
+        if group.keys is None or group.mask is None:
+            own = slice(*(self.memory.ancestry.start + end for end in (group.queries.start, group.queries.stop)))
+            # Each key is a batch, and its heads read it through a stride of 0, so that no key is repeated.
+            k, v = (t.transpose(0, 1).expand(-1, heads, -1, -1) for t in self._fetch(own))
+            result, normaliser = (t.permute(2, 0, 1, 3) for t in self._softmax(query.permute(1, 2, 0, 3), k, v, None))
+        else:
+            chunks, size = len(group.keys), group.mask.shape[2] // heads
+            padded = F.pad(query, (0, 0, 0, 0, 0, 0, 0, chunks * size - n)) if chunks * size > n else query
+            # Heads that share a key are folded into its queries, for the same reason.
+            folded = padded.transpose(0, 1).reshape(kv, chunks, size * heads, d).transpose(0, 1)
+            result, normaliser = (
+                t.unflatten(2, (size, heads)).transpose(1, 2).flatten(0, 1)[:n]
+                for t in self._softmax(folded, *self._fetch(group.keys), group.mask)
+            )
+            query = folded.transpose(0, 1).reshape(kv, -1, heads, d)[:, :n].transpose(0, 1)
+        if group.trunk is None:
+            out.copy_(result)
+        else:
+            folded = query.transpose(0, 1).reshape(1, kv, n * heads, d)
+            early, early_normaliser = (
+                t[0].unflatten(1, (n, heads)).transpose(0, 1) for t in self._fused(folded, *self._fetch(group.trunk))
+            )
+            torch.lerp(result, early, (early_normaliser - normaliser).sigmoid().to(out.dtype), out=out)
+            normaliser = normaliser if self.sinks is None else torch.logaddexp(normaliser, early_normaliser)
+        if self.sinks is not None:  # a sink is one more score for each head, with no value
+            out.mul_((normaliser - self.sinks[..., None]).sigmoid())
+
+    def _fetch(self, index: slice | Tensor) -> tuple[Heads, Heads]:
+        return self.memory.fetch(self.keys, index, "keys"), self.memory.fetch(self.values, index, "values")
+
+    def _softmax(self, q: Heads, k: Heads, v: Heads, mask: Tensor | None) -> tuple[Heads, Heads]:
+        """Attention under a mask, or else causal; and its log-normaliser, which is empty if nothing needs it."""
+        if self.kernel.merges:
+            return self._fused(q, k, v, is_causal=mask is None, attn_mask=mask)
+        if self.kernel.causal:
+            result = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=mask is None, scale=self.scale)
+            return result, result[..., :0]
+        assert mask is not None, "without a causal kernel, every group has a mask"
+        step = max(1, MOST_SCORES // (mask[0].numel() * q.shape[1]))
+        parts = [self._spelt_out(*(t[i : i + step] for t in (q, k, v, mask))) for i in range(0, len(q), step)]
+        return torch.cat([result for result, _ in parts]), torch.cat([normaliser for _, normaliser in parts])
+
+    def _fused(self, q: Heads, k: Heads, v: Heads, **options: Any) -> tuple[Heads, Heads]:
+        result, normaliser = torch._scaled_dot_product_flash_attention_for_cpu(q, k, v, scale=self.scale, **options)
+        return result, normaliser[..., None]
+
+    def _spelt_out(self, q: Heads, k: Heads, v: Heads, mask: Tensor) -> tuple[Heads, Heads]:
+        scores = q @ k.mT * self.scale
+        scores = ((scores if self.softcap is None else torch.tanh(scores / self.softcap) * self.softcap) + mask).float()
+        normaliser = scores[..., :0] if self.sinks is None else scores.logsumexp(-1, keepdim=True)
+        return scores.softmax(-1).to(v.dtype) @ v, normaliser
 
 
 def _attend(
@@ -115,29 +145,24 @@ def _attend(
     s_aux: Float[Tensor, " head"] | None = None,
     **others: Any,
 ) -> tuple[Float[Tensor, "1 node head dv"], None]:
-    memory, n = _current.get(), query.shape[2]
+    memory, (_, heads, n, d), kv = _current.get(), query.shape, key.shape[1]
     unknown = [name for name, other in others.items() if isinstance(other, Tensor) and name != "position_ids"]
     if attention_mask is not None or unknown:
         raise NotImplementedError(f"its attention takes {', '.join(unknown) or 'a mask'} of its own")
     if {(len(t), t.shape[2]) for t in (query, key, value)} != {(1, len(memory.ancestry.places))}:
         raise NotImplementedError("its attention takes tokens of its own")
     memory.windows[memory.layer] = sliding_window
-    groups = query.shape[1] // key.shape[1]
-    index, mask = memory.ancestry.plan(sliding_window, groups, query)
-    chunks, size = len(index), mask.shape[2] // groups
-    k, v = memory.gather(key, index, "keys"), memory.gather(value, index, "values")
-    # Heads that share keys are folded into the queries, so that no key is repeated.
-    q = rearrange(F.pad(query, (0, 0, 0, chunks * size - n)), "1 (kv g) (c q) d -> c kv (g q) d", g=groups, c=chunks)
-    if softcap is None and s_aux is None:
-        out = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scaling)
-    else:
-        scores = q @ k.mT * (scaling or q.shape[-1] ** -0.5)
-        scores = (scores if softcap is None else torch.tanh(scores / softcap) * softcap) + mask
-        if s_aux is not None:  # a sink is one more score for each head, with no value
-            sinks = repeat(s_aux.to(scores.dtype), "(kv g) -> c kv (g q) 1", g=groups, c=chunks, q=size)
-            scores = torch.cat([scores, sinks], dim=-1)
-        out = scores.softmax(-1, dtype=torch.float32)[..., : k.shape[2]].to(v.dtype) @ v
-    return rearrange(out, "c kv (g q) d -> 1 (c q) (kv g) d", g=groups)[:, :n].contiguous(), None
+    merges = query.device.type in MERGING_DEVICES and softcap is None and value.shape[3] == d
+    causal = merges or (softcap is None and s_aux is None)
+    kernel = Kernel(sliding_window, heads // kv, query.device, query.dtype, merges, causal)
+    sinks = None if s_aux is None else s_aux.view(kv, -1).float()
+    call = _Call(memory, memory.store(key), memory.store(value), kernel, scaling or d**-0.5, softcap, sinks)
+    queries = query[0].transpose(0, 1).unflatten(1, (kv, -1))
+    queries = queries if queries.stride(-1) == 1 else queries.contiguous()  # the fused kernel takes that for granted
+    out = value.new_empty(*queries.shape[:3], value.shape[3])
+    for group in memory.ancestry.groups(kernel):
+        call.attend(group, queries[group.queries], out[group.queries])
+    return out.view(1, n, heads, -1), None
 
 
 @contextmanager

@@ -1,9 +1,11 @@
 """Sharing batches among the processes that `torchrun` or `accelerate launch` started."""
 
 import atexit
+import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ import torch.distributed as dist
 from safetensors.torch import load, save
 from torch import Tensor
 
+from metaprobe.engine.rowcache import Stored
 from metaprobe.errors import InputError
 
 
@@ -46,6 +49,18 @@ def broadcast(data: bytes, source: int) -> bytes:
 def share(tensors: Mapping[str, Tensor] | None, source: int) -> dict[str, Tensor]:
     """The tensors that process `source` holds, on every process."""
     return load(broadcast(b"" if tensors is None else save(dict(tensors)), source))
+
+
+def relay(shards: Iterable[Stored], folder: Path) -> Iterator[Stored]:
+    """The first process's `shards`, on every process, each named in its own `folder`."""
+    if launched()[0] == 0:
+        for path, tensors, places in shards:
+            broadcast(json.dumps([path.name, list(places.items())]).encode(), 0)
+            yield path, share(tensors, 0), places
+        broadcast(b"null", 0)
+        return
+    while about := json.loads(broadcast(b"", 0)):
+        yield folder / about[0], share(None, 0), dict(about[1])
 
 
 def agree(request: str) -> None:

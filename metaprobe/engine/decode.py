@@ -2,13 +2,17 @@
 
 from itertools import chain
 
+import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from metaprobe.engine.forward import Feeds, Runner
-from metaprobe.engine.job import Job, Place
+from metaprobe.engine.devices import upload
+from metaprobe.engine.forward import Feeds, Pass, Runner
+from metaprobe.engine.job import Place
+from metaprobe.engine.sampling import Logits, block_rows, likeliest, sample, summarise
 from metaprobe.engine.sites import inference
+from metaprobe.errors import InputError
 
 
 def run_batch(runner: Runner) -> dict[str, Tensor]:
@@ -35,6 +39,7 @@ class Decoder:
     def __init__(self, runner: Runner) -> None:
         self.runner, self.job, self.rows = runner, runner.job, runner.rows
         self.stop_ids = frozenset(self.job.stop_ids)
+        self._stops = np.array(sorted(self.stop_ids), dtype=np.int64)
         self.tokens: list[list[int]] = [[] for _ in self.rows]
         self.scores: list[list[list[float]]] = [[] for _ in self.rows]
         self.logits: list[list[Tensor]] = [[] for _ in self.rows]
@@ -61,8 +66,6 @@ class Decoder:
             if decoding:
                 reads.append((r, fed[-1]))
                 wanted = [(len(row.taps) - 1, fed[-1], 1.0)] if self.job.tap_reply else []
-                if wanted:
-                    self.taps[self.first_tap[r + 1] - 1] = 0
             else:
                 reads += [(r, p) for p in row.reads if p in fed]
                 wanted = [(t, p, 1 / len(tap)) for t, tap in enumerate(row.taps) for p in tap if p in fed]
@@ -71,45 +74,56 @@ class Decoder:
                 targets.append(self.first_tap[r] + t)
                 weights.append(weight)
         out = self.runner.step(feeds, taps, reads)
+        order = np.argsort(out.reads, kind="stable")
+        reads = [reads[i] for i in order]
+        states, scored = out.fetch(*self._score(reads, out.reads[order], out))
         if taps:
-            self.taps.index_add_(0, torch.tensor(targets), out.taps.mul_(torch.tensor(weights)[:, None, None]))
+            index = torch.tensor(targets)
+            if decoding:  # the reply's tap moves on to the newest token
+                self.taps[index] = states
+            else:
+                self.taps.index_add_(0, index, states.mul_(torch.tensor(weights)[:, None, None]))
         if reads:
-            self._read(reads, out.logits, out.reads.to(out.logits.device))
+            self._keep(reads, torch.cat(scored))
 
-    def _read(self, reads: list[Place], logits: Float[Tensor, "distinct vocabulary"], index: Tensor) -> None:
-        if self.job.max_new_tokens:
-            tokens = self._choose([r for r, _ in reads], logits, index)
-        else:
-            following = [self.rows[r].ids[p + 1 : p + 2] or (-1,) for r, p in reads]
-            tokens = torch.tensor(following, device=logits.device)[:, 0]
-        parts = logits.split(max(32, 2**18 // logits.shape[1]))  # small enough to stay in the processor's cache
-        summary = torch.cat([_summarise(part, self.job) for part in parts])[index]
-        summary[:, 0] = logits[index, tokens] - summary[:, 0]
-        for i, ((r, _), token, scores) in enumerate(zip(reads, tokens.tolist(), summary.tolist(), strict=True)):
-            self.tokens[r].append(token)
-            self.scores[r].append(scores)
+    def _score(self, reads: list[Place], index: Int[np.ndarray, " read"], out: Pass) -> list[Float[Tensor, "read 5"]]:
+        """For each read: its token, that token's logit, and its summary. `index` rises, as the pieces come."""
+        scored, done = [], 0
+        for logits in out.logits if reads else ():
+            mine = slice(*np.searchsorted(index, [done, done + len(logits)]))
+            within = upload(index[mine] - done, logits.device)
+            top = likeliest(logits)
+            tokens = self._choose(reads[mine], logits, within, top[within])
+            summary = summarise(logits, top, upload(self._stops, logits.device))[within]
+            scored.append(torch.cat([tokens[:, None], logits[within, tokens][:, None], summary], dim=1))
             if self.job.keep_logits:
-                self.logits[r].append(logits[index[i]].cpu())
+                for (r, _), row in zip(reads[mine], logits[within].cpu(), strict=True):
+                    self.logits[r].append(row)
+            done += len(logits)
+            del logits  # so that the next piece can take its memory
+        return scored
 
-    def _choose(self, rows: list[int], logits: Tensor, index: Tensor) -> Int[Tensor, " row"]:
-        if not any(self.temperatures[r] for r in rows):
-            return logits.argmax(-1)[index]
-        chosen = []
-        for r, i in zip(rows, index.tolist(), strict=True):
-            if not self.temperatures[r]:
-                chosen.append(logits[i].argmax())
-                continue
-            if r not in self.random:
+    def _choose(self, reads: list[Place], logits: Logits, within: Tensor, greedy: Tensor) -> Int[Tensor, " read"]:
+        """The token after each read, whose logits are `logits[within]`."""
+        if not self.job.max_new_tokens:
+            following = [self.rows[r].ids[p + 1 : p + 2] or (-1,) for r, p in reads]
+            return upload(np.array(following, dtype=np.int64)[:, 0], logits.device)
+        sampled, step = [i for i, (r, _) in enumerate(reads) if self.temperatures[r]], block_rows(logits)
+        for block in (sampled[i : i + step] for i in range(0, len(sampled), step)):
+            rows, at = [reads[i][0] for i in block], upload(np.array(block), logits.device)
+            for r in {*rows} - self.random.keys():
                 self.random[r] = torch.Generator(logits.device).manual_seed(self.rows[r].seed)
-            p = (logits[i] / self.temperatures[r]).softmax(-1)
-            if self.job.top_p < 1:
-                ranked, order = p.sort(descending=True)
-                p[order[ranked.cumsum(0) - ranked >= self.job.top_p]] = 0
-            # Racing exponential clocks samples exactly, and arms with one seed differ only where their odds do.
-            clocks = torch.empty_like(p).exponential_(generator=self.random[r])
-            clocks.masked_fill_(clocks == 0, 1)  # MPS can draw -0.0, and 0 / 0 would win for an excluded token
-            chosen.append((p / clocks).argmax())
-        return torch.stack(chosen)
+            temperatures, generators = [self.temperatures[r] for r in rows], [self.random[r] for r in rows]
+            greedy.index_copy_(0, at, sample(logits[within[at]], temperatures, self.job.top_p, generators))
+        return greedy
+
+    def _keep(self, reads: list[Place], scored: Float[Tensor, "read 5"]) -> None:
+        if not scored[:, 2].isfinite().all():
+            raise InputError("The model's logits are not finite. Try float32, or a smaller edit.")
+        scored[:, 2] = scored[:, 1] - scored[:, 2]
+        for (r, _), (token, _, *scores) in zip(reads, scored.tolist(), strict=True):
+            self.tokens[r].append(int(token))
+            self.scores[r].append(scores)
 
     def tensors(self) -> dict[str, Tensor]:
         out = {f"layer.{layer}": self.taps[:, i].contiguous() for i, layer in enumerate(self.job.layers)}
@@ -119,14 +133,3 @@ class Decoder:
         if self.job.keep_logits:
             out["logits"] = torch.stack(list(chain(*self.logits)))
         return out
-
-
-def _summarise(logits: Float[Tensor, "row vocabulary"], job: Job) -> Float[Tensor, "row 3"]:
-    """The log-normaliser, the entropy and the log-odds of stopping."""
-    logp = logits.log_softmax(-1)
-    p = logp.exp()
-    entropy = -torch.linalg.vecdot(p, logp.clamp_(min=-1e4))
-    stop = list(job.stop_ids)
-    p[:, stop] = 0  # summing the rest stays exact where 1 - P(stop) would round to zero
-    odds = logp[:, stop].logsumexp(-1).clamp(min=-1e4) - p.sum(-1).clamp(min=1e-37).log()
-    return torch.stack([logits.amax(-1) - logp.amax(-1), entropy, odds], dim=1)

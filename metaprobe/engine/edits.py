@@ -78,16 +78,15 @@ Edits = Sequence[Edit] | Sequence[Sequence[Edit]]  # for every prompt, or a list
 class Change:
     """Every edit is this map: drop the activation or its part along `unit`, then add a vector."""
 
-    add: Float[Tensor, " width"]
-    unit: Float[Tensor, " width"] | None = None
+    add: Float[Tensor, "*token width"]
+    unit: Float[Tensor, "*token width"] | None = None
     keep: bool = True
 
     def __call__(self, x: Float[Tensor, "token width"]) -> Float[Tensor, "token width"]:
         kept = x.float() if self.keep else torch.zeros_like(x, dtype=torch.float32)
         if self.unit is not None:
-            unit = self.unit.to(x.device)
-            kept = kept - (kept @ unit)[:, None] * unit
-        return (kept + self.add.to(x.device)).to(x.dtype)
+            kept = kept - torch.linalg.vecdot(kept, self.unit)[:, None] * self.unit
+        return (kept + self.add).to(x.dtype)
 
     @cached_property
     def digest(self) -> int:

@@ -1,4 +1,4 @@
-"""The cache's key for a model: all that could move the last bit of an output."""
+"""The cache's key for a model: all that decides its outputs, but for how threads and batches round them."""
 
 import torch
 
@@ -22,7 +22,7 @@ def identity(layout: ModelLayout) -> str:
 
     module = layout.module
     # The pass comes first: bitsandbytes may repack its weights on first use.
-    logits = run_batch(Plain(layout, Job(keep_logits=True), [Row(_IDS, reads=(3,))]))["logits"]
+    logits = _trial(layout)
     weights = []
     for path, layer in module.named_modules():
         with present(layer):
@@ -32,3 +32,13 @@ def identity(layout: ModelLayout) -> str:
     versions = (__version__, torch.__version__, transformers.__version__)
     rest = (type(module).__name__, module.config.to_json_string(), adapters, checksum(logits), versions)
     return f"{digest(weights)} {layout.device.type} {digest(rest)}"
+
+
+def _trial(layout: ModelLayout) -> torch.Tensor:
+    """On one thread, since a product's last bit depends on how it is divided among them."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return run_batch(Plain(layout, Job(keep_logits=True), [Row(_IDS, reads=(3,))]))["logits"]
+    finally:
+        torch.set_num_threads(threads)

@@ -23,6 +23,11 @@ class Row:
         """Tokens after the last one that is tapped or read cannot matter."""
         return max(self.least, 1 + max((*self.reads[-1:], *map(max, self.taps))))
 
+    @property
+    def opening(self) -> tuple[int, ...]:
+        """The tokens before any that is tapped, read or edited. Any row that starts alike may compute them."""
+        return self.ids[: min((*self.reads[:1], *map(min, self.taps), *(edit.first for edit in self.edits)))]
+
 
 @dataclass(frozen=True)
 class Job:

@@ -91,7 +91,6 @@ class Model:
 
     def describe(self) -> dict[str, Any]:
         """What a run records about its model."""
-        plain = self._scheduler.plain_because
         dated = {"template_date": str(self.template.date)} if self.template.date else {}
         return {
             "model": self.name,
@@ -102,7 +101,7 @@ class Model:
             "chat": self.chat,
             **dated,
             "adds_bos": self.tokenizer("a").input_ids[:1] == [self.tokenizer.bos_token_id],
-            "engine": "shared" if plain is None else f"plain: {plain}",
+            "engine": str(self._scheduler.route),
         } | describe_quantization(self.module)
 
     def stage(self, label: str) -> AbstractContextManager[None]:
@@ -170,7 +169,7 @@ class Model:
             return self.chat and bool(self.template.reasons)
         if isinstance(self._scheduler, RemoteScheduler):
             return False
-        _ = self._scheduler.plain_because  # an unsupported model is refused by name here
+        _ = self._scheduler.route  # an unsupported model is refused by name here
         return opens_reasoning(self._layout, self.template)
 
     @cached_property
@@ -203,12 +202,11 @@ class Model:
 
     def seconds(self, tokens: float) -> float:
         """About how long this many `tokens` take through the model, for a progress bar; 0 where none is shown."""
-        return self._scheduler.seconds(tokens) if self._scheduler.progress and tokens > 500 else 0.0
+        return self._scheduler.seconds(tokens)
 
     def announce(self, label: str, tokens: float, size: int = 0) -> None:
         """If `tokens` take long, print the time under `label`, with the `size` in bytes that the cache will gain."""
-        if self._scheduler.progress:
-            progress.announce(label, self._scheduler.seconds(tokens), size if self._scheduler.cache else 0)
+        progress.announce(label, self._scheduler.seconds(tokens), size if self._scheduler.cache else 0)
 
     def bar(self, label: str, total: float, seconds: float) -> AbstractContextManager[Callable[[float], None]]:
         """A progress bar, `label`, of `total` steps and about `seconds`. Its context yields what advances it."""
@@ -419,7 +417,7 @@ class Model:
             decide: Gets the live rows' `Step`s and activations after each pass, and returns an `Order` for each row
                 that is not simply to go on.
             at: The position to read. "response" is the newest token.
-            rewinds: False promises that no order goes back, which lets the plain path run batches.
+            rewinds: False promises that no order goes back, which lets every path run batches.
         """
         room = max(max_new_tokens, 2)  # a job of one token keeps no past to go back to
         tapped, stops = self.layers(layers, site), self._stops(stop_ids)

@@ -23,22 +23,39 @@ MANIFEST, FORMAT = "activations.json", 1
 
 @dataclass(frozen=True)
 class Part:
-    """One batch's results. With a `path`, its activations are on disk only."""
+    """One batch's results. With a `path`, its activations are on disk only.
+
+    A stored batch may hold other rows too, or these in another order. `places` then says where each of `rows` is.
+    """
 
     rows: Sequence[int]
     tensors: Mapping[str, Tensor]
     path: Path | None = None
+    places: Sequence[int] | None = None
+
+    @property
+    def tap_counts(self) -> list[int]:
+        return self._chosen(self.tensors["counts"][:, 0].tolist())
 
     def layer(self, layer: int) -> Float[Tensor, "tap width"]:
         name = f"layer.{layer}"
-        return self.tensors[name] if self.path is None else read_shard(self.path, [name])[name]
+        taps = self.tensors[name] if self.path is None else read_shard(self.path, [name])[name]
+        return taps if self.places is None else torch.cat(self._split(taps, 0))
+
+    def reads(self, name: str) -> list[Tensor]:
+        """A per-read tensor, split by row."""
+        return self._split(self.tensors[name], 1)
+
+    def _split(self, tensor: Tensor, column: int) -> list[Tensor]:
+        return self._chosen(tensor.split(self.tensors["counts"][:, column].tolist()))
+
+    def _chosen(self, by_place: Sequence[Any]) -> list[Any]:
+        return list(by_place) if self.places is None else [by_place[place] for place in self.places]
 
 
 def by_row(parts: Sequence[Part], name: str) -> list[Tensor]:
     """A per-read tensor, split by row, in the order that the rows were asked for."""
-    split: dict[int, Tensor] = {}
-    for part in parts:
-        split.update(zip(part.rows, part.tensors[name].split(part.tensors["counts"][:, 1].tolist()), strict=True))
+    split = {row: reads for part in parts for row, reads in zip(part.rows, part.reads(name), strict=True)}
     return [split[row] for row in range(len(split))]
 
 
@@ -51,7 +68,7 @@ class Activations:
     @cached_property
     def counts(self) -> list[int]:
         """How many rows each prompt has."""
-        by_prompt = {r: n for p in self._parts for r, n in zip(p.rows, p.tensors["counts"][:, 0].tolist(), strict=True)}
+        by_prompt = {r: n for p in self._parts for r, n in zip(p.rows, p.tap_counts, strict=True)}
         return [by_prompt[row] for row in range(len(by_prompt))]
 
     @property

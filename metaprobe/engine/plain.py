@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from metaprobe.engine.forward import Feeds, Runner
-from metaprobe.engine.job import Job, Place, Row
+from metaprobe.engine.devices import upload
+from metaprobe.engine.forward import Feeds, Places, Runner, spans
+from metaprobe.engine.job import Job, Row
 from metaprobe.engine.sites import ModelLayout
 
 
@@ -38,22 +39,17 @@ class Plain(Runner):
             self._cache = None
         self._start = 0 if self._cache is None else self._ids.shape[1]
         self._ids = torch.cat([self._ids, torch.tensor([feeds.get(r, filler) for r in range(len(self.rows))])], 1)
-        ids = self._ids.to(self.layout.device)
         past = {} if self._cache is None else {"past_key_values": self._cache}
-        inputs = {"input_ids": ids[:, self._start :], "attention_mask": torch.ones_like(ids)}
-        return inputs | past | {"use_cache": self._keeps_past}
+        ids = upload(self._ids[:, self._start :].contiguous(), self.layout.device)
+        return {"input_ids": ids, "use_cache": self._keeps_past} | past
 
-    def _edits(self, feeds: Feeds) -> Any:
-        if self._start == 0:  # a model that returns no cache recomputes its past, which must be edited again
-            lengths, self.lengths = self.lengths, [0] * len(self.rows)
-            edits = super()._edits({row: self._ids[row].tolist() for row in feeds})
-            self.lengths = lengths
-            return edits
-        return super()._edits(feeds)
+    def fed(self, feeds: Feeds) -> Places:
+        """A model that returns no cache recomputes its past, which must be edited again."""
+        rows = np.fromiter(feeds, dtype=np.int64)
+        return spans(rows, np.full_like(rows, self._start), np.full_like(rows, self._ids.shape[1] - self._start))
 
-    def locate(self, at_stage: int, places: Sequence[Place]) -> np.ndarray:
-        rows, positions = np.array(places, dtype=np.int64).reshape(-1, 2).T
-        return np.asarray(rows * (self._ids.shape[1] - self._start) + positions - self._start)
+    def locate(self, at_stage: int, places: Places) -> np.ndarray:
+        return np.asarray(places[:, 0] * (self._ids.shape[1] - self._start) + places[:, 1] - self._start)
 
     def grid(self, at_stage: int) -> tuple[int, int]:
         return len(self.rows), self._ids.shape[1] - self._start

@@ -10,19 +10,22 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 BAR_SECONDS, ESTIMATE_SECONDS = 3, 30  # shorter work runs silently
 
 
-def announce(label: str, seconds: float, size: int) -> None:
+def announce(label: str, seconds: float, size: int, at_most: bool = False) -> None:
     if seconds >= ESTIMATE_SECONDS:
         time = f"{seconds:.0f} s" if seconds < 90 else f"{seconds / 60:.0f} min"
+        time += " if every reply runs to its cap" if at_most else ""
         disk = f", and {decimal(size)} of disk" if size else ""
         Console(stderr=True).print(f"{label}: about {time}{disk}.", markup=False, highlight=False)
 
 
 @contextmanager
-def bar(label: str, total: float, seconds: float, size: int = 0) -> Iterator[Callable[[float], None]]:
+def bar(
+    label: str, total: float, seconds: float, size: int = 0, at_most: bool = False
+) -> Iterator[Callable[[float], None]]:
     if seconds < BAR_SECONDS:
         yield lambda _: None
         return
-    announce(label, seconds, size)
+    announce(label, seconds, size, at_most)
     name = TextColumn("{task.description:<28}", markup=False)
     times = (TimeElapsedColumn(), TextColumn("left"), TimeRemainingColumn())
     columns = (name, BarColumn(24), TaskProgressColumn(), *times)

@@ -13,6 +13,8 @@ from metaprobe.engine.job import Job, Row
 from metaprobe.engine.outputs import Part
 from metaprobe.engine.pretrained import Checkpoint, unloadable
 from metaprobe.engine.quantize import describe_quantization
+from metaprobe.engine.resumed import Opening
+from metaprobe.engine.route import Route, plain_route
 from metaprobe.engine.schedule import Scheduler
 from metaprobe.engine.sites import ModelLayout
 from metaprobe.engine.wrappers import made_by, twin
@@ -36,8 +38,8 @@ class RemoteScheduler(Scheduler):
         super().__init__(ModelLayout(source._module), share=False, cache=False, distributed=False, progress=False)
 
     @property
-    def plain_because(self) -> str:
-        return "it runs as an nnsight trace"
+    def route(self) -> Route:
+        return plain_route(self.layout, "it runs as an nnsight trace")
 
     def reusable(self) -> bool:
         return False  # the service's weights cannot be hashed
@@ -61,27 +63,27 @@ class RemoteScheduler(Scheduler):
         raise InputError("The remote backend cannot generate or score; it only captures.")
 
     def plan(
-        self, job: Job, rows: Sequence[Row], most_shared: int | None, most_plain: int | None
+        self, job: Job, rows: Sequence[Row], chosen: Sequence[int], most_rows: int | None
     ) -> tuple[Sequence[Row], list[batching.Batch]]:
         """The plain path's batches, joined into jobs."""
-        rows, traces = super().plan(job, rows, most_shared, most_plain)
+        rows, traces = super().plan(job, rows, chosen, most_rows)
         jobs: list[batching.Batch] = []
         tokens = size = 0
         for trace in traces:
             fed = sum(rows[r].needed for r in trace.rows)
             sent = 4 * self.layout.width * len(job.layers) * sum(len(tap) for r in trace.rows for tap in rows[r].taps)
             tokens, size = tokens + fed, size + sent
-            few = jobs and (most_plain is None or len(jobs[-1].rows) + len(trace.rows) <= most_plain)
+            few = jobs and (most_rows is None or len(jobs[-1].rows) + len(trace.rows) <= most_rows)
             if few and tokens <= _MOST_TOKENS and size <= _MOST_BYTES:
-                jobs[-1] = batching.Batch(jobs[-1].rows + trace.rows, jobs[-1].tokens + trace.tokens, False)
+                jobs[-1] = batching.Batch(jobs[-1].rows + trace.rows, jobs[-1].tokens + trace.tokens, trace.route)
             else:
                 jobs.append(trace)
                 tokens, size = fed, sent
         return rows, jobs
 
-    def _compute(self, job: Job, rows: Sequence[Row], shared: bool) -> dict[str, Tensor]:
+    def _compute(self, job: Job, rows: Sequence[Row], route: Route, opening: Opening | None) -> dict[str, Tensor]:
         # A trace holds prompts of one length, since padding can change a model's positions.
-        traces, layers = batching.plan(self.layout, job, rows, range(len(rows)), False, None), sorted(set(job.layers))
+        traces, layers = batching.plan(self.layout, job, rows, range(len(rows)), route, None), sorted(set(job.layers))
         feeds = []
         for trace in traces:
             ids = torch.tensor([rows[r].ids[: rows[r].needed] for r in trace.rows])

@@ -1,38 +1,37 @@
 """Running a job: each batch from the cache, from this process or from another."""
 
-import math
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from metaprobe.engine import batching, cluster, progress
+from metaprobe.engine import batching, cluster, memory, progress
+from metaprobe.engine.batching import Batch
 from metaprobe.engine.decode import run_batch
 from metaprobe.engine.forward import Runner
 from metaprobe.engine.identity import identity
 from metaprobe.engine.job import Job, Row
 from metaprobe.engine.outputs import Part, holds_another
 from metaprobe.engine.plain import Plain
+from metaprobe.engine.resumed import Opening, Resumed, common_opening
+from metaprobe.engine.route import Route, plain_route
+from metaprobe.engine.rowcache import KEYS, RowIndex, key_tensor, row_keys, shard_name
 from metaprobe.engine.sites import ModelLayout, foreign_hooks
+from metaprobe.engine.throughput import Throughput
 from metaprobe.engine.tree import Past, Tree
-from metaprobe.engine.verify import cache_is_exact, check_supported, length_threshold, why_not_shared
+from metaprobe.engine.verify import cache_is_exact, check_supported, fastest_route, length_threshold
 from metaprobe.errors import InputError
 from metaprobe.store.cache import batch_folder
 from metaprobe.store.shards import ShardError, read_shard, write_shard
 
 _PAST_BYTES = 2 * 2**30
-
-
-def _out_of_memory(error: Exception) -> bool:
-    """The CPU and MPS allocators have no exception class for this."""
-    said = any(words in str(error) for words in ("out of memory", "can't allocate memory", "not enough memory"))
-    return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
+_UNTIMED_TOKENS = 500  # less work than this is not worth the trial that an estimate may need
 
 
 class Scheduler:
@@ -42,21 +41,25 @@ class Scheduler:
         self.progress = progress and self.rank == 0
         self._labels: list[str] = []
         self._identity: str | None = None
-        self._checked: dict[tuple[int, ...], str | None] = {}
+        self._routes: dict[tuple[int, ...], Route] = {}
         self.threshold: int | None = None  # the length past which the model rescales all of a row's positions
         self._told_of_plain = False
         self._past: Past | None = None
         self._fits = 2**31  # the most rows that this call has not seen exhaust memory
+        self._index = RowIndex()
+        self._throughput = Throughput(layout)
 
     @property
-    def plain_because(self) -> str | None:
-        """Why the shared path is not used. Others' hooks may assume a layout, so a change of them is checked anew."""
+    def route(self) -> Route:
+        """Others' hooks may assume a layout, so a change of them is checked anew."""
         present = foreign_hooks(self.layout.module)
-        if present not in self._checked:
+        if present not in self._routes:
             check_supported(self.layout)
             self.threshold = length_threshold(self.layout)
-            self._checked[present] = why_not_shared(self.layout) if self.share else "share=False"
-        return self._checked[present]
+            self._routes[present] = (
+                fastest_route(self.layout) if self.share else plain_route(self.layout, "share=False")
+            )
+        return self._routes[present]
 
     @cached_property
     def _cache_is_exact(self) -> bool:
@@ -88,7 +91,8 @@ class Scheduler:
     @contextmanager
     def remembering(self) -> Iterator[None]:
         outer = self._past
-        self._past = outer or (Past(_PAST_BYTES // batching.bytes_a_token(self.layout)) if self.reusable() else None)
+        if not outer and self.reusable() and (route := self.route).path == "shared":
+            self._past = Past(int(min(_PAST_BYTES, memory.usable_bytes(self.layout) / 2) // route.token_bytes))
         try:
             yield
         finally:
@@ -99,46 +103,60 @@ class Scheduler:
             raise InputError("batch_size must be at least 1.")
         if not rows:
             return []
-        self._fits = 2**31
-        rows, batches = self.plan(job, rows, batch_size, batch_size)
-        reuse = self.reusable()
-        folder = out or (batch_folder() if self.cache and self._labels and reuse else None)
-        paths: list[Path | None] = [None] * len(batches)
-        if folder or self.world > 1:
-            known = self._identity or self.identify()
-            self._identity = known if self._labels else None
-            names = [batching.digest((known, b.shared, reuse), job, [rows[r] for r in b.rows]) for b in batches]
-            if self.world > 1:
-                cluster.agree(batching.digest(known.split()[0], job, rows) + repr([b.rows for b in batches]))
-            if folder:
-                paths = [folder / f"{name}.safetensors" for name in names]
+        self._fits, route = 2**31, self.route
+        folder = out or (batch_folder() if self.cache and self._labels and self.reusable() else None)
+        family, keys = self._keys(job, rows) if folder or self.world > 1 else ("", [])
+        parts = self._cached(folder, family, keys) if folder and not out else []
+        missing = sorted({*range(len(rows))}.difference(*(part.rows for part in parts)))
+        rows, batches = self.plan(job, rows, missing, batch_size)
+        if self.world > 1:
+            cluster.agree(repr([batch.rows for batch in batches]))
+        paths = [folder and folder / shard_name(family, [keys[r] for r in batch.rows]) for batch in batches]
         if out and holds_another(out, [(path.name, b.rows) for path, b in zip(paths, batches, strict=True) if path]):
             raise InputError(f"{out} holds another capture. Choose another folder, or delete that one.")
 
-        pending = [0.0 if p and p.exists() else self._work(job, rows, b) for b, p in zip(batches, paths, strict=True)]
-        size = 4 * sum(len(row.taps) for row in rows) * len(job.layers) * self.layout.width if folder else 0
-        label = self._labels[-1] if self._labels else "Generating" if job.max_new_tokens else "Reading"
-        seconds = self.seconds(sum(pending)) if self.progress and sum(pending) > 500 else 0.0
-        parts = []
-        with progress.bar(label, sum(pending), seconds, size) as advance:
+        opening = common_opening(self.layout, route.resumption, rows)
+        pending = [
+            None if out and path and path.exists() else batch for batch, path in zip(batches, paths, strict=True)
+        ]
+        with self._bar(job, rows, pending, stored=folder is not None) as finished:
             for first in range(0, len(batches), self.world):
-                mine = first + self.rank
-                outputs, stored = None, False
+                mine, outputs, stored = first + self.rank, None, False
                 if mine < len(batches):
-                    if reuse and (path := paths[mine]):
+                    if out and self.reusable() and (path := paths[mine]):
                         with suppress(ShardError):  # missing or damaged: compute it
                             outputs, stored = read_shard(path), True
-                    outputs = outputs or self._compute(job, [rows[r] for r in batches[mine].rows], batches[mine].shared)
+                    outputs = outputs or self._timed(job, rows, batches[mine], opening)
                 for i in range(first, min(first + self.world, len(batches))):
                     tensors = cluster.share(outputs if i == mine else None, i - first) if self.world > 1 else outputs
                     assert tensors is not None
-                    parts.append(self._keep(batches[i].rows, tensors, paths[i], stored and i == mine, out is not None))
-                    advance(pending[i])
+                    tensors |= {KEYS: key_tensor([keys[r] for r in batches[i].rows])} if folder else {}
+                    parts.append(_keep(Part(batches[i].rows, tensors), paths[i], stored and i == mine, out is not None))
+                    finished(i)
         return parts
 
-    def runner(self, job: Job, rows: Sequence[Row], shared: bool, past: Past | None = None) -> Runner:
-        if shared:
+    def _keys(self, job: Job, rows: Sequence[Row]) -> tuple[str, list[bytes]]:
+        known = self._identity or self.identify()
+        self._identity = known if self._labels else None
+        if self.world > 1:  # of the identity, only the weights are alike on every host
+            cluster.agree(shard_name(*row_keys(known.split()[0], job, rows)))
+        return row_keys((known, self.route.path, self.reusable()), job, rows)
+
+    def _cached(self, folder: Path, family: str, keys: Sequence[bytes]) -> list[Part]:
+        """The rows that the cache holds. Among several processes it is the first one's, so that all agree."""
+        found = self._index.find(folder, family, keys)
+        return [
+            _keep(Part(list(places), tensors, places=list(places.values())), path, self.rank == 0, False)
+            for path, tensors, places in (cluster.relay(found, folder) if self.world > 1 else found)
+        ]
+
+    def runner(
+        self, job: Job, rows: Sequence[Row], route: Route, opening: Opening | None = None, past: Past | None = None
+    ) -> Runner:
+        if route.path == "shared":
             return Tree(self.layout, job, rows, past)
+        if route.resumption:
+            return Resumed(self.layout, job, rows, route.resumption, opening)
         # Another's hook may act on the newest token, so that the model with its cache is the only reference there is.
         keeps_past = job.max_new_tokens > 1 and (not self.reusable() or self._cache_is_exact)
         return Plain(self.layout, job, rows, keeps_past, self.threshold)
@@ -147,95 +165,127 @@ class Scheduler:
         """The batches that plain generation would make of these rows, for the caller to run."""
         if self._past:
             self._past.clear()  # these batches outlive the call, so they keep their own; make room for it
-        planned, batches = self.plan(job, [replace(row, taps=()) for row in rows], None, 1 if rewinds else None)
+        planned, batches = self.plan(job, [replace(row, taps=()) for row in rows], range(len(rows)), None)
+        tapped = [replace(row, taps=asked.taps) for row, asked in zip(planned, rows, strict=True)]
+        opening = common_opening(self.layout, self.route.resumption, tapped) if rows else None
         for batch in batches:
-            tapped = [replace(planned[r], taps=rows[r].taps) for r in batch.rows]
-            yield batch.rows, self.runner(job, tapped, batch.shared)
+            if rewinds and batch.route.path != "shared":  # a model's own cache holds rows of one length
+                plain = plain_route(self.layout, "its rows may go back")
+                yield from (([r], self.runner(job, [tapped[r]], plain)) for r in batch.rows)
+            else:
+                yield from self._fitting(job, tapped, batch.rows, batch.route, opening)
+
+    def _fitting(
+        self, job: Job, rows: Sequence[Row], chosen: list[int], route: Route, opening: Opening | None
+    ) -> Iterator[tuple[list[int], Runner]]:
+        """Runners of the `chosen` rows, halved until each fits in memory."""
+        runner = self.runner(job, [rows[r] for r in chosen], route, opening)
+        if len(chosen) == 1 or memory.fits(runner, route):
+            yield chosen, runner
+        else:
+            for half in (chosen[: len(chosen) // 2], chosen[len(chosen) // 2 :]):
+                yield from self._fitting(job, rows, half, route, opening)
 
     def plan(
-        self, job: Job, rows: Sequence[Row], most_shared: int | None, most_plain: int | None
-    ) -> tuple[Sequence[Row], list[batching.Batch]]:
-        """The rows as they are to be fed, and their batches, each with the path that is exact for it."""
-        reason, numbers = self.plain_because, range(len(rows))
-        plain = list(numbers) if reason else []
+        self, job: Job, rows: Sequence[Row], chosen: Sequence[int], most_rows: int | None
+    ) -> tuple[Sequence[Row], list[Batch]]:
+        """All rows as they are to be fed, and batches of those `chosen`, each with the route that is exact for it."""
+        route = slow = self.route
+        plain = list(chosen) if route.path == "plain" else []
         if threshold := self.threshold:
             rows = [replace(row, least=threshold + 1) if len(row.ids) > threshold else row for row in rows]
-            # In a tree, one such row would change the positions of all the others.
-            plain = plain or [r for r in numbers if len(rows[r].ids) + max(job.max_new_tokens - 1, 0) > threshold]
-        batches = batching.plan(self.layout, job, rows, sorted({*numbers} - {*plain}), True, most_shared)
-        batches += batching.plan(self.layout, job, rows, plain, False, most_plain)
+            if not plain:  # beside others, one such row would change the positions of them all
+                plain = [r for r in chosen if len(rows[r].ids) + max(job.max_new_tokens - 1, 0) > threshold]
+                reason = f"a prompt with its reply may pass {threshold:,} tokens, where its positions are rescaled"
+                slow = plain_route(self.layout, reason)
+        batches = batching.plan(self.layout, job, rows, sorted({*chosen} - {*plain}), route, most_rows)
+        batches += batching.plan(self.layout, job, rows, plain, slow, most_rows)
         if plain and self.share and not self._told_of_plain and self.rank == 0:
             self._told_of_plain = True
-            reason = (
-                reason or f"a prompt with its reply may pass {threshold:,} tokens, where its positions are rescaled"
-            )
-            warnings.warn(
-                _plain_notice(reason, batches, batching.plan(self.layout, job, rows, numbers, True, most_shared)),
-                stacklevel=1,
-            )
+            ideal = batching.plan(self.layout, job, rows, chosen, replace(route, path="shared"), most_rows)
+            warnings.warn(_plain_notice(slow, batches, ideal), stacklevel=1)
         return rows, batches
 
-    def _work(self, job: Job, rows: Sequence[Row], batch: batching.Batch) -> float:
-        if not (past := self._past) or not batch.shared:
-            return batch.tokens
-        unknown = (rows[r].needed - len(past.nodes(rows[r])) + job.max_new_tokens / 3 for r in batch.rows)
-        return min(batch.tokens, sum(unknown))
+    def _timed(self, job: Job, rows: Sequence[Row], batch: Batch, opening: Opening | None) -> dict[str, Tensor]:
+        unknown, start = self._less_known(rows, batch, opening), time.perf_counter()
+        outputs = self._compute(job, [rows[r] for r in batch.rows], batch.route, opening)
+        self._throughput.record(job, rows, unknown, outputs["counts"][:, 1].tolist(), time.perf_counter() - start)
+        return outputs
 
-    def _keep(self, rows: list[int], tensors: dict[str, Tensor], path: Path | None, stored: bool, must: bool) -> Part:
-        if path is None:
-            return Part(rows, tensors)
-        try:
-            if not stored:
-                write_shard(path, tensors)
-        except ShardError as error:
-            if must:
-                raise
-            warnings.warn(f"{error}. Going on without the cache; this run cannot be resumed.", stacklevel=1)
-            return Part(rows, tensors)
-        return Part(rows, {name: t for name, t in tensors.items() if not name.startswith("layer.")}, path)
-
-    def _compute(self, job: Job, rows: Sequence[Row], shared: bool) -> dict[str, Tensor]:
+    def _compute(self, job: Job, rows: Sequence[Row], route: Route, opening: Opening | None) -> dict[str, Tensor]:
+        """In halves, if the memory that is free is too little, or proves to be."""
         if len(rows) <= self._fits:
+            runner = self.runner(job, rows, route, opening, self._past)
             try:
-                return run_batch(self.runner(job, rows, shared, self._past))
+                if len(rows) == 1 or memory.fits(runner, route):
+                    return run_batch(runner)
             except (RuntimeError, MemoryError) as error:
-                if not _out_of_memory(error):
+                if not memory.is_exhaustion(error):
                     raise
                 if self._past:
+                    self._past.clear()
                     self._past = None
-                    return self._compute(job, rows, shared)
-                if len(rows) == 1:
+                elif len(rows) == 1:
                     raise InputError("One prompt alone does not fit in memory. Use a smaller dtype or model.") from None
-                self._fits = (len(rows) + 1) // 2
-        half = len(rows) // 2
-        left, right = self._compute(job, rows[:half], shared), self._compute(job, rows[half:], shared)
-        return {name: torch.cat([left[name], right[name]]) for name in left}
+                else:
+                    self._fits = (len(rows) + 1) // 2
+            del runner
+            if len(rows) == 1:
+                return self._compute(job, rows, route, opening)
+        halves = [self._compute(job, half, route, opening) for half in (rows[: len(rows) // 2], rows[len(rows) // 2 :])]
+        return {name: torch.cat([half[name] for half in halves]) for name in halves[0]}
 
-    def seconds(self, tokens: float) -> float:
-        """About how long this many tokens take through the whole model."""
-        rate = _flops(self.layout.device, self.layout.module.dtype)
-        # Four-bit weights are stored two to a byte, and keep their true shape beside them.
-        weights = sum(math.prod((getattr(p, "quant_state", None) or p).shape) for p in self.layout.blocks.parameters())
-        return 2 * tokens * weights / rate / self.world
+    def _less_known(self, rows: Sequence[Row], batch: Batch, opening: Opening | None) -> Batch:
+        """The batch without the work that earlier ones have done for it."""
+        if batch.route.resumption and opening and opening.cache is not None:
+            return replace(batch, tokens=max(batch.tokens - len(opening.tokens), 1))
+        if not (past := self._past) or batch.route.path != "shared":
+            return batch
+        return replace(
+            batch, tokens=min(batch.tokens, sum(rows[r].needed - len(past.nodes(rows[r])) for r in batch.rows))
+        )
+
+    @contextmanager
+    def _bar(
+        self, job: Job, rows: Sequence[Row], batches: Sequence[Batch | None], stored: bool
+    ) -> Iterator[Callable[[int], None]]:
+        """Says what the batches will take, and yields what marks one of them, by its number, as finished."""
+        work = [self._throughput.work(job, rows, self._less_known(rows, b, None)) if b else (0, 0) for b in batches]
+        tokens, passes = sum(each[0] for each in work), sum(each[1] for each in work)
+        taps = sum(len(rows[r].taps) for batch in batches if batch and stored for r in batch.rows)
+        label = self._labels[-1] if self._labels else "Generating" if job.max_new_tokens else "Reading"
+        size, at_most = 4 * taps * len(job.layers) * self.layout.width, not self._throughput.knows(job)
+        with progress.bar(label, tokens, self.seconds(tokens, passes), size, at_most) as advance:
+            yield lambda number: advance(work[number][0])
+
+    def seconds(self, tokens: float, passes: float | None = None) -> float:
+        """About how long this many tokens take through the whole model; 0 where no progress is shown."""
+        if not self.progress or tokens <= _UNTIMED_TOKENS:
+            return 0.0
+        if not self._throughput.measured:
+            self._throughput.measure(partial(self.runner, route=self.route))
+        return self._throughput.seconds(tokens, passes) / self.world
 
 
-def _plain_notice(reason: str, taken: Sequence[batching.Batch], ideal: Sequence[batching.Batch]) -> str:
+def _keep(part: Part, path: Path | None, stored: bool, must: bool) -> Part:
+    """The part with its activations on disk at `path`, where they are written unless they are `stored` already."""
+    if path is None:
+        return part
+    try:
+        if not stored:
+            write_shard(path, part.tensors)
+    except ShardError as error:
+        if must:
+            raise
+        warnings.warn(f"{error}. Going on without the cache; this run cannot be resumed.", stacklevel=1)
+        return part
+    return replace(part, tensors={k: t for k, t in part.tensors.items() if not k.startswith("layer.")}, path=path)
+
+
+def _plain_notice(route: Route, taken: Sequence[Batch], ideal: Sequence[Batch]) -> str:
     times = sum(batch.tokens for batch in taken) / sum(batch.tokens for batch in ideal)
     return (
-        f"This model takes the plain path, because {reason}. That is as exact as the shared path, but slower: this "
-        f"call computes about {times:.1f} times the tokens, in {len(taken):,} batches against {len(ideal):,}. "
+        f"This model takes the plain path, because {route.reason}. That is as exact as the shared path, but slower: "
+        f"this call's prompts take about {times:.1f} times the work, in {len(taken):,} batches against {len(ideal):,}. "
         "Calls with many arms or a long common prompt lose the most."
     )
-
-
-@cache
-def _flops(device: torch.device, dtype: torch.dtype) -> float:
-    x = torch.ones(768, 768, device=device, dtype=dtype)
-    times = []
-    for _ in range(4):
-        start = time.perf_counter()
-        float((x @ x)[0, 0])
-        times.append(time.perf_counter() - start)
-        if device.type == "cpu" and times[-1] > 0.2:  # half precision that the processor lacks; once is enough
-            break
-    return 0.7 * 2 * 768**3 / min(times)  # a model reaches about this share of the bare product's rate

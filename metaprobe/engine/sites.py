@@ -1,5 +1,6 @@
 """Where a model can be read and edited, found from its structure."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
@@ -35,6 +36,20 @@ class ModelLayout:
     def device(self) -> torch.device:
         device: torch.device = self.module.get_input_embeddings().weight.device
         return torch.device("cpu") if device.type == "meta" else device  # offloaded weights move on use
+
+    @cached_property
+    def block_weights(self) -> int:
+        """Four-bit weights are stored two to a byte, and keep their true shape beside them."""
+        return sum(math.prod((getattr(p, "quant_state", None) or p).shape) for p in self.blocks.parameters())
+
+    @property
+    def weight_bytes(self) -> int:
+        return int(self.block_weights * self.module.dtype.itemsize)
+
+    @cached_property
+    def widest(self) -> int:
+        """The most outputs of a linear layer in the blocks."""
+        return max(4 * self.width, *(getattr(layer, "out_features", 0) for layer in self.blocks.modules()))
 
     def refusal(self, reason: str) -> InputError:
         """The error for an architecture that the engine cannot read or edit correctly."""
@@ -135,7 +150,7 @@ class Hooks(ExitStack):
 
         self.enter_context(module.register_forward_pre_hook(hook, prepend=first, with_kwargs=True))
 
-    def after(self, module: nn.Module, function: Callable[[Tensor], Tensor]) -> None:
+    def after(self, module: nn.Module, function: Callable[[Tensor], Tensor], first: bool = False) -> None:
         def hook(_: nn.Module, __: Any, output: Any) -> Any:
             if isinstance(output, Tensor):
                 return function(output)
@@ -143,7 +158,7 @@ class Hooks(ExitStack):
                 return getattr(output, "_make", type(output))([function(output[0]), *output[1:]])
             return output
 
-        self.enter_context(module.register_forward_hook(hook))
+        self.enter_context(module.register_forward_hook(hook, prepend=first))
 
 
 @contextmanager

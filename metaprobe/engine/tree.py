@@ -13,19 +13,20 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from metaprobe.engine.attention import Ancestry, Memory, attending
-from metaprobe.engine.forward import Feeds, Runner
-from metaprobe.engine.job import Job, Place, Row
+from metaprobe.engine.ancestry import Ancestry
+from metaprobe.engine.attention import Memory, attending
+from metaprobe.engine.branching import Branches, branch
+from metaprobe.engine.devices import kind, upload
+from metaprobe.engine.forward import Feeds, Places, Runner
+from metaprobe.engine.job import Job, Row
 from metaprobe.engine.kernels import fastest_products
-from metaprobe.engine.sites import ModelLayout, stage
+from metaprobe.engine.sites import Hooks, ModelLayout, stage
 
 # New tokens in one forward pass. On a CPU, more would push a block's activations out of the processor's cache.
 PASS_TOKENS = {"cpu": 1024, "accelerator": 8192}
-_EDITED = 1 << 32  # above any token id: a code is a token plus this times the number of its edit list
 
 
 class Past:
@@ -41,9 +42,8 @@ class Past:
 
     def nodes(self, row: Row) -> list[int]:
         """Those of the row's opening, short of any token that it taps, reads or edits."""
-        first = min((*row.reads[:1], *map(min, row.taps), *(edit.first for edit in row.edits)))
         path = [-1]
-        for token in row.ids[:first]:
+        for token in row.opening:
             if (path[-1], token) not in self._children:
                 break
             path.append(self._children[path[-1], token])
@@ -63,6 +63,7 @@ class _Phase:
         self.until = until
         self.paths = np.full((rows, length), -1, dtype=np.int32)  # the node at each row and position
         self.start = self.size = 0  # the newest nodes are start to size
+        self.capacity = 0  # the most nodes that it will hold, unless a row goes back
         self.places = np.empty((0, 2), dtype=np.int64)  # a row and position for each of them
         self.tokens = np.empty(0, dtype=np.int64)
 
@@ -72,8 +73,7 @@ class Tree(Runner):
         super().__init__(layout, job, rows)
         last = stage(*self.deepest)
         self._splits = sorted({s for row in rows if (s := min((e.stage for e in row.edits), default=last + 1)) <= last})
-        length = max(row.needed for row in rows) + job.max_new_tokens
-        self._phases = [_Phase(len(rows), length, until) for until in (*self._splits, last + 1)]
+        self._phases = [_Phase(len(rows), self.longest, until) for until in (*self._splits, last + 1)]
         self._ancestry: list[Ancestry] = []
         self._past = past
         self.memory = past.memory if past else Memory()
@@ -82,69 +82,69 @@ class Tree(Runner):
             self.lengths[r] = len(known)
             for phase in self._phases:
                 phase.paths[r, : len(known)], phase.size = known, past.size  # type: ignore[union-attr]
+        self._size_pools()
+
+    def _size_pools(self) -> None:
+        waiting = {r: row.ids[self.lengths[r] : row.needed] for r, row in enumerate(self.rows)}
+        replies = len(self.rows) * max(self.job.max_new_tokens - 1, 0)
+        for phase in self._phases:
+            phase.capacity = phase.size + int(self._branch(phase, waiting).fresh.sum()) + replies
+            if self._past:  # later calls will add to the same pools
+                phase.capacity = max(phase.capacity, min(2 * phase.capacity, self._past.most))
+
+    def held(self) -> tuple[float, int]:
+        layers = range(self.deepest[1] + 1)
+        nodes = sum(self._phases[bisect_right(self._splits, 2 * layer)].capacity for layer in layers)
+        return nodes / len(self.layout.blocks), 0
+
+    def pass_tokens(self) -> int:
+        finest = self._phases[-1]
+        return min(finest.capacity - finest.size, PASS_TOKENS[kind(self.layout.device)] + len(self.rows))
 
     def remember(self, written: Sequence[Sequence[int]]) -> None:
-        whole = any(row.reads for row in self.rows) and not any(row.edits for row in self.rows)
+        whole = self.reading and not any(row.edits for row in self.rows)
         if self._past and whole and self._phases[0].size <= self._past.most:
             (phase,) = self._phases
             for r, (row, said) in enumerate(zip(self.rows, written, strict=True)):
                 self._past.add([*row.ids, *said], phase.paths[r, : self.lengths[r]].tolist(), phase.size)
 
     def fit(self, feeds: Feeds) -> int:
-        fresh = self._branch(self._phases[-1], feeds)[2]
-        budget = PASS_TOKENS["cpu" if self.layout.device.type == "cpu" else "accelerator"]
-        total = fresh.sum(0).cumsum()
-        passes = -(-total[-1] // budget)  # even passes: a small remainder would run at a poor rate
+        total = self._branch(self._phases[-1], feeds).fresh.sum(0).cumsum()
+        # Even passes: a small remainder would run at a poor rate.
+        passes = -(-total[-1] // PASS_TOKENS[kind(self.layout.device)])
         return min(len(total), int(np.searchsorted(total, total[-1] / passes)) + 1)
 
-    def _branch(self, phase: _Phase, feeds: Feeds) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The rows in tree order, their coded tokens, and which of those are not the row above's."""
+    def _branch(self, phase: _Phase, feeds: Feeds) -> Branches:
         rows = np.fromiter(feeds, dtype=np.int64)
-        codes = np.full((len(rows), 1 + max(map(len, feeds.values()))), -1, dtype=np.int64)
-        lists: dict[tuple[Any, ...], int] = {}
-        for i, (row, tokens) in enumerate(feeds.items()):
-            start = self.lengths[row]
-            codes[i, 0] = phase.paths[row, start - 1] if start else -1
-            codes[i, 1 : 1 + len(tokens)] = tokens
-            edited: dict[int, tuple[Any, ...]] = {}
-            for edit in self.rows[row].edits:
-                if edit.stage < phase.until:
-                    for position in edit.within(start, start + len(tokens)):
-                        edited[position] = (*edited.get(position, ()), edit.site, edit.layer, edit.change.digest)
-            for position, applied in edited.items():
-                codes[i, 1 + position - start] += _EDITED * lists.setdefault(applied, len(lists) + 1)
-        order = np.lexsort(codes.T[::-1])
-        rows, codes = rows[order], codes[order]
-        differs = np.ones(codes.shape, dtype=bool)
-        differs[1:] = codes[1:] != codes[:-1]
-        return rows, codes[:, 1:], np.logical_or.accumulate(differs, axis=1)[:, 1:] & (codes[:, 1:] >= 0)
+        starts = np.array(self.lengths)[rows]
+        parents = np.where(starts > 0, phase.paths[rows, starts - 1], -1)
+        return branch(feeds, self.lengths, parents, self.edits.lists, self.edits.before(phase.until))
 
     def lay_out(self, feeds: Feeds) -> dict[str, Any]:
         self._ancestry = []
         whole = not any(self.lengths) and all(len(feeds.get(r, ())) >= row.needed for r, row in enumerate(self.rows))
         self.memory.only_pass = whole and self.job.max_new_tokens <= 1 and not self._past
         for phase in self._phases:
-            rows, codes, fresh = self._branch(phase, feeds)
-            numbers = phase.size - 1 + fresh.cumsum().reshape(fresh.shape)
-            nodes = np.maximum.accumulate(np.where(fresh, numbers, -1), axis=0)
-            i, j = np.nonzero(codes >= 0)
-            places = np.stack([rows[i], np.array(self.lengths)[rows[i]] + j], axis=1)
+            tree = self._branch(phase, feeds)
+            numbers = phase.size - 1 + tree.fresh.cumsum().reshape(tree.fresh.shape)
+            nodes = np.maximum.accumulate(np.where(tree.fresh, numbers, -1), axis=0)
+            i, j = np.nonzero(tree.tokens >= 0)
+            places = np.stack([tree.rows[i], np.array(self.lengths)[tree.rows[i]] + j], axis=1)
             phase.paths[places[:, 0], places[:, 1]] = nodes[i, j]
-            phase.places, phase.tokens = places[fresh[i, j]], codes[fresh] % _EDITED
+            phase.places, phase.tokens = places[tree.fresh[i, j]], tree.tokens[tree.fresh]
             phase.start, phase.size = phase.size, phase.size + len(phase.places)
-            self._ancestry.append(Ancestry(phase.paths, phase.places, phase.start))
+            if phase.size > phase.capacity:
+                phase.capacity = phase.size * 3 // 2
+            self._ancestry.append(Ancestry(phase.paths, phase.places, phase.start, phase.capacity))
         # The model is given the finest phase, which is what must come out of its last block.
-        finest, device = self._phases[-1], self.layout.device
-        return {
-            "input_ids": torch.from_numpy(finest.tokens)[None].to(device),
-            "position_ids": torch.from_numpy(finest.places[:, 1].copy())[None].to(device),
-            "use_cache": False,
-        }
+        finest = self._phases[-1]
+        ids, positions = upload(np.stack([finest.tokens, finest.places[:, 1]])[:, None], self.layout.device)
+        return {"input_ids": ids, "position_ids": positions, "use_cache": False}
 
-    def locate(self, at_stage: int, places: Sequence[Place]) -> np.ndarray:
-        return self._nodes(bisect_right(self._splits, at_stage), np.asarray(places, dtype=np.int64).reshape(-1, 2))
+    def locate(self, at_stage: int, places: Places) -> np.ndarray:
+        return self._nodes(bisect_right(self._splits, at_stage), places)
 
-    def _nodes(self, number: int, places: Int[np.ndarray, "place 2"]) -> Int[np.ndarray, " place"]:
+    def _nodes(self, number: int, places: Places) -> Int[np.ndarray, " place"]:
         phase = self._phases[number]
         return np.asarray(phase.paths[places[:, 0], places[:, 1]].astype(np.int64) - phase.start)
 
@@ -157,8 +157,7 @@ class Tree(Runner):
             return tensor
         if tensor.shape[axis] != len(self._phases[source].places):  # on CUDA an index out of range ends the process
             raise NotImplementedError("it keeps tokens in a layout of its own")
-        index = torch.from_numpy(self._nodes(source, self._phases[target].places))
-        return tensor.index_select(axis, index.to(tensor.device))
+        return tensor.index_select(axis, upload(self._nodes(source, self._phases[target].places), tensor.device))
 
     def cross(self, at_stage: int, hidden: Tensor) -> Tensor:
         source = bisect_right(self._splits, at_stage - 1) if at_stage else len(self._splits)
@@ -180,6 +179,31 @@ class Tree(Runner):
         return argument
 
     @contextmanager
-    def active(self) -> Iterator[None]:
-        with attending(self.layout.config, self.memory), fastest_products(self.layout.module):
+    def active(self, used: Places) -> Iterator[None]:
+        with attending(self.layout.config, self.memory), fastest_products(self.layout.module), Hooks() as hook:
+            self._spare_last_mlp(hook, used)
             yield
+
+    def _spare_last_mlp(self, hook: Hooks, used: Places) -> None:
+        """No key depends on the deepest block's MLP, so it runs only on the tokens that are tapped or read."""
+        layer = self.deepest[1]
+        mlp, grid = getattr(self.layout.blocks[layer], "mlp", None), self.grid(2 * layer)
+        nodes = np.union1d(self.locate(2 * layer, used), [0])  # a mixture of experts may need one token
+        if mlp is None or 4 * len(nodes) > 3 * grid[1]:
+            return
+        narrowed = False
+
+        def narrow(hidden: Tensor) -> Tensor:
+            nonlocal narrowed
+            narrowed = hidden.shape[:-1] == grid
+            return hidden.index_select(1, upload(nodes, hidden.device)) if narrowed else hidden
+
+        def widen(out: Tensor) -> Tensor:
+            if not narrowed:
+                return out
+            return out.new_zeros(*grid, out.shape[-1]).index_copy_(
+                1, upload(nodes, out.device), out.view(1, len(nodes), -1)
+            )
+
+        hook.before(mlp, narrow)
+        hook.after(mlp, widen, first=True)

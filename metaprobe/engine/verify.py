@@ -7,6 +7,8 @@ import math
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -17,7 +19,10 @@ from metaprobe.engine.edits import Bound, Change
 from metaprobe.engine.forward import EnoughError, Runner
 from metaprobe.engine.job import Job, Row
 from metaprobe.engine.plain import Plain
+from metaprobe.engine.resumed import Resumed, Resumption
+from metaprobe.engine.route import Route, plain_route
 from metaprobe.engine.sites import Hooks, ModelLayout, foreign_hooks, inference
+from metaprobe.engine.states import map_states, state_tensors
 from metaprobe.engine.tree import Tree
 from metaprobe.errors import InputError, first_line
 
@@ -42,28 +47,85 @@ def check_supported(layout: ModelLayout) -> None:
         raise layout.refusal("its prediction at a token depends on later tokens, so it is not a causal language model")
 
 
-def why_not_shared(layout: ModelLayout) -> str | None:
-    """None if the shared path reproduces the reference on a small tree of rows, edited from early to late layers."""
+def fastest_route(layout: ModelLayout) -> Route:
+    """The first of the shared, resumed and plain paths that reproduces the reference."""
+    try:
+        return _shared_route(layout)
+    except Exception as error:  # whatever an unfamiliar architecture raises, a slower path still serves it
+        reason = _reason(error, "it cannot run as a tree")
+    try:
+        return _resumed_route(layout, reason)
+    except Exception:
+        return plain_route(layout, f"{reason}, and it cannot be resumed from a copy of its cache")
+
+
+def _reason(error: Exception, otherwise: str) -> str:
+    known = isinstance(error, NotImplementedError)
+    return str(error) if known else f"{otherwise} ({type(error).__name__}: {first_line(error)})"
+
+
+def _shared_route(layout: ModelLayout) -> Route:
+    """Tried on a small tree of rows, edited from early to late layers."""
     kinds = getattr(layout.config, "layer_types", None)
     if other := set(kinds or ()) - {"full_attention", "sliding_attention"}:
-        return f"it has {', '.join(sorted(other))} layers"
+        raise NotImplementedError(f"it has {', '.join(sorted(other))} layers")
     if not getattr(layout.module, "_supports_attention_backend", False):
-        return "its attention does not go through transformers' attention interface"
-    try:
-        rows = _edited_rows(layout)
-        tree = Tree(layout, _DECODING, rows)
-        shared = _in_two_passes(tree)
-    except NotImplementedError as error:
-        return str(error)
-    except Exception as error:  # whatever an unfamiliar architecture raises, the plain path still serves it
-        return f"it cannot run as a tree ({type(error).__name__}: {first_line(error)})"
+        raise NotImplementedError("its attention does not go through transformers' attention interface")
+    rows = _edited_rows(layout)
+    tree = Tree(layout, _DECODING, rows)
+    shared = _in_two_passes(tree)
     if len(tree.memory.windows) < len(layout.blocks):
-        return "some of its blocks do not use attention"
+        raise NotImplementedError("some of its blocks do not use attention")
     if not _windows_match(layout, tree.memory.windows):
-        return "it applies its sliding window by a mask of its own"
+        raise NotImplementedError("it applies its sliding window by a mask of its own")
     if not _is_rounding(layout, rows, _difference(shared, _reference(layout, rows))).all():
-        return "its logits depend on how tokens are laid out"
-    return None
+        raise NotImplementedError("its logits depend on how tokens are laid out")
+    return Route("shared", None, tree.memory.token_bytes)
+
+
+def _resumed_route(layout: ModelLayout, reason: str) -> Route:
+    """Tried on rows that part twice, by a token and by an edit, and then go on a token at a time."""
+    a, b, c, d = _tokens(layout)
+    with inference(layout.module):
+        output = layout.module(input_ids=torch.tensor([[a, b]], device=layout.device), use_cache=True)
+    how = Resumption(next(name for name in ("past_key_values", "cache_params") if output.get(name) is not None))
+    cache = output[how.argument]
+    how = replace(how, stepwise=_states_read(layout, how, cache, 2) != _states_read(layout, how, cache, 1))
+    start, edits = (a, b, c), _edited_rows(layout)[0].edits
+    rows = [Row(start + ids, reads=range(2, 9)) for ids in ((d, a, b, c, d, a), (d, a, c, b, a, d), (b, d, d, a, c, b))]
+    rows.append(replace(rows[0], edits=tuple(replace(edit, positions=(5,)) for edit in edits)))
+    reference = _reference(layout, rows)
+    cuts = [0, *range(3, 10)] if how.stepwise else [0, 3, 5, 7, 8, 9]
+    outcomes = []
+    # Some models count positions from their cache and would take ours amiss, and some start again at 0 without them.
+    for tried in (how, replace(how, positions=True)):
+        runner = Resumed(layout, _DECODING, rows, tried)
+        with suppress(TypeError):  # it takes no positions
+            resumed = torch.cat([_feed(runner, range(*cut)) for cut in pairwise(cuts)], dim=1)
+            outcomes.append((_difference(resumed, reference), tried, runner.cache))
+    difference, how, longer = min(outcomes, key=lambda outcome: float(outcome[0].mean()))
+    # A fault of a copy shows in all of a row's later tokens, while rounding that tips a choice of experts shows in one.
+    if (~_is_rounding(layout, rows, difference)).sum(1).max() > (layout.module.dtype.itemsize < 4):
+        raise NotImplementedError
+    short, long = (sum(state[0].nbytes for _, state in state_tensors(each)) for each in (cache, longer))
+    token_bytes = (long - short) // (cuts[-1] - 2)
+    return Route("resumed", reason, token_bytes, short - 2 * token_bytes, how)
+
+
+def _states_read(layout: ModelLayout, how: Resumption, cache: Any, tokens: int) -> set[str]:
+    """The kinds of state that reach the logits when the model goes on from `cache` with so many tokens.
+
+    Some models drop their recurrent state unless they get one token. Over a short trial that can pass for rounding,
+    so each kind is filled with NaN in turn.
+    """
+    ids = torch.tensor([_tokens(layout)[:tokens]], device=layout.device)
+
+    def spreads(kind: str) -> bool:
+        spoilt = map_states(cache, lambda name, state: state * torch.nan if name == kind else state.clone())
+        with inference(layout.module):
+            return bool(layout.module(input_ids=ids, use_cache=True, **{how.argument: spoilt}).logits.isnan().any())
+
+    return set(filter(spreads, {name for name, state in state_tensors(cache) if state.is_floating_point()}))
 
 
 def cache_is_exact(layout: ModelLayout) -> bool:
@@ -72,7 +134,7 @@ def cache_is_exact(layout: ModelLayout) -> bool:
     rows = [Row(ids, reads=_READS) for ids in ((a, b, c, d), (a, d, b, c), (d, c, b, a))]
     try:
         cached = _in_two_passes(Plain(layout, _DECODING, rows))
-    except Exception:  # as in `why_not_shared`
+    except Exception:  # as in `fastest_route`
         return False
     # A fault of the cache shows in every row, while rounding that tips a choice of experts shows in one.
     return int(_is_rounding(layout, rows, _difference(cached, _reference(layout, rows))[:, -1]).sum()) >= 2
@@ -137,7 +199,7 @@ def _edited_rows(layout: ModelLayout) -> list[Row]:
     layers = tuple(sorted({0, depth // 2, 3 * depth // 4, max(depth - 2, 0), depth - 1}))
     job, row = Job(layers=layers), Row((a, b, c), taps=((2,),))
     with inference(layout.module):
-        states = Plain(layout, job, [row]).step({0: row.ids}, [(0, 2)], []).taps[0]
+        states = Plain(layout, job, [row]).step({0: row.ids}, [(0, 2)], []).fetch()[0][0]
     # Edits scale with the layer's activations, since a fixed one would vanish in a late layer's rounding.
     nudges = [Change(torch.linspace(-4, 4, layout.width) * size) for size in states.abs().median(1).values]
     edits = [Bound("resid_post", layer, nudge, (2,)) for layer, nudge in zip(layers, nudges, strict=True)]
@@ -148,12 +210,14 @@ def _edited_rows(layout: ModelLayout) -> list[Row]:
 def _feed(runner: Runner, positions: range) -> Float[Tensor, "row read vocabulary"]:
     feeds = {r: row.ids[positions.start : positions.stop] for r, row in enumerate(runner.rows)}
     with inference(runner.layout.module):
-        done = runner.step(feeds, [], [(r, p) for r in feeds for p in _READS if p in positions])
-    return done.logits.cpu()[done.reads].unflatten(0, (len(feeds), -1))
+        done = runner.step(feeds, [], [(r, p) for r in feeds for p in runner.rows[r].reads if p in positions])
+        logits = torch.cat(list(done.logits)).cpu()
+    done.fetch()
+    return logits[done.reads].unflatten(0, (len(feeds), -1))
 
 
 def _reference(layout: ModelLayout, rows: Sequence[Row]) -> Float[Tensor, "row read vocabulary"]:
-    return _feed(Plain(layout, Job(), rows), range(4))
+    return _feed(Plain(layout, Job(), rows), range(len(rows[0].ids)))
 
 
 def _in_two_passes(runner: Runner) -> Float[Tensor, "row read vocabulary"]:

@@ -7,7 +7,7 @@ from typing import Literal
 from jaxtyping import Float
 from torch import Tensor
 
-from metaprobe.engine.batching import in_common
+from metaprobe.engine.branching import in_common
 from metaprobe.engine.decode import Decoder
 from metaprobe.engine.edits import Edit, bind
 from metaprobe.engine.forward import Runner
@@ -94,7 +94,7 @@ def _resume(decoder: Decoder, r: int, prompt: Encoded, draft: Draft, edits: Sequ
     ids = [*row.ids, *draft.token_ids]
     (bound,) = bind(edits, [prompt], runner.layout)
     added = tuple(b if b.onward is None else replace(b, onward=len(ids) - 1) for b in bound)
-    runner.rows[r] = replace(row, edits=row.edits + added)
+    runner.add_edits(r, added)
     agreed = len(row.ids) + in_common(decoder.tokens[r][:-1], draft.token_ids)
     start = min(agreed, len(ids) - 1, *(b.first for b in added))
     runner.rewind(r, start)

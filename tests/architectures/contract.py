@@ -20,7 +20,7 @@ TOLERANCE = 1e-3  # in log-probability, and as a share of an activation's length
 
 @dataclass(frozen=True)
 class Outcome:
-    path: str  # "shared", "plain" or "refused"
+    path: str  # "shared", "resumed", "plain" or "refused"
     reason: str = ""
     branches: bool = False  # whether attn_out and mlp_out are offered
     error: float = 0.0  # the largest difference from the recompute
@@ -104,7 +104,7 @@ def check(module):
             assert module.config.model_type in str(error) or type(module).__name__ in str(error), str(error)
             return Outcome("refused", str(error))
         blocks = model._layout.blocks
-        models = [model, mp.load(module, tiny.tokenizer(), share=False)] if path == "shared" else [model]
+        models = [model, mp.load(module, tiny.tokenizer(), share=False)] if path != "plain" else [model]
         errors = {
             f"{f.__name__}, {m.describe()['engine']}": f(m, blocks)
             for m in models
@@ -115,6 +115,8 @@ def check(module):
     assert max(errors.values()) < TOLERANCE, errors
     notices = sum("plain path" in str(warning.message) for warning in said)
     assert notices == (path == "plain" or model._scheduler.threshold is not None)
-    if any("own cache" in str(warning.message) for warning in said):
-        reason += ", and its own cache fails the check"
+    if path == "resumed" and model._scheduler.route.resumption.stepwise:
+        reason += ", and goes on one token at a time"
+    if path == "plain" and any("own cache" in str(warning.message) for warning in said):
+        reason += ", or generate with it"
     return Outcome(path, reason, branches is not None, max(errors.values()))

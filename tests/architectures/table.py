@@ -7,13 +7,13 @@ from pathlib import Path
 PAGE = Path(__file__).parents[2] / "docs" / "architectures.md"
 HEAD = "| path | why | `attn_out`, `mlp_out` | model types |\n|---|---|---|---|\n"
 _TABLE = re.compile(re.escape(HEAD) + r"(?:\|.*\n)*")
-_ORDER = ("shared", "plain", "refused", "not built")
+_ORDER = ("shared", "resumed", "plain", "refused", "not built")
 
 
 def cells(outcome):
     """An outcome as the table words it."""
     why = re.sub(r"^This \S+ model is not supported: |\.$", "", outcome.reason)
-    return outcome.path, why, "" if outcome.path in _ORDER[2:] else "offered" if outcome.branches else "refused"
+    return outcome.path, why, "" if outcome.path in _ORDER[3:] else "offered" if outcome.branches else "refused"
 
 
 def write(outcomes):
