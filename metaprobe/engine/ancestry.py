@@ -16,7 +16,7 @@ from metaprobe.engine.devices import kind, upload
 
 # A run this long gets a causal call of its own. On an accelerator, a call costs as much as a great deal of work.
 CHAIN = {"cpu": 128, "accelerator": 512}
-TRUNK = 16  # the fewest shared ancestors that are worth a call of their own
+TRUNK = 16  # shared ancestors go in a call of their own in multiples of this many, which kernels take fastest
 BOUGH = 2**13  # the fewest pairs of a query and a key by which a group with a longer trunk is worth its own calls
 _CHUNKS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 _GATHER_COST = 8  # fetching a key and its value costs about as much as this many queries attending to it
@@ -82,7 +82,8 @@ class Ancestry:
         if not kernel.merges:
             return np.asarray(long & (self._firsts == 0))
         # A run that holds the trunk of those after it is set apart, so that they have all of it in common.
-        return np.asarray(long | (np.append(self._common, 0) - self._firsts >= 2 * TRUNK))
+        leading = np.append(self._common, 0) - self._firsts >= 2 * TRUNK
+        return np.asarray(long | leading | (len(long) == 1))
 
     def _boughs(self) -> set[int]:
         """The bounds of stretches of runs that share far more than all do, as the questions on one passage do."""
@@ -98,8 +99,8 @@ class Ancestry:
         """Of the runs from `a` up to `b`."""
         queries = slice(int(self._bounds[a]), int(self._bounds[b]))
         shared = int(self._common[a : b - 1].min(initial=self._firsts[a:b].min()))
-        if not chain and (not shares or shared < TRUNK):
-            shared = 0
+        if not chain:
+            shared = shared // TRUNK * TRUNK if shares else 0
         trunk: slice | Tensor | None = None
         if shared:
             nodes = self._lines[a, :shared].astype(np.int64)
@@ -140,15 +141,18 @@ def _chunked(
         entering, leaving = np.bincount(first // size, minlength=bins), np.bincount(last // size + 1, minlength=bins)
         return np.asarray((entering - leaving).cumsum()[:-1])
 
+    def slots(size: int) -> int:
+        return -(-int(widths(size).max()) // TRUNK) * TRUNK
+
     def cost(size: int) -> int:
-        return -(-n // size) * (int(widths(size).max()) * (size + _GATHER_COST) + _CHUNK_COST)
+        return -(-n // size) * (slots(size) * (size + _GATHER_COST) + _CHUNK_COST)
 
     size = min(sorted({min(size, n) for size in _CHUNKS}), key=cost)
     counts, spans = widths(size), last // size - first // size + 1
     key = np.repeat(np.arange(len(first)), spans)
     chunk = np.arange(len(key)) + np.repeat(first // size - (spans.cumsum() - spans), spans)
-    table = np.zeros((4, len(counts), counts.max()), dtype=np.int64)  # no query sees a slot that is left empty
-    table[:, np.arange(counts.max()) < counts[:, None]] = seen[:, key[np.argsort(chunk, kind="stable")]]
+    table = np.zeros((4, len(counts), slots(size)), dtype=np.int64)  # no query sees a slot that is left empty
+    table[:, np.arange(slots(size)) < counts[:, None]] = seen[:, key[np.argsort(chunk, kind="stable")]]
     # The last chunk is filled with copies of the last query, since a softmax over nothing is NaN.
     numbers = np.minimum(np.arange(len(counts) * size), n - 1).repeat(kernel.heads_a_key).reshape(len(counts), -1, 1)
     query, (nodes, position, begins, ends) = upload(numbers, kernel.device), upload(table, kernel.device)

@@ -4,8 +4,8 @@ Rows that agree so far, in tokens and edits, are one lane. A pass feeds a stretc
 each lane gets a copy of its parent's cache. Nothing is padded on the left or cropped, so recurrent states work too.
 """
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ from metaprobe.engine.devices import kind, upload
 from metaprobe.engine.forward import Feeds, Places, Runner
 from metaprobe.engine.job import Job, Row
 from metaprobe.engine.kernels import fastest_products
+from metaprobe.engine.scans import Scans
 from metaprobe.engine.sites import ModelLayout
 from metaprobe.engine.states import map_states
 
@@ -63,6 +64,7 @@ class Resumed(Runner):
         self.cache = self._opening.cache
         if self.cache is not None:
             self.lengths = [len(self._opening.tokens)] * len(rows)
+        self._scans = Scans(layout)
         self._lanes = np.zeros(len(rows), dtype=np.int64)
         self._start, self._grid, self._continues = 0, (1, 0), False
 
@@ -97,7 +99,7 @@ class Resumed(Runner):
         arguments = {
             "input_ids": upload(np.where(tokens < 0, tokens[:, :1], tokens), device),
             "use_cache": self._continues or self.cache is not None,
-        }
+        } | self._scans.arguments(tokens.shape[1])
         if self._how.positions:
             arguments["position_ids"] = upload(np.tile(np.arange(self._start, end), (len(tokens), 1)), device)
         return arguments | ({} if self.cache is None else {self._how.argument: self.cache})
@@ -113,8 +115,10 @@ class Resumed(Runner):
     def grid(self, at_stage: int) -> tuple[int, int]:
         return self._grid
 
-    def active(self, used: Places) -> AbstractContextManager[Any]:
-        return fastest_products(self.layout.module)
+    @contextmanager
+    def active(self, used: Places) -> Iterator[None]:
+        with fastest_products(self.layout.module), self._scans.sized(self._grid[1]):
+            yield
 
     def stops_early(self, reading: bool) -> bool:
         return not reading and not self._continues

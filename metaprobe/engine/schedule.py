@@ -3,7 +3,7 @@
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -15,6 +15,7 @@ from metaprobe.engine import batching, cluster, memory, progress
 from metaprobe.engine.batching import Batch
 from metaprobe.engine.decode import run_batch
 from metaprobe.engine.forward import Runner
+from metaprobe.engine.heap import reusing_memory
 from metaprobe.engine.identity import identity
 from metaprobe.engine.job import Job, Row
 from metaprobe.engine.outputs import Part, holds_another
@@ -119,7 +120,8 @@ class Scheduler:
         pending = [
             None if out and path and path.exists() else batch for batch, path in zip(batches, paths, strict=True)
         ]
-        with self._bar(job, rows, pending, stored=folder is not None) as finished:
+        heap = reusing_memory() if route.resumption and self.layout.device.type == "cpu" else nullcontext()
+        with heap, self._bar(job, rows, pending, stored=folder is not None) as finished:
             for first in range(0, len(batches), self.world):
                 mine, outputs, stored = first + self.rank, None, False
                 if mine < len(batches):

@@ -63,7 +63,7 @@ class _Phase:
         self.until = until
         self.paths = np.full((rows, length), -1, dtype=np.int32)  # the node at each row and position
         self.start = self.size = 0  # the newest nodes are start to size
-        self.capacity = 0  # the most nodes that it will hold, unless a row goes back
+        self.capacity = self.most = 0  # the nodes that its pools have room for, and that its rows could come to need
         self.places = np.empty((0, 2), dtype=np.int64)  # a row and position for each of them
         self.tokens = np.empty(0, dtype=np.int64)
 
@@ -86,20 +86,24 @@ class Tree(Runner):
 
     def _size_pools(self) -> None:
         waiting = {r: row.ids[self.lengths[r] : row.needed] for r, row in enumerate(self.rows)}
-        replies = len(self.rows) * max(self.job.max_new_tokens - 1, 0)
+        steps = max(self.job.max_new_tokens - 1, 0)
         for phase in self._phases:
-            phase.capacity = phase.size + int(self._branch(phase, waiting).fresh.sum()) + replies
+            fresh = self._branch(phase, waiting).fresh
+            prompts, leaves = phase.size + int(fresh.sum()), int(fresh.any(1).sum())
+            phase.most = prompts + len(self.rows) * steps
+            # Rows that are still one here part only where their replies do, and most arms change few replies.
+            phase.capacity = min(phase.most, prompts + 4 * leaves * steps)
             if self._past:  # later calls will add to the same pools
-                phase.capacity = max(phase.capacity, min(2 * phase.capacity, self._past.most))
+                phase.most = phase.capacity = max(phase.most, min(2 * phase.most, self._past.most))
 
     def held(self) -> tuple[float, int]:
         layers = range(self.deepest[1] + 1)
-        nodes = sum(self._phases[bisect_right(self._splits, 2 * layer)].capacity for layer in layers)
+        nodes = sum(self._phases[bisect_right(self._splits, 2 * layer)].most for layer in layers)
         return nodes / len(self.layout.blocks), 0
 
     def pass_tokens(self) -> int:
         finest = self._phases[-1]
-        return min(finest.capacity - finest.size, PASS_TOKENS[kind(self.layout.device)] + len(self.rows))
+        return min(finest.most - finest.size, PASS_TOKENS[kind(self.layout.device)] + len(self.rows))
 
     def remember(self, written: Sequence[Sequence[int]]) -> None:
         whole = self.reading and not any(row.edits for row in self.rows)
@@ -133,8 +137,8 @@ class Tree(Runner):
             phase.paths[places[:, 0], places[:, 1]] = nodes[i, j]
             phase.places, phase.tokens = places[tree.fresh[i, j]], tree.tokens[tree.fresh]
             phase.start, phase.size = phase.size, phase.size + len(phase.places)
-            if phase.size > phase.capacity:
-                phase.capacity = phase.size * 3 // 2
+            if phase.size > phase.capacity:  # only rows that go back can pass `most`
+                phase.capacity = 2 * phase.size if phase.size > phase.most else min(2 * phase.size, phase.most)
             self._ancestry.append(Ancestry(phase.paths, phase.places, phase.start, phase.capacity))
         # The model is given the finest phase, which is what must come out of its last block.
         finest = self._phases[-1]
