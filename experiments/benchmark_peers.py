@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from metaprobe.engine.packed import frozen_weights
+
 Ids = Sequence[Sequence[int]]
 Replies = list[list[list[int]]]
 AT, NEW_TOKENS = -7, 6
@@ -57,7 +59,8 @@ class Transformers:
     name = "transformers"
 
     def __init__(self, module: Any, tokenizer: Any) -> None:
-        self.module, self.device = copy.deepcopy(module), module.device  # the wrappers alter what they are given
+        # The wrappers alter what they are given, but not its weights.
+        self.module, self.device = copy.deepcopy(module, frozen_weights(module)), module.device
         self.module.generation_config.eos_token_id = None
         self.n_layers = module.config.num_hidden_layers
 

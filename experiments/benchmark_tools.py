@@ -12,10 +12,30 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 
 import metaprobe as mp
 from metaprobe.engine.kernels import fastest_products
 from metaprobe.grading.behaviors import choose_preset
+
+_7B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
+# Qwen3.5-0.8B at half its width and two thirds of its depth. Its heads keep their size, and so its states their share.
+_HYBRID = {"hidden_size": 512, "intermediate_size": 1792, "num_hidden_layers": 16, "tie_word_embeddings": True}
+_HYBRID_HEADS = {"num_attention_heads": 4, "num_key_value_heads": 1, "linear_num_key_heads": 8}
+_CONFIGS = {
+    "7b": ("llama", _7B | {"num_key_value_heads": 8, "max_position_embeddings": 8192}),
+    "hybrid": ("qwen3_5_text", _HYBRID | _HYBRID_HEADS | {"linear_num_value_heads": 8, "head_dim": 256}),
+}
+SHAPES = ["7b"]
+
+
+def random_model(shape: str, tokenizer: Any, device: str) -> Any:
+    kind, sizes = _CONFIGS[shape]
+    config = transformers.AutoConfig.for_model(kind, vocab_size=len(tokenizer), **sizes)
+    torch.manual_seed(0)
+    with torch.device(device):
+        module = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    return mp.load(module, tokenizer, cache=False, progress=False)
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -41,6 +61,12 @@ def unshared_statements(n: int, tokenizer: Any) -> list[str]:
     """The bundled statements mostly open alike. Led by their subjects, no two of these have one first token."""
     texts = [f"{item.subject}: {item.text}" for item in mp.read_task("statements")]
     return list({tokenizer.tokenize(text)[0]: text for text in texts}.values())[:n]
+
+
+def passage(length: int, tokenizer: Any) -> str:
+    """The bundled statements, one after another, up to so many tokens."""
+    ids = tokenizer(" ".join(item.text for item in mp.read_task("statements").items[:length])).input_ids
+    return tokenizer.decode(ids[:length], skip_special_tokens=True)
 
 
 def directions(model: Any, prompts: list[Any], layer: int, at: int, n: int) -> torch.Tensor:
@@ -99,13 +125,13 @@ def default_kernel() -> Iterator[None]:
         torch.backends.mkldnn.enabled = before
 
 
-def product_rate(module: Any) -> float:
-    """FLOP/s of the best of several large float32 products, with the kernel that metaprobe would use now."""
+def product_rates(module: Any) -> list[float]:
+    """FLOP/s of each of several large float32 products, with the kernel that metaprobe would use now."""
     n, times = 2048 if module.device.type == "cpu" else 8192, []
     x = torch.randn(n, n, device=module.device)
     with fastest_products(module):
-        for _ in range(5):
+        for _ in range(10):
             start = time.perf_counter()
             float(torch.nn.functional.linear(x, x, None)[0, 0])
             times.append(time.perf_counter() - start)
-    return 2 * n**3 / min(times)
+    return [2 * n**3 / taken for taken in times]

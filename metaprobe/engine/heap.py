@@ -12,10 +12,10 @@ _LARGE, _SETTLED = 2**30, 2**25  # glibc's own threshold rises to the second onc
 
 @contextmanager
 def reusing_memory() -> Iterator[None]:
-    """A recurrent layer makes and frees a dozen copies of its state for each token.
+    """Each batch frees its keys and values, and a recurrent layer frees a dozen copies of its state for each token.
 
-    glibc would return each to the system and fault it in again, which takes up to half of the time. It cannot report
-    its settings, so they are left alone if the user has chosen any.
+    glibc would return them to the system and fault them in again, which can take half of a hybrid model's time. It
+    cannot report its settings, so they are left alone if the user has chosen any.
     """
     chosen = any(name.startswith("MALLOC_") for name in os.environ) or "malloc" in os.environ.get("GLIBC_TUNABLES", "")
     if chosen or platform.libc_ver()[0] != "glibc":

@@ -120,7 +120,7 @@ class Scheduler:
         pending = [
             None if out and path and path.exists() else batch for batch, path in zip(batches, paths, strict=True)
         ]
-        heap = reusing_memory() if route.resumption and self.layout.device.type == "cpu" else nullcontext()
+        heap = reusing_memory() if route.path != "plain" and self.layout.device.type == "cpu" else nullcontext()
         with heap, self._bar(job, rows, pending, stored=folder is not None) as finished:
             for first in range(0, len(batches), self.world):
                 mine, outputs, stored = first + self.rank, None, False

@@ -5,10 +5,11 @@ calibration and combiners for the fold use those inner scores, so no label reach
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from itertools import combinations_with_replacement
+from itertools import combinations_with_replacement, product
 from typing import TypeVar
 
 import numpy as np
@@ -196,10 +197,20 @@ def sweep(
     shape = (len(splits), len(places), len(layers), len(PENALTIES) + 1, FOLDS, len(splits[0].labels))
     scores, threads = np.empty(shape, dtype=np.float32), torch.get_num_threads()
     workers = min(threads, len(chains))
-    with _thread_pools().limit(limits=threads // workers, user_api="blas"), ThreadPoolExecutor(workers) as pool:
-        for i in range(len(layers)):
-            scores[:, :, i] = np.reshape(list(pool.map(next, chains)), scores[:, :, i].shape)
-            advance(len(places))
+
+    def fit_next(number: int, layer: int, before: Future[None] | None) -> None:
+        if before:
+            before.result()
+        scores[number // len(places), number % len(places), layer] = next(chains[number])
+        advance(1 / len(splits))
+
+    # Layer after layer, so that a fit seldom waits for the one before it, and no thread idles while any can start.
+    with _thread_pools().limit(limits=threads // workers, user_api="blas"), _pool(workers, threads // workers) as pool:
+        latest: list[Future[None] | None] = [None] * len(chains)
+        for layer, number in product(range(len(layers)), range(len(chains))):
+            latest[number] = pool.submit(fit_next, number, layer, latest[number])
+        for last in filter(None, latest):
+            last.result()
     candidates = [
         candidate
         for at in places
@@ -208,6 +219,18 @@ def sweep(
     ]
     by_split = scores.reshape(len(splits), len(candidates), FOLDS, -1)
     return [Sweep.of(split, candidates, nested) for split, nested in zip(splits, by_split, strict=True)]
+
+
+@contextmanager
+def _pool(workers: int, threads: int) -> Iterator[ThreadPoolExecutor]:
+    """Torch would start all its threads in each worker, where they spin on the cores that the others need."""
+    before = torch.get_num_threads()
+    pool = ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(threads,))
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)  # or an interrupt would wait for every layer
+        torch.set_num_threads(before)
 
 
 def _mass_mean(x: Tensor, y: Tensor, masks: Tensor) -> Float[Tensor, "item fit"]:

@@ -8,12 +8,12 @@ from scipy.special import expit
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.covariance import ledoit_wolf
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression
 from sklearn.neural_network import MLPClassifier
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from metaprobe.probes.solver import fit_one
 from metaprobe.stats.inputs import on_host
 
 
@@ -63,14 +63,6 @@ class _Linear(_Binary):
         return np.asarray(self._checked(X) @ self.coef_[0] + self.intercept_[0])
 
 
-def _logistic(X: np.ndarray, y: np.ndarray, c: float) -> tuple[np.ndarray, float]:
-    """Fitted on standardised features, and returned for raw ones."""
-    scaler = StandardScaler().fit(X)
-    fitted = LogisticRegression(C=c, max_iter=2000).fit(scaler.transform(X), y)
-    weights = fitted.coef_[0] / scaler.scale_
-    return weights, float(fitted.intercept_[0] - weights @ scaler.mean_)
-
-
 class LogisticProbe(_Linear):
     """L2 logistic regression on standardised activations. `C` is the inverse of the penalty's strength."""
 
@@ -79,7 +71,7 @@ class LogisticProbe(_Linear):
 
     def fit(self, X: Any, y: Any) -> Self:
         """Fit to the activations `X` and the binary labels `y`."""
-        return self._set(*_logistic(*self._training(X, y), self.C))
+        return self._set(*fit_one(*self._training(X, y), self.C))
 
 
 class MassMeanProbe(_Linear):
@@ -128,9 +120,9 @@ class TTPDProbe(_Linear):
         truth, polarity = np.where(y, 1.0, -1.0), np.where(negated, -1.0, 1.0)
         self.general_, self.polarity_sensitive_ = np.linalg.lstsq(np.stack([truth, truth * polarity], 1), centred)[0]
         # Polarity is separable, where an unpenalised fit has no optimum; a light penalty gives it one.
-        self.polarity_ = _logistic(X, ~negated, 1.0)[0]
+        self.polarity_ = fit_one(X, ~negated, 1.0)[0]
         plane = np.stack([self.general_, self.polarity_], axis=1)
-        weights, bias = _logistic(X @ plane, y, 100.0)
+        weights, bias = fit_one(X @ plane, y, 100.0)
         return self._set(plane @ weights, bias)
 
 

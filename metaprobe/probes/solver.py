@@ -7,6 +7,7 @@ rounding. The matrix is shared, so a whole layer's folds and penalties cost a fe
 from functools import partial
 
 import numpy as np
+import torch
 from jaxtyping import Bool, Float, Shaped
 from numpy.typing import ArrayLike
 from scipy.special import expit
@@ -14,6 +15,7 @@ from torch import Tensor
 
 _NEWTON_STEPS, _CG_STEPS, _HALVINGS = 40, 60, 20
 _RANK = 64
+_MANY = 4  # items for each feature
 
 
 def centred(x: Float[Tensor, "item width"]) -> Float[Tensor, "item width"]:
@@ -37,12 +39,9 @@ def fit_logistic(
     # In numpy, whose products of this shape are as fast as torch's on Intel processors and twice as fast on AMD's.
     x = centred(features).numpy()
     y, masks, c = (np.asarray(given, dtype=x.dtype) for given in (labels[:, None], masks, penalties))
-    counts = np.maximum(masks.sum(0), 1)
-    mean, square = x.T @ masks / counts, np.square(x).T @ masks / counts
-    variance = square - np.square(mean)
-    scale = np.where(variance > 1e-5 * square, variance**-0.5, 0)  # a constant feature gets no weight
+    mean, scale = _standardising(x, masks)
     penalty = np.vstack([np.tile(1 / c, (x.shape[1], 1)), np.full_like(c, 1e-6)])
-    leading = _leading(x * scale.min(1))
+    leading = _leading(x, scale.min(1))
     forward, backward = partial(_forward, x, mean, scale), partial(_backward, x, mean, scale)
 
     def loss(w: np.ndarray, z: np.ndarray) -> np.ndarray:
@@ -70,6 +69,23 @@ def fit_logistic(
             length = np.where(worse, length / 2, length)
         w, z = w + length * step, z + length * move
     return z - w[-1], w
+
+
+def fit_one(features: Float[np.ndarray, "item width"], labels: np.ndarray, c: float) -> tuple[np.ndarray, float]:
+    """One such regression on all rows, to a close tolerance, as weights and a bias for the raw features."""
+    x, everything = torch.tensor(features), np.ones((len(features), 1), dtype=bool)
+    logits, solution = fit_logistic(x, labels, everything, [c], tolerance=1e-6)
+    weights = (solution[:-1] * _standardising(centred(x).numpy(), everything.astype(features.dtype))[1])[:, 0]
+    return weights, float(np.mean(logits[:, 0] - features @ weights) + solution[-1, 0])
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def _standardising(x: np.ndarray, masks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each feature's mean over each column's training rows, and the inverse of its standard deviation."""
+    counts = np.maximum(masks.sum(0), 1)
+    mean, square = x.T @ masks / counts, np.square(x).T @ masks / counts
+    variance = square - np.square(mean)
+    return mean, np.where(variance > 1e-5 * square, variance**-0.5, 0)  # a constant feature gets no weight
 
 
 def _forward(x: np.ndarray, mean: np.ndarray, scale: np.ndarray, w: np.ndarray) -> np.ndarray:
@@ -116,8 +132,15 @@ def _dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.asarray(np.einsum("ij,ij->j", a, b))
 
 
-def _leading(x: Float[np.ndarray, "item width"]) -> tuple[np.ndarray, np.ndarray]:
-    """Roughly, the directions of most variance and that variance, least first: what slows the solver."""
+def _leading(x: Float[np.ndarray, "item width"], scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Roughly, the directions of most variance and that variance, least first: what slows the solver.
+
+    With many items the penalty is weak beside the data, so that even small directions do. Then all are found.
+    """
+    if len(x) >= _MANY * x.shape[1]:
+        spectrum, basis = np.linalg.eigh(x.T @ x * np.outer(scale, scale) / len(x))
+        return basis, np.maximum(spectrum, 0)
+    x = x * scale
     basis = np.linalg.qr(x.T @ (x @ x[:: max(len(x) // _RANK, 1)][:_RANK].T))[0]
     projected = x @ basis
     spectrum, rotation = np.linalg.eigh(projected.T @ projected / len(x))
