@@ -21,6 +21,7 @@ _ROTARY = {
     "max_position_embeddings": 1024,
 }
 _GPT = {"n_embd": WIDTH, "n_layer": DEPTH, "n_head": 4, "n_positions": 1024}
+_DELTA = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 CONFIGS = {
     "gpt2": _GPT,
     "llama": _ROTARY,
@@ -30,8 +31,12 @@ CONFIGS = {
     "gptj": _GPT | {"rotary_dim": 4},  # blocks return tuples
     "bloom": {"hidden_size": WIDTH, "n_layer": DEPTH, "n_head": 4},  # ALiBi; the residual is added inside attention
     "mamba": {"hidden_size": WIDTH, "num_hidden_layers": DEPTH, "state_size": 4},  # no key-value cache
+    "qwen3_5_text": _ROTARY | _DELTA | {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "lfm2": _ROTARY | {"full_attn_idxs": [1, 3]},
+    "gpt_oss": _ROTARY | {"sliding_window": 6, "num_local_experts": 2, "num_experts_per_tok": 2},  # attention sinks
 }
 SHARED = ["gpt2", "llama", "qwen3", "gemma2", "mistral"]
+RESUMED = ["qwen3_5_text", "lfm2", "gptj", "mamba"]
 
 
 def tokenizer(template=TEMPLATE):

@@ -57,7 +57,7 @@ def plan(
         logits = len(row.reads) * layout.config.vocab_size if job.keep_logits else 0
         result = 4 * (len(row.taps) * len(job.layers) * layout.width + logits)
         # A capture gains nothing from a batch of several passes but their shared prefix, and holds all their keys.
-        enough = tree and not reading and work / through + fresh > max(most_tokens / 4, _PREFIX_REUSE * common)
+        enough = tree and not reading and tokens + fresh > max(most_tokens / 4, _PREFIX_REUSE * common)
         if members and (
             tokens + fresh > most_tokens
             or enough

@@ -132,7 +132,7 @@ class Scheduler:
                 for i in range(first, min(first + self.world, len(batches))):
                     tensors = cluster.share(outputs if i == mine else None, i - first) if self.world > 1 else outputs
                     assert tensors is not None
-                    tensors |= {KEYS: key_tensor([keys[r] for r in batches[i].rows])} if folder else {}
+                    tensors |= {KEYS: key_tensor([keys[r] for r in batches[i].rows])} if folder and not out else {}
                     parts.append(_keep(Part(batches[i].rows, tensors), paths[i], stored and i == mine, out is not None))
                     finished(i)
         return parts

@@ -137,10 +137,12 @@ def _leading(x: Float[np.ndarray, "item width"], scale: np.ndarray) -> tuple[np.
 
     With many items the penalty is weak beside the data, so that even small directions do. Then all are found.
     """
-    if len(x) >= _MANY * x.shape[1]:
-        spectrum, basis = np.linalg.eigh(x.T @ x * np.outer(scale, scale) / len(x))
-        return basis, np.maximum(spectrum, 0)
     x = x * scale
+    if len(x) >= _MANY * x.shape[1]:
+        lengths = np.sqrt(np.einsum("ij,ij->i", x, x))
+        x *= np.fmin(4 * np.median(lengths) / lengths, 1)[:, None]  # beside one wild row, the rest would round away
+        spectrum, basis = np.linalg.eigh(x.T @ x / len(x))
+        return basis, np.maximum(spectrum, 0)
     basis = np.linalg.qr(x.T @ (x @ x[:: max(len(x) // _RANK, 1)][:_RANK].T))[0]
     projected = x @ basis
     spectrum, rotation = np.linalg.eigh(projected.T @ projected / len(x))

@@ -6,10 +6,12 @@ The recompute runs one whole sequence at a time, with no cache, and with hooks o
 import warnings
 from contextlib import ExitStack
 from dataclasses import dataclass
+from unittest.mock import patch
 
 import torch
 
 import metaprobe as mp
+from metaprobe.engine import ancestry, logits, resumed
 from tests import tiny
 
 # Two part late, one is inside every window, and one passes the length threshold while it is answered.
@@ -42,8 +44,8 @@ def recompute(module, blocks, ids, changes=()):
     with ExitStack() as hooks, torch.no_grad():
         for layer, block in enumerate(blocks):
             hooks.enter_context(block.register_forward_hook(lambda _, __, output, layer=layer: hook(layer, output)))
-        logits = module(input_ids=torch.tensor([list(ids)]), use_cache=False).logits[0]
-    return logits.log_softmax(-1), torch.stack(states, 1)
+        output = module(input_ids=torch.tensor([list(ids)]), use_cache=False)
+    return output.logits[0].log_softmax(-1), torch.stack(states, 1)
 
 
 def relative(got, expected):
@@ -93,7 +95,19 @@ def branch_error(model):
 
 
 def check(module):
-    """The module's outcome, on the path that it takes and on the plain one. Raises if it breaks the contract."""
+    """The module's outcome. Sizes are lowered, so that these short prompts take the shortcuts of long ones."""
+    with (
+        patch.object(ancestry, "TRUNK", 2),
+        patch.dict(ancestry.CHAIN, cpu=12),
+        patch.dict(resumed.PASS_COST, cpu=2),
+        patch.object(logits, "FEWEST_TOKENS", 16),
+        patch.dict(logits.PIECE, cpu=0),
+    ):
+        return _outcome(module)
+
+
+def _outcome(module):
+    """On the path that it takes and on the plain one. Raises if it breaks the contract."""
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         try:

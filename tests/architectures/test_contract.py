@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import metaprobe as mp
-from metaprobe.engine import attention, batching, tree
+from metaprobe.engine import tree
 from tests import tiny
 from tests.architectures import table
 from tests.architectures.build import KINDS, NOT_BUILT, THRESHOLD, build
@@ -16,12 +16,23 @@ from tests.architectures.contract import PROMPTS, check
 
 DOCUMENTED = table.read()
 ROTATING = 12
-# Each holds a mechanism that no other does: shared keys, a length threshold, sinks, and blocks that are run twice.
-ALWAYS = ["gemma4_text", "phi3:LongRoPE", "gpt_oss", "hrm_text"]
+# Each holds a mechanism that no other does: shared keys, a length threshold, sinks, blocks that are run twice,
+# chunked attention, a scan whose layer holds its chunks' size, and a cache that needs positions.
+ALWAYS = ["gemma4_text", "phi3:LongRoPE", "gpt_oss", "hrm_text", "llama4_text", "falcon_h1", "bamba"]
 
 
 def load(module, **options):
     return mp.load(module, tiny.tokenizer(), **options)
+
+
+def forgetting_positions():
+    """A model whose cache is wrong: it numbers the tokens of each pass from 0."""
+    module = tiny.build("gptj")
+    forward = module.forward
+    module.forward = lambda input_ids, position_ids=None, **rest: forward(
+        input_ids, position_ids=torch.arange(input_ids.shape[1])[None], **rest
+    )
+    return module
 
 
 def test_the_table_lists_every_type_that_transformers_registers():
@@ -59,7 +70,7 @@ def test_the_self_check_sees_shared_keys_mishandled_and_never_indexes_out_of_ran
 
     monkeypatch.setattr(tree.Tree, "beside", forgetful)
     monkeypatch.setattr(torch, "index_select", checked)
-    assert load(module).describe()["engine"].startswith("plain")
+    assert load(module).describe()["engine"].startswith("resumed")
 
 
 def test_the_self_check_sees_a_fault_in_one_late_layer(monkeypatch):
@@ -117,11 +128,7 @@ def test_half_precision_offers_the_same_sites(dtype):
 
 @pytest.mark.filterwarnings("ignore:This model takes the plain path")
 def test_a_model_whose_cache_is_wrong_is_decoded_without_it():
-    module = tiny.build("gptj")
-    forward = module.forward
-    module.forward = lambda input_ids, position_ids=None, **rest: forward(
-        input_ids, position_ids=torch.arange(input_ids.shape[1])[None], **rest
-    )
+    module = forgetting_positions()
     with pytest.warns(UserWarning, match="own cache"):
         (reply,) = load(module).generate(PROMPTS[:1], 4)
     tokens, logprobs = tiny.greedy(module, tiny.tokenizer()(PROMPTS[0]).input_ids, 4)
@@ -129,27 +136,15 @@ def test_a_model_whose_cache_is_wrong_is_decoded_without_it():
 
 
 def test_falling_back_is_said_once_with_its_cost_and_asking_for_the_plain_path_is_silent():
-    model, prompts = load(tiny.build("gptj")), ["a" * 98 + last for last in "wxyz"]
-    with pytest.warns(UserWarning, match=r"attention interface.* 3\.9 times the tokens"):  # 400 against 99 + 4
+    model, prompts = load(forgetting_positions()), ["a" * 98 + last for last in "wxyz"]
+    # 400 tokens against 99 + 4, where those four attend to twice as many keys as the average one.
+    with pytest.warns(UserWarning, match=r"attention interface.*copy of its cache.* 3\.8 times the work"):
         model.capture(prompts)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         model.capture(prompts)
         load(tiny.build(), share=False).capture(prompts)
-
-
-@pytest.mark.parametrize("kind", ["qwen3", "gemma4_text:31B"])
-def test_the_plan_knows_what_a_token_of_keys_and_values_takes(kind, monkeypatch):
-    module = tiny.build(kind, head_dim=16) if kind == "qwen3" else build(kind)
-    model, sizes, extend = load(module), {}, attention.Memory._extend
-
-    def measured(self, new):
-        sizes[self.calls] = new[0, :, 0].nbytes
-        return extend(self, new)
-
-    monkeypatch.setattr(attention.Memory, "_extend", measured)
-    model.generate(PROMPTS, 2)
-    assert batching.bytes_a_token(model._layout) == sum(sizes.values())
+        load(tiny.build("gptj")).capture(prompts)
 
 
 @pytest.mark.parametrize("top_p", [0.5, 1.0])

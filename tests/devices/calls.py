@@ -2,11 +2,15 @@
 
 from functools import cache
 
+import pytest
 import torch
 
 import metaprobe as mp
+from metaprobe.engine import schedule
+from metaprobe.engine.decode import run_batch
 from metaprobe.engine.sites import find_blocks
 from tests import planted, planted_sae, tiny
+from tests.devices import simulator
 
 PROMPTS = ["one and so on", "only two", "one and three"]
 _V, _X = tiny.vector(0), torch.randn(40, tiny.WIDTH, generator=torch.Generator().manual_seed(0))
@@ -35,6 +39,39 @@ def engine(kind, devices):
         "tokens": [str(reply.token_ids) for each in replies for reply in each],
         "scores": [x for scores in model.score(PROMPTS, last=3)[0] for x in scores.logprobs],
     }
+
+
+def waits_a_step(kind, share):
+    """For each way to decode, how often one more step makes the host wait. The Llama has 32 layers."""
+    sizes = {"num_hidden_layers": 32} if kind == "llama" else {}
+    model = mp.load(tiny.build(kind, **sizes).to("sim:0"), tiny.tokenizer(), share=share, progress=False)
+    arms, never = [[], [mp.Steer(_V, 1)], [mp.Ablate(_V)]], {"stop_ids": [257]}
+    calls = {
+        "greedy": lambda n: model.sweep(PROMPTS[:1], arms, n, **never),
+        "top_p": lambda n: model.sample(PROMPTS[:1], 5, n, top_p=0.9, **never),
+        "recording": lambda n: model.record(PROMPTS[:1], ["last", "response"], max_new_tokens=n, **never),
+        "watching": lambda n: list(
+            model.watch(PROMPTS[:1], lambda *_: {}, layers=[0, 1], max_new_tokens=n, rewinds=False, **never)
+        ),
+    }
+    calls["greedy"](2)  # the self-check
+
+    def waits(call, n):
+        simulator.WAITS.clear()
+        call(n)
+        return simulator.WAITS.total()
+
+    return {name: waits(call, 3) - waits(call, 2) for name, call in calls.items()}
+
+
+def within(free):
+    """The sizes of the batches that a sweep runs where a device has this many bytes free, and its replies."""
+    model, sizes = mp.load(tiny.build().to("sim:0"), tiny.tokenizer(), progress=False), []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(simulator.FREE, "bytes", free)
+        patch.setattr(schedule, "run_batch", lambda runner: sizes.append(len(runner.rows)) or run_batch(runner))
+        replies = model.generate([f"{i} and so on" for i in range(8)], 3)
+    return {"sizes": sizes, "tokens": [str(reply.token_ids) for reply in replies]}
 
 
 @cache

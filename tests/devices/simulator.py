@@ -6,6 +6,9 @@
 - NumPy cannot read a tensor until it is back on the CPU.
 - As on MPS, no tensor may be float64.
 
+`WAITS` counts the operations at which CUDA makes the host wait for the device: every read of a value, every result
+whose size depends on values, and every copy from the host that is not marked `non_blocking`.
+
 `install()` cannot be undone, and changes what `torch.accelerator` reports, so call it in a process of its own.
 It needs torch 2.10 or later.
 """
@@ -20,6 +23,10 @@ from torch.utils import backend_registration
 
 NAME, COUNT = "sim", 2
 PRODUCTS = Counter()  # matrix products so far, by the device that ran them
+WAITS = Counter()  # by operation
+FREE = {"bytes": 2**36}  # what each device says that it has free
+_INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
+_SIZED_BY_VALUES = {"nonzero", "masked_select", "_unique2", "unique_consecutive", "bincount", "repeat_interleave"}
 
 _CPU, _aten = torch.device("cpu"), torch.ops.aten
 _HostGenerator = torch.Generator
@@ -50,6 +57,7 @@ class OnDevice(torch.Tensor):
         self.host = other.host
 
     def tolist(self):
+        WAITS["tolist"] += 1
         return self.host.tolist()
 
     def new_tensor(self, data, dtype=None, device=None):
@@ -125,13 +133,27 @@ def _about(operation):
     return operation.overloadpacket.__name__, written
 
 
+def _waits(name, args, kwargs):
+    if name == "_to_copy":
+        source, target, queued = args[0].device, kwargs.get("device") or args[0].device, kwargs.get("non_blocking")
+    elif name == "copy_":
+        source, target, queued = args[1].device, args[0].device, args[2:] == (True,)
+    elif name in _INDEXING:
+        return any(index is not None and (index.is_cpu or index.dtype == torch.bool) for index in args[1])
+    else:
+        return name in ("_local_scalar_dense", "equal") or name in _SIZED_BY_VALUES
+    return source.type != target.type and (target == _CPU or not queued)
+
+
 def _run(operation, args, kwargs):
     (name, written), devices = _about(operation), set()
+    if _waits(name, args, kwargs):
+        WAITS[name] += 1
     host_args = _fetch(args, devices)
     host_kwargs = dict(zip(kwargs, _fetch(kwargs.values(), devices), strict=True)) if kwargs else {}
     if name in ("copy_", "_to_copy"):
         devices = {args[0].device}
-    elif name in ("index", "index_put", "index_put_", "_index_put_impl_"):
+    elif name in _INDEXING:
         devices, of_indices = {args[0].device}, set()
         _fetch(args[2:], devices)
         _fetch(args[1], of_indices)
@@ -175,6 +197,14 @@ class _Backend(backend_registration._DummyBackendModule):
 
     def device_count(self):
         return COUNT
+
+    def mem_get_info(self, device):
+        return FREE["bytes"], 2**36
+
+    def memory_reserved(self, device):
+        return 0
+
+    memory_allocated = memory_reserved
 
     def get_amp_supported_dtype(self):
         return [torch.bfloat16, torch.float16]

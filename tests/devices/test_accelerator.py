@@ -13,7 +13,7 @@ import torch
 
 import metaprobe as mp
 from metaprobe.cli import app
-from metaprobe.engine import batching, tree
+from metaprobe.engine import ancestry, attention, batching, logits, resumed, tree
 from metaprobe.studies.catalog import STUDIES
 from metaprobe.training.catalog import METHODS
 from tests import tiny
@@ -37,6 +37,7 @@ def spread(first, second):
     return places | dict.fromkeys(["model.layers.1", "model.layers.2", "model.norm", "lm_head"], second)
 
 
+SIZES = [batching.BUDGETS, tree.PASS_TOKENS, ancestry.CHAIN, logits.PIECE, resumed.PASS_COST]
 CPU = {"device": "cpu", "dtype": "bfloat16"}
 # Both begin on the second device, so that whatever falls back on the first is caught.
 ONE = {"device": "sim:1", "dtype": "bfloat16"}
@@ -48,9 +49,10 @@ def run(function, *arguments):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         patch.setenv("METAPROBE_CACHE", folder)
-        for budgets in (batching.BUDGETS, tree.PASS_TOKENS):  # the same batches round alike
-            patch.setitem(budgets, "cpu", budgets["accelerator"])
-        patch.setattr("metaprobe.engine.schedule._flops", lambda *_: 1e15)  # it times a large product, for the bars
+        for sizes in SIZES:  # the same batches and kernels round alike
+            patch.setitem(sizes, "cpu", sizes["accelerator"])
+        patch.setattr(attention, "MERGING_DEVICES", set())
+        patch.setattr("metaprobe.engine.schedule.Scheduler.seconds", lambda *_: 0)  # its trial takes long here
         patch.setattr("metaprobe.report.page.render_page", lambda *_, **__: "")
         patch.setattr("metaprobe.studies.steering.STEERED", 2)
         patch.setattr("metaprobe.stats.inputs.RESAMPLES", 100)
@@ -147,6 +149,42 @@ def test_the_simulator_allows_what_a_gpu_does(code, expected, simulated):
     assert simulated(evaluated, code)[0]["value"].tolist() == expected
 
 
+def counted(code):
+    first, host = torch.arange(3.0, device="sim:0"), torch.arange(3)
+    simulator.WAITS.clear()
+    eval(code, {"first": first, "host": host})
+    return {"waits": simulator.WAITS.total()}
+
+
+@pytest.mark.parametrize(
+    ("code", "waits"),
+    [
+        *((read, 1) for read in ("first.tolist()", "float(first[0])", "bool(first.any())", "first.cpu()")),
+        *((sized, 1) for sized in ("first[first > 0]", "first.nonzero()", "first[host]", "host.to('sim:0')")),
+        *(
+            (queued, 0)
+            for queued in ("first.sum() + first", "first.to('sim:1')", "host.to('sim:0', non_blocking=True)")
+        ),
+    ],
+)
+def test_the_simulator_counts_where_a_gpu_makes_the_host_wait(code, waits, simulated):
+    assert simulated(counted, code)[0]["waits"] == waits
+
+
+@pytest.mark.parametrize(
+    ("kind", "share"), [("llama", True), ("gemma2", True), ("qwen3_5_text", True), ("mistral", False)]
+)
+def test_a_decode_step_waits_for_the_device_at_most_twice(kind, share, simulated):
+    found, _ = simulated(calls.waits_a_step, kind, share)
+    assert found == {"greedy": 1, "top_p": 1, "recording": 2, "watching": 2}
+
+
+def test_batches_follow_the_memory_that_a_device_has_free(simulated):
+    roomy, cramped = (simulated(calls.within, free)[0] for free in (2**36, 200_000))
+    assert roomy["sizes"].tolist() == [8] and 1 < max(cramped["sizes"]) < 8
+    assert cramped["tokens"].tolist() == roomy["tokens"].tolist()
+
+
 def test_every_command_is_covered():
     without_a_model, families = {"data", "report", "cache"}, {"study": STUDIES, "train": METHODS}
     names = {command.name or command.callback.__name__ for command in app.registered_commands} - without_a_model
@@ -185,7 +223,7 @@ def test_training_refuses_a_model_on_two_devices(simulated):
 
 
 @pytest.mark.filterwarnings("ignore:.*plain")
-@pytest.mark.parametrize("kind", ["gpt2", "gemma2", "bloom"])
+@pytest.mark.parametrize("kind", ["gpt2", "gemma2", "bloom", "qwen3_5_text"])
 def test_the_engine_gives_the_cpus_results(kind, simulated):
     expected, _ = run(calls.engine, kind, ["cpu"])
     assert (expected["engine"] == "shared") == (kind in tiny.SHARED)

@@ -9,7 +9,7 @@ import signal
 from itertools import count
 from pathlib import Path
 
-BUDGET = (200, 2**21)
+BUDGET = (200, 64)
 
 if __name__ == "__main__":
     gc.set_threshold(100_000)  # as in conftest.py, and before the imports, which it shortens most

@@ -57,6 +57,37 @@ def test_a_hit_runs_no_batch_and_gives_the_same_bits(computed):
     assert computed == []
 
 
+def test_only_new_prompts_and_arms_are_computed(computed):
+    model, arms = fresh(), [[], [mp.Steer(tiny.vector(0), 1, -1)]]
+    asked = ["A new one", *PROMPTS[:1:-1], PROMPTS[3], "and another"]  # some dropped, reordered, repeated and added
+
+    def work(model, prompts, arms):
+        swept = model.sweep(prompts, arms, 4, stop_ids=range(0, 258, 3), batch_size=4)
+        replies = [reply.logprobs for arm in swept for reply in arm]
+        return replies, model.capture(prompts, at="all", batch_size=4), model.logits(prompts)
+
+    expected = work(model, asked, arms)
+    cached(model, lambda m: work(m, PROMPTS, arms[:1]))
+    computed.clear()
+    assert_close(cached(fresh(), lambda m: work(m, asked, arms)), expected, **CLOSE)
+    assert sum(computed) == (len(asked) + 2) + 2 + 2
+
+
+def test_the_number_of_threads_is_not_in_the_key(computed):
+    module, threads = tiny.build(), torch.get_num_threads()
+    head = module.lm_head.forward
+    module.lm_head.forward = lambda x: head(x) * (1 + 1e-6 * torch.get_num_threads())  # as a BLAS may round
+    expected = cached(fresh(module), capture)
+    computed.clear()
+    torch.set_num_threads(threads + 1)
+    try:
+        assert torch.equal(cached(fresh(module), capture), expected)
+        assert torch.get_num_threads() == threads + 1
+    finally:
+        torch.set_num_threads(threads)
+    assert computed == []
+
+
 def test_no_request_gets_another_requests_activations():
     v, w = tiny.vector(0), tiny.vector(1)
     edits = [

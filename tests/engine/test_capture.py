@@ -16,7 +16,7 @@ def ids(text):
 @pytest.mark.parametrize("kind", tiny.CONFIGS)
 def test_resid_post_is_each_blocks_raw_output(kind):
     model = tiny.model(kind)
-    assert (model.describe()["engine"] == "shared") == (kind in tiny.SHARED)
+    assert model.describe()["engine"].startswith("resumed" if kind in (*tiny.RESUMED, "bloom") else "shared")
     expected = [tiny.forward(model.module, ids(p))[1] for p in PROMPTS]
     for found, wanted in zip(model.capture(PROMPTS, at="all"), expected, strict=True):
         assert_close(found, wanted, **CLOSE)

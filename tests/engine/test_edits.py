@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import metaprobe as mp
-from metaprobe.engine import batching, tree
+from metaprobe.engine import ancestry, batching, logits, resumed, tree
 from tests import tiny
 
 PROMPTS = ["Shared start. One", "Shared start. Another one", "xyz!", "Shared start. Two"]
@@ -38,18 +38,26 @@ def test_cached_steering_equals_a_full_recompute_at_every_step(kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(15))
-def test_the_shared_path_equals_the_plain_one_on_random_requests(seed, monkeypatch):
+@pytest.mark.parametrize("seed", range(24))
+def test_the_faster_paths_equal_the_plain_one_on_random_requests(seed, monkeypatch):
     rng = random.Random(seed)
     monkeypatch.setitem(tree.PASS_TOKENS, "cpu", rng.choice([5, 30, 1000]))
-    monkeypatch.setitem(batching.BUDGETS, "cpu", (rng.choice([40, 4096]), 2**30))
-    kind = tiny.SHARED[seed % len(tiny.SHARED)]
+    monkeypatch.setitem(batching.BUDGETS, "cpu", (rng.choice([40, 4096]), 448))
+    monkeypatch.setitem(resumed.PASS_COST, "cpu", rng.choice([0, 32]))
+    monkeypatch.setitem(ancestry.CHAIN, "cpu", rng.choice([4, 128]))
+    monkeypatch.setattr(ancestry, "TRUNK", rng.choice([1, 2, 16]))
+    monkeypatch.setattr(ancestry, "BOUGH", rng.choice([1, 2**13]))
+    monkeypatch.setattr(logits, "FEWEST_TOKENS", rng.choice([7, 128]))
+    monkeypatch.setitem(logits.PIECE, "cpu", 0)
+    kinds = [*tiny.SHARED, *tiny.RESUMED]
+    kind = kinds[seed % len(kinds)]
+    sites = ["resid_pre", "resid_post"] if kind == "mamba" else ["resid_pre", "attn_out", "mlp_out", "resid_post"]
     prompts = ["ab" * rng.randrange(8) + "".join(rng.choices("abc", k=rng.randint(3, 9))) for _ in range(6)]
 
     def edit():
         make = rng.choice([mp.Steer, mp.Ablate, mp.Patch])
         at = rng.choice([-1, -2, 1, [1, -1], "prompt", "generated", "all"])
-        site = rng.choice(["resid_pre", "attn_out", "mlp_out", "resid_post"])
+        site = rng.choice(sites)
         return make(tiny.vector(rng.randrange(2)), rng.randrange(tiny.DEPTH), at, site=site)
 
     arms = [[edit() for _ in range(rng.randrange(4))] for _ in range(5)] + [[[edit()] for _ in prompts]]
@@ -60,9 +68,12 @@ def test_the_shared_path_equals_the_plain_one_on_random_requests(seed, monkeypat
         assert ours == theirs
         for a, b in zip(ours, theirs, strict=True):
             assert a.logprobs == pytest.approx(b.logprobs, abs=5e-4)
-    options = {"layers": [0, 2], "at": "all", "site": rng.choice(["resid_pre", "attn_out", "resid_post"])}
+    options = {"layers": [0, 2], "at": "all", "site": rng.choice(sites)}
     for arm in arms[-2:]:
         assert_close(fast.capture(prompts, edits=arm, **options), plain.capture(prompts, edits=arm, **options), **CLOSE)
+    answered = [mp.Prompt(prompts[0], response=reply) for reply in ("a", "ab", "abc", "cab", "ccccccc")]
+    ours, theirs = ([s.logprobs for arm in m.score(answered, arms[:3]) for s in arm] for m in (fast, plain))
+    assert_close(ours, theirs, atol=5e-4, rtol=0)
 
 
 @pytest.mark.parametrize("kind", tiny.SHARED[:4])

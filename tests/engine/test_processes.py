@@ -65,10 +65,9 @@ def plain(tmp_path_factory):
     model, data = planted.plant(n=100).save(folder)
     arguments = ["audit", "--model", model, "--data", data, "--device", "cpu", "--demonstrations", "none"]
     arguments += ["--n-items", "6", "--doses", "0.25"]
-    sizes = audit([*arguments, "--no-cache"], folder / "cache", folder / "run")
+    sizes = audit(arguments, folder / "cache", folder / "run")
     found = findings(folder / "run")
     assert all(found[name]["value"] for name in ("auroc.probe", "used_by_model", "beats_random"))
-    assert not (folder / "cache").exists()
     return SimpleNamespace(arguments=arguments, run=folder / "run", sizes=sizes)
 
 
@@ -98,13 +97,14 @@ def test_two_processes_split_the_batches_and_write_one_run(plain, tmp_path):
 
 
 @pytest.mark.slow
-def test_another_number_of_threads_changes_a_run_only_by_rounding(plain, tmp_path, cache_folder):
+def test_another_number_of_threads_and_no_cache_change_a_run_only_by_rounding(plain, tmp_path):
     with threadpool_limits(2, user_api="blas"):
         torch.set_num_threads(2)
         try:
-            audit(plain.arguments, cache_folder, tmp_path / "run")
+            audit([*plain.arguments, "--no-cache"], tmp_path / "unused", tmp_path / "run")
         finally:
             torch.set_num_threads(1)
+    assert not (tmp_path / "unused").exists()
     expected = {name: pytest.approx(found, abs=ROUNDING) for name, found in findings(plain.run).items()}
     assert findings(tmp_path / "run") == expected
     items = (pd.read_parquet(run / "items.parquet") for run in (tmp_path / "run", plain.run))
@@ -116,9 +116,10 @@ def test_processes_with_different_weights_or_prompts_are_refused(monkeypatch):
     sent = []
 
     def broadcast(data, source):
-        """The other process always says what this one said first."""
-        sent.append(data)
-        return sent[0] if source else data
+        """The other process says only what this one said in its first call."""
+        if source == 0:
+            sent.append(data)
+        return data if source == 0 or data in sent[:2] else sent[0]
 
     def capture(prompt, seed):
         return mp.load(tiny.build(seed=seed), tiny.tokenizer(), distributed=True).capture([prompt])

@@ -31,7 +31,7 @@ def _cosine(a, b):
 def test_the_logistic_direction_is_in_raw_coordinates():
     x, y, *_ = _classes()
     reference, probe = (
-        make_pipeline(StandardScaler(), LogisticRegression(C=0.1)).fit(x, y),
+        make_pipeline(StandardScaler(), LogisticRegression(C=0.1, tol=1e-10)).fit(x, y),
         LogisticProbe(0.1).fit(x, y),
     )
     gradient = reference.decision_function(x[0] + np.eye(4)) - reference.decision_function(x[:1])

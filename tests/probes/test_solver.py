@@ -4,6 +4,7 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
+from metaprobe.probes import solver
 from metaprobe.probes.solver import fit_logistic
 
 PENALTIES = [0.001, 0.1, 10.0]
@@ -72,3 +73,14 @@ def test_a_column_is_untouched_by_the_others():
     x, y, masks = problem()
     alone = solve(x, y, masks[:, 1:2], PENALTIES[1:2])[0]
     assert_close(solve(x, y, masks)[0][:, 1:2], alone, share=1e-3)
+
+
+def test_many_items_with_a_steep_spectrum_take_few_products(monkeypatch):
+    rng = np.random.default_rng(0)
+    sources = rng.standard_normal((2000, 200))
+    y = sources.sum(1) / 7 + rng.standard_normal(2000) > 0
+    x = sources / np.arange(1, 201) @ np.linalg.qr(rng.standard_normal((200, 200)))[0]
+    masks, products, forward = rng.random((2000, 3)) < 0.8, [], solver._forward
+    monkeypatch.setattr(solver, "_forward", lambda *given: products.append(1) or forward(*given))
+    assert_close(solve(x, y, masks, tolerance=1e-5)[0], expected(x, y, masks))
+    assert len(products) < 60
