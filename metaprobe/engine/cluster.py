@@ -5,7 +5,6 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ import torch.distributed as dist
 from safetensors.torch import load, save
 from torch import Tensor
 
-from metaprobe.engine.rowcache import Stored
+from metaprobe.engine.storage import Stored
 from metaprobe.errors import InputError
 
 
@@ -51,16 +50,16 @@ def share(tensors: Mapping[str, Tensor] | None, source: int) -> dict[str, Tensor
     return load(broadcast(b"" if tensors is None else save(dict(tensors)), source))
 
 
-def relay(shards: Iterable[Stored], folder: Path) -> Iterator[Stored]:
-    """The first process's `shards`, on every process, each named in its own `folder`."""
+def relay(shards: Iterable[Stored]) -> Iterator[Stored]:
+    """The first process's `shards`, on every process."""
     if launched()[0] == 0:
-        for path, tensors, places in shards:
-            broadcast(json.dumps([path.name, list(places.items())]).encode(), 0)
-            yield path, share(tensors, 0), places
+        for name, tensors, places in shards:
+            broadcast(json.dumps([name, list(places.items())]).encode(), 0)
+            yield name, share(tensors, 0), places
         broadcast(b"null", 0)
         return
     while about := json.loads(broadcast(b"", 0)):
-        yield folder / about[0], share(None, 0), dict(about[1])
+        yield about[0], share(None, 0), dict(about[1])
 
 
 def agree(request: str) -> None:

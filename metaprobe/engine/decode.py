@@ -93,7 +93,11 @@ class Decoder:
             mine = slice(*np.searchsorted(index, [done, done + len(logits)]))
             within = upload(index[mine] - done, logits.device)
             top = likeliest(logits)
-            tokens = self._choose(reads[mine], logits, within, top[within])
+            if self.job.max_new_tokens:
+                tokens = self._choose(reads[mine], logits, within, top[within])
+            else:
+                following = [self.rows[r].ids[p + 1 : p + 2] or (-1,) for r, p in reads[mine]]
+                tokens = upload(np.array(following, dtype=np.int64)[:, 0], logits.device)
             summary = summarise(logits, top, upload(self._stops, logits.device))[within]
             scored.append(torch.cat([tokens[:, None], logits[within, tokens][:, None], summary], dim=1))
             if self.job.keep_logits:
@@ -104,10 +108,7 @@ class Decoder:
         return scored
 
     def _choose(self, reads: list[Place], logits: Logits, within: Tensor, greedy: Tensor) -> Int[Tensor, " read"]:
-        """The token after each read, whose logits are `logits[within]`."""
-        if not self.job.max_new_tokens:
-            following = [self.rows[r].ids[p + 1 : p + 2] or (-1,) for r, p in reads]
-            return upload(np.array(following, dtype=np.int64)[:, 0], logits.device)
+        """The next token of each read, whose logits are `logits[within]`."""
         sampled, step = [i for i, (r, _) in enumerate(reads) if self.temperatures[r]], block_rows(logits)
         for block in (sampled[i : i + step] for i in range(0, len(sampled), step)):
             rows, at = [reads[i][0] for i in block], upload(np.array(block), logits.device)

@@ -3,7 +3,7 @@
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -22,14 +22,13 @@ from metaprobe.engine.outputs import Part, holds_another
 from metaprobe.engine.plain import Plain
 from metaprobe.engine.resumed import Opening, Resumed, common_opening
 from metaprobe.engine.route import Route, plain_route
-from metaprobe.engine.rowcache import KEYS, RowIndex, key_tensor, row_keys, shard_name
 from metaprobe.engine.sites import ModelLayout, foreign_hooks
+from metaprobe.engine.storage import RowIndex, Storage, row_keys, shard_name
 from metaprobe.engine.throughput import Throughput
 from metaprobe.engine.tree import Past, Tree
 from metaprobe.engine.verify import cache_is_exact, check_supported, fastest_route, length_threshold
 from metaprobe.errors import InputError
 from metaprobe.store.cache import batch_folder
-from metaprobe.store.shards import ShardError, read_shard, write_shard
 
 _PAST_BYTES = 2 * 2**30
 _UNTIMED_TOKENS = 500  # less work than this is not worth the trial that an estimate may need
@@ -57,9 +56,8 @@ class Scheduler:
         if present not in self._routes:
             check_supported(self.layout)
             self.threshold = length_threshold(self.layout)
-            self._routes[present] = (
-                fastest_route(self.layout) if self.share else plain_route(self.layout, "share=False")
-            )
+            route = fastest_route(self.layout) if self.share else plain_route(self.layout, "share=False")
+            self._routes[present] = route
         return self._routes[present]
 
     @cached_property
@@ -105,51 +103,51 @@ class Scheduler:
         if not rows:
             return []
         self._fits, route = 2**31, self.route
-        folder = out or (batch_folder() if self.cache and self._labels and self.reusable() else None)
-        family, keys = self._keys(job, rows) if folder or self.world > 1 else ("", [])
-        parts = self._cached(folder, family, keys) if folder and not out else []
+        storage = self._storage(job, rows, out)
+        parts = self._cached(storage) if storage and not out else []
         missing = sorted({*range(len(rows))}.difference(*(part.rows for part in parts)))
         rows, batches = self.plan(job, rows, missing, batch_size)
         if self.world > 1:
             cluster.agree(repr([batch.rows for batch in batches]))
-        paths = [folder and folder / shard_name(family, [keys[r] for r in batch.rows]) for batch in batches]
-        if out and holds_another(out, [(path.name, b.rows) for path, b in zip(paths, batches, strict=True) if path]):
+        if out and storage and holds_another(out, [(storage.path(b.rows).name, b.rows) for b in batches]):
             raise InputError(f"{out} holds another capture. Choose another folder, or delete that one.")
 
         opening = common_opening(self.layout, route.resumption, rows)
-        pending = [
-            None if out and path and path.exists() else batch for batch, path in zip(batches, paths, strict=True)
-        ]
+        batches = [self._less_known(rows, batch, opening if i else None) for i, batch in enumerate(batches)]
         heap = reusing_memory() if route.path != "plain" and self.layout.device.type == "cpu" else nullcontext()
-        with heap, self._bar(job, rows, pending, stored=folder is not None) as finished:
+        with heap, self._bar(job, rows, batches, storage) as finished:
             for first in range(0, len(batches), self.world):
-                mine, outputs, stored = first + self.rank, None, False
+                mine, captured, outputs = first + self.rank, None, None
                 if mine < len(batches):
-                    if out and self.reusable() and (path := paths[mine]):
-                        with suppress(ShardError):  # missing or damaged: compute it
-                            outputs, stored = read_shard(path), True
-                    outputs = outputs or self._timed(job, rows, batches[mine], opening)
-                for i in range(first, min(first + self.world, len(batches))):
+                    captured = storage.captured(batches[mine].rows) if storage and self.reusable() else None
+                    outputs = captured or self._timed(job, rows, batches[mine], opening)
+                for i, batch in enumerate(batches[first : first + self.world], first):
                     tensors = cluster.share(outputs if i == mine else None, i - first) if self.world > 1 else outputs
                     assert tensors is not None
-                    tensors |= {KEYS: key_tensor([keys[r] for r in batches[i].rows])} if folder and not out else {}
-                    parts.append(_keep(Part(batches[i].rows, tensors), paths[i], stored and i == mine, out is not None))
+                    written = i == mine and captured is not None
+                    parts.append(storage.add(batch.rows, tensors, written) if storage else Part(batch.rows, tensors))
                     finished(i)
         return parts
 
-    def _keys(self, job: Job, rows: Sequence[Row]) -> tuple[str, list[bytes]]:
+    def _storage(self, job: Job, rows: Sequence[Row], out: Path | None) -> Storage | None:
+        """None if the rows stay in memory. Several processes also check here that they were asked the same."""
+        folder = out or (batch_folder() if self.cache and self._labels and self.reusable() else None)
+        if not folder and self.world == 1:
+            return None
         known = self._identity or self.identify()
         self._identity = known if self._labels else None
         if self.world > 1:  # of the identity, only the weights are alike on every host
-            cluster.agree(shard_name(*row_keys(known.split()[0], job, rows)))
-        return row_keys((known, self.route.path, self.reusable()), job, rows)
+            cluster.agree(shard_name(*row_keys(known.split()[0], job, rows)) + f" {bool(folder)} {bool(out)}")
+        if not folder:
+            return None
+        return Storage(folder, *row_keys((known, self.route.path, self.reusable()), job, rows), capture=bool(out))
 
-    def _cached(self, folder: Path, family: str, keys: Sequence[bytes]) -> list[Part]:
+    def _cached(self, storage: Storage) -> list[Part]:
         """The rows that the cache holds. Among several processes it is the first one's, so that all agree."""
-        found = self._index.find(folder, family, keys)
+        found = self._index.find(storage)
         return [
-            _keep(Part(list(places), tensors, places=list(places.values())), path, self.rank == 0, False)
-            for path, tensors, places in (cluster.relay(found, folder) if self.world > 1 else found)
+            storage.keep(Part(list(places), tensors, places=list(places.values())), name, written=self.rank == 0)
+            for name, tensors, places in (cluster.relay(found) if self.world > 1 else found)
         ]
 
     def runner(
@@ -209,9 +207,9 @@ class Scheduler:
         return rows, batches
 
     def _timed(self, job: Job, rows: Sequence[Row], batch: Batch, opening: Opening | None) -> dict[str, Tensor]:
-        unknown, start = self._less_known(rows, batch, opening), time.perf_counter()
+        start = time.perf_counter()
         outputs = self._compute(job, [rows[r] for r in batch.rows], batch.route, opening)
-        self._throughput.record(job, rows, unknown, outputs["counts"][:, 1].tolist(), time.perf_counter() - start)
+        self._throughput.record(job, rows, batch, outputs["counts"][:, 1].tolist(), time.perf_counter() - start)
         return outputs
 
     def _compute(self, job: Job, rows: Sequence[Row], route: Route, opening: Opening | None) -> dict[str, Tensor]:
@@ -239,26 +237,26 @@ class Scheduler:
 
     def _less_known(self, rows: Sequence[Row], batch: Batch, opening: Opening | None) -> Batch:
         """The batch without the work that earlier ones have done for it."""
-        if batch.route.resumption and opening and opening.cache is not None:
+        if batch.route.resumption and opening:
             return replace(batch, tokens=max(batch.tokens - len(opening.tokens), 1))
         if not (past := self._past) or batch.route.path != "shared":
             return batch
-        return replace(
-            batch, tokens=min(batch.tokens, sum(rows[r].needed - len(past.nodes(rows[r])) for r in batch.rows))
-        )
+        unknown = sum(rows[r].needed - len(past.nodes(rows[r])) for r in batch.rows)
+        return replace(batch, tokens=min(batch.tokens, unknown))
 
     @contextmanager
     def _bar(
-        self, job: Job, rows: Sequence[Row], batches: Sequence[Batch | None], stored: bool
+        self, job: Job, rows: Sequence[Row], batches: Sequence[Batch], storage: Storage | None
     ) -> Iterator[Callable[[int], None]]:
         """Says what the batches will take, and yields what marks one of them, by its number, as finished."""
-        work = [self._throughput.work(job, rows, self._less_known(rows, b, None)) if b else (0, 0) for b in batches]
-        tokens, passes = sum(each[0] for each in work), sum(each[1] for each in work)
-        taps = sum(len(rows[r].taps) for batch in batches if batch and stored for r in batch.rows)
+        pending = {i: b for i, b in enumerate(batches) if not (storage and storage.path(b.rows).exists())}
+        work = {i: self._throughput.work(job, rows, batch) for i, batch in pending.items()}
+        tokens, passes = (sum(each[part] for each in work.values()) for part in (0, 1))
+        taps = sum(len(rows[r].taps) for batch in pending.values() for r in batch.rows) if storage else 0
         label = self._labels[-1] if self._labels else "Generating" if job.max_new_tokens else "Reading"
         size, at_most = 4 * taps * len(job.layers) * self.layout.width, not self._throughput.knows(job)
         with progress.bar(label, tokens, self.seconds(tokens, passes), size, at_most) as advance:
-            yield lambda number: advance(work[number][0])
+            yield lambda number: advance(work[number][0] if number in work else 0)
 
     def seconds(self, tokens: float, passes: float | None = None) -> float:
         """About how long this many tokens take through the whole model; 0 where no progress is shown."""
@@ -267,21 +265,6 @@ class Scheduler:
         if not self._throughput.measured:
             self._throughput.measure(partial(self.runner, route=self.route))
         return self._throughput.seconds(tokens, passes) / self.world
-
-
-def _keep(part: Part, path: Path | None, stored: bool, must: bool) -> Part:
-    """The part with its activations on disk at `path`, where they are written unless they are `stored` already."""
-    if path is None:
-        return part
-    try:
-        if not stored:
-            write_shard(path, part.tensors)
-    except ShardError as error:
-        if must:
-            raise
-        warnings.warn(f"{error}. Going on without the cache; this run cannot be resumed.", stacklevel=1)
-        return part
-    return replace(part, tensors={k: t for k, t in part.tensors.items() if not k.startswith("layer.")}, path=path)
 
 
 def _plain_notice(route: Route, taken: Sequence[Batch], ideal: Sequence[Batch]) -> str:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from statistics import mean
+from statistics import fmean
 
 import numpy as np
 from scipy.optimize import nnls
@@ -33,8 +33,8 @@ class Throughput:
     def work(self, job: Job, rows: Sequence[Row], batch: Batch, steps: Sequence[int] = ()) -> tuple[float, float]:
         """The tokens and passes of a batch of `rows`, whose replies take about so many `steps` after the first."""
         steps = steps or (job.stop_ids and self._replies.get(job.max_new_tokens)) or [max(job.max_new_tokens - 1, 0)]
-        position = mean(rows[r].needed for r in batch.rows) + mean(steps) / 2
-        written = len(batch.rows) * mean(steps)
+        position = fmean(rows[r].needed for r in batch.rows) + fmean(steps) / 2
+        written = len(batch.rows) * fmean(steps)
         reads = sum(len(rows[r].reads) for r in batch.rows) + written
         unembedding = self._layout.config.vocab_size * self._layout.width / self._layout.block_weights
         tokens = batch.tokens + written * attention_factor(self._layout, position)

@@ -90,7 +90,7 @@ def _resumed_route(layout: ModelLayout, reason: str) -> Route:
         output = layout.module(input_ids=torch.tensor([[a, b]], device=layout.device), use_cache=True)
     how = Resumption(next(name for name in ("past_key_values", "cache_params") if output.get(name) is not None))
     cache = output[how.argument]
-    how = replace(how, stepwise=_states_read(layout, how, cache, 2) != _states_read(layout, how, cache, 1))
+    how = replace(how, stepwise=bool(_states_read(layout, how, cache, 1) - _states_read(layout, how, cache, 2)))
     start, edits = (a, b, c), _edited_rows(layout)[0].edits
     rows = [Row(start + ids, reads=range(2, 9)) for ids in ((d, a, b, c, d, a), (d, a, c, b, a, d), (b, d, d, a, c, b))]
     rows.append(replace(rows[0], edits=tuple(replace(edit, positions=(5,)) for edit in edits)))
@@ -104,9 +104,10 @@ def _resumed_route(layout: ModelLayout, reason: str) -> Route:
             resumed = torch.cat([_feed(runner, range(*cut)) for cut in pairwise(cuts)], dim=1)
             outcomes.append((_difference(resumed, reference), tried, runner.cache))
     difference, how, longer = min(outcomes, key=lambda outcome: float(outcome[0].mean()))
-    # A fault of a copy shows in all of a row's later tokens, while rounding that tips a choice of experts shows in one.
-    if (~_is_rounding(layout, rows, difference)).sum(1).max() > (layout.module.dtype.itemsize < 4):
-        raise NotImplementedError
+    # A fault of a copy shows in all of a row's later tokens. Half precision may tip a choice of experts in one.
+    allowed = 1 if layout.module.dtype.itemsize < 4 else 0
+    if (~_is_rounding(layout, rows, difference)).sum(1).max() > allowed:
+        raise NotImplementedError("its logits differ")
     short, long = (sum(state[0].nbytes for _, state in state_tensors(each)) for each in (cache, longer))
     token_bytes = (long - short) // (cuts[-1] - 2)
     return Route("resumed", reason, token_bytes, short - 2 * token_bytes, how)

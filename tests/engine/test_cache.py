@@ -11,7 +11,7 @@ import torch
 from torch.testing import assert_close
 
 import metaprobe as mp
-from metaprobe.engine import progress, schedule
+from metaprobe.engine import progress, schedule, storage
 from metaprobe.store.cache import batch_folder
 from tests import tiny
 
@@ -300,8 +300,8 @@ def test_1e5_survives_and_a_non_finite_value_is_not_stored(tmp_path):
 
 
 def test_two_runs_that_write_the_same_batches_at_once_both_finish(monkeypatch, computed):
-    real, together = schedule.write_shard, threading.Barrier(2, timeout=60)
-    monkeypatch.setattr(schedule, "write_shard", lambda *a: (together.wait(), real(*a)))
+    real, together = storage.write_shard, threading.Barrier(2, timeout=60)
+    monkeypatch.setattr(storage, "write_shard", lambda *a: (together.wait(), real(*a)))
     with ThreadPoolExecutor(2) as pool:
         found = list(pool.map(lambda model: cached(model, capture), [fresh(), fresh()]))
     for activations in (*found, cached(fresh(), capture)):
