@@ -20,7 +20,7 @@ from benchmark_tools import Measured
 import metaprobe as mp
 from metaprobe.engine.kernels import prefers_onednn
 
-OURS, OURS_DEFAULT = "metaprobe", "metaprobe, oneDNN off"
+OURS, OURS_DEFAULT = "metaprobe", "metaprobe, same kernel"
 APART = "metaprobe, share=False"
 LONG_TOKENS = 4000
 HAND_ARMS, FEWEST = 2, 3  # arms that the loop is timed on; prompts in the first check
@@ -225,7 +225,7 @@ def main() -> None:
     rates: dict[str, list[float]] = {name: [] for name in (OURS, OURS_DEFAULT) if name in race.contenders}
     print(
         f"Steering: metaprobe runs it all. Times are scaled from 1 arm for the peers, from {HAND_ARMS} for the loop, "
-        "and from a quarter of the prompts with oneDNN off."
+        "and from a quarter of the prompts with the same kernel."
     )
     for race in races(flags.size):
         update_rates(rates, model.module)

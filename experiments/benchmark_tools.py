@@ -10,12 +10,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
 
 import metaprobe as mp
-from metaprobe.engine.kernels import fastest_products
+from metaprobe.engine import kernels
 from metaprobe.grading.behaviors import choose_preset
 
 _7B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
@@ -118,18 +119,16 @@ def measure(work: Callable[[], Any], device: torch.device) -> Measured:
 @contextmanager
 def default_kernel() -> Iterator[None]:
     """metaprobe multiplies as the peers do, and as it does on processors other than AMD's."""
-    before, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False
-    try:
+    # Torch's own switch would also slow a hybrid's convolutions, which use oneDNN on every processor.
+    with patch.object(kernels, "prefers_onednn", lambda: False):
         yield
-    finally:
-        torch.backends.mkldnn.enabled = before
 
 
 def product_rates(module: Any) -> list[float]:
     """FLOP/s of each of several large float32 products, with the kernel that metaprobe would use now."""
     n, times = 2048 if module.device.type == "cpu" else 8192, []
     x = torch.randn(n, n, device=module.device)
-    with fastest_products(module):
+    with kernels.fastest_products(module):
         for _ in range(10):
             start = time.perf_counter()
             float(torch.nn.functional.linear(x, x, None)[0, 0])

@@ -77,6 +77,11 @@ class Runner:
             self.rows[row] = replace(self.rows[row], edits=self.rows[row].edits + edits)
             vars(self).pop("edits", None)
 
+    def splits(self) -> list[int]:
+        """The stages at which some row's first edit acts. Before each, more rows may agree than after it."""
+        firsts = {min(edit.stage for edit in row.edits) for row in self.rows if row.edits}
+        return sorted(first for first in firsts if first <= stage(*self.deepest))
+
     def held(self) -> tuple[float, int]:
         """The most tokens and rows whose states it holds at once. A model's own cache grows and forks by copies."""
         return 2 * len(self.rows) * self.longest, 2 * len(self.rows)

@@ -2,8 +2,11 @@
 
 Rows that agree so far, in tokens and edits, are one lane. A pass feeds a stretch of tokens to all lanes, and before it
 each lane gets a copy of its parent's cache. Nothing is padded on the left or cropped, so recurrent states work too.
+
+As in the tree, arms are one lane in the layers below their edits, so each phase of layers has lanes of its own.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,7 +23,7 @@ from metaprobe.engine.job import Job, Row
 from metaprobe.engine.kernels import fastest_products
 from metaprobe.engine.scans import Scans
 from metaprobe.engine.sites import ModelLayout
-from metaprobe.engine.states import map_states
+from metaprobe.engine.states import map_states, state_tensors
 
 # In tokens through the model: what a pass costs however small it is, and what each of its lanes adds for its cache.
 PASS_COST = {"cpu": 32, "accelerator": 512}
@@ -34,6 +37,7 @@ class Resumption:
     argument: str  # the name under which it returns the cache, and takes it
     positions: bool = False  # it must be told the new tokens' positions
     stepwise: bool = False  # it uses all of its cache only when it is given one token
+    layered: bool = False  # each layer's cache stands alone, and can have another number of rows than the next
 
 
 @dataclass
@@ -65,12 +69,14 @@ class Resumed(Runner):
         if self.cache is not None:
             self.lengths = [len(self._opening.tokens)] * len(rows)
         self._scans = Scans(layout)
-        self._lanes = np.zeros(len(rows), dtype=np.int64)
-        self._start, self._grid, self._continues = 0, (1, 0), False
+        self._splits = self.splits() if how.layered else []
+        self._lanes = np.zeros((len(self._splits) + 1, len(rows)), dtype=np.int64)  # by phase, each row's
+        self._leads = [np.zeros(1, dtype=np.int64) for _ in self._lanes]  # by phase, a row in each lane
+        self._start, self._length, self._continues = 0, 0, False
 
     def _branch(self, feeds: Feeds) -> Branches:
         every_edit = self.edits.before(2 * len(self.layout.blocks))
-        return branch(feeds, self.lengths, self._lanes[list(feeds)], self.edits.lists, every_edit)
+        return branch(feeds, self.lengths, self._lanes[-1, list(feeds)], self.edits.lists, every_edit)
 
     def pass_tokens(self) -> int:
         waiting = {r: row.ids[self.lengths[r] : row.needed] for r, row in enumerate(self.rows)}
@@ -87,37 +93,84 @@ class Resumed(Runner):
 
     def lay_out(self, feeds: Feeds) -> dict[str, Any]:
         tree, device = self._branch(feeds), self.layout.device
-        leads = _leaves(tree)
-        parents, tokens = self._lanes[tree.rows[leads]], tree.tokens[leads]
-        unchanged = np.array_equal(parents, np.arange(self._grid[0])) and self.cache is not self._opening.cache
-        if self.cache is not None and not unchanged:
-            self.cache = map_states(self.cache, lambda _, state: self._copy(state, parents))
-        self._lanes[tree.rows] = leads.cumsum() - leads
-        self._start, self._grid = self.lengths[tree.rows[0]], tokens.shape
-        end = self._start + tokens.shape[1]
+        self._start, self._length = self.lengths[tree.rows[0]], tree.tokens.shape[1]
+        before = [len(leads) for leads in self._leads]
+        parents = [self._part(phase, tree) for phase in range(len(self._lanes))]
+        if self.cache is not None:
+            self._fork(parents, before)
+        tokens, end = tree.tokens[_leaves(tree)], self._start + self._length
         self._continues = self.job.max_new_tokens > 1 or any(self.rows[r].needed > end for r in feeds)
+        # The model is given the finest phase, which is what must come out of its last block.
         arguments = {
             "input_ids": upload(np.where(tokens < 0, tokens[:, :1], tokens), device),
             "use_cache": self._continues or self.cache is not None,
-        } | self._scans.arguments(tokens.shape[1])
+        } | self._scans.arguments(self._length)
         if self._how.positions:
             arguments["position_ids"] = upload(np.tile(np.arange(self._start, end), (len(tokens), 1)), device)
         return arguments | ({} if self.cache is None else {self._how.argument: self.cache})
 
-    def _copy(self, state: Tensor, parents: Int[np.ndarray, " lane"]) -> Tensor:
-        if len(state) != self._grid[0]:  # on CUDA an index out of range ends the process
-            raise NotImplementedError("its cache does not hold a row for each sequence")
-        return state.index_select(0, upload(parents, state.device))
+    def _part(self, phase: int, tree: Branches) -> Int[np.ndarray, " lane"]:
+        """Give the rows their new lanes in one phase, and return each lane's parent."""
+        leaves = _leaves(tree)
+        rows, until = tree.rows[leaves], (*self._splits, 2 * len(self.layout.blocks))[phase]
+        edits = self.edits.before(until)[self.edits.lists[rows, self._start : self._start + self._length]]
+        pasts = self._lanes[phase, rows]
+        # Numbered in the finest phase's order, so that two phases with as many lanes have the same ones.
+        numbers: dict[bytes, int] = {}
+        keys = np.column_stack([pasts, tree.tokens[leaves], edits])
+        lanes = np.array([numbers.setdefault(key.tobytes(), len(numbers)) for key in keys])
+        first = np.unique(lanes, return_index=True)[1]
+        self._lanes[phase, tree.rows], self._leads[phase] = lanes[leaves.cumsum() - leaves], rows[first]
+        return np.asarray(pasts[first])
+
+    def _fork(self, parents: Sequence[np.ndarray], before: Sequence[int]) -> None:
+        """Give each lane a copy of its parent's states. `before` is how many lanes each phase had."""
+        kept = [np.array_equal(chosen, np.arange(n)) for chosen, n in zip(parents, before, strict=True)]
+        own = self.cache is not self._opening.cache  # a model changes its states in place
+        if own and all(kept):
+            return
+        layers = enumerate(self.cache.layers) if self._splits else ()
+        phases = {id(state): self._phase(2 * i) for i, layer in layers for _, state in state_tensors(layer)}
+
+        def copy(_: str, state: Tensor) -> Tensor:
+            phase = phases[id(state)] if self._splits else 0
+            return state if own and kept[phase] else _select(state, before[phase], parents[phase])
+
+        self.cache = map_states(self.cache, copy)
+
+    def _phase(self, at_stage: int) -> int:
+        return bisect_right(self._splits, at_stage)
 
     def locate(self, at_stage: int, places: Places) -> np.ndarray:
-        return np.asarray(self._lanes[places[:, 0]] * self._grid[1] + places[:, 1] - self._start)
+        return np.asarray(self._lanes[self._phase(at_stage), places[:, 0]] * self._length + places[:, 1] - self._start)
 
     def grid(self, at_stage: int) -> tuple[int, int]:
-        return self._grid
+        return len(self._leads[self._phase(at_stage)]), self._length
+
+    def _regroup(self, tensor: Tensor, source: int, target: int) -> Tensor:
+        """A tensor with a row for each lane of one phase, as one with a row for each lane of another."""
+        lanes, leads = len(self._leads[source]), self._leads[target]
+        return tensor if lanes == len(leads) else _select(tensor, lanes, self._lanes[source, leads])
+
+    def cross(self, at_stage: int, hidden: Tensor) -> Tensor:
+        return self._regroup(hidden, self._phase(at_stage - 1) if at_stage else -1, self._phase(at_stage))
+
+    def beside(self, at_stage: int, argument: Any) -> Any:
+        """Masks, positions and rotary tables come with a row for each lane of the finest phase."""
+        if not self._splits:
+            return argument
+        if type(argument) is tuple:
+            return tuple(self.beside(at_stage, part) for part in argument)
+        if not isinstance(argument, Tensor) or argument.ndim < 2 or len(argument) == 1:
+            return argument
+        # The self-check meets this. Otherwise a row for each head, say, would be misread when the two numbers agree.
+        if len(argument) != len(self._leads[-1]):
+            raise NotImplementedError("its blocks take a tensor whose rows are not sequences")
+        return self._regroup(argument, -1, self._phase(at_stage))
 
     @contextmanager
     def active(self, used: Places) -> Iterator[None]:
-        with fastest_products(self.layout.module), self._scans.sized(self._grid[1]):
+        with fastest_products(self.layout.module), self._scans.sized(self._length):
             yield
 
     def stops_early(self, reading: bool) -> bool:
@@ -129,6 +182,12 @@ class Resumed(Runner):
             raise NotImplementedError("it returns no cache")
         if self._start == 0 and self._opening.tokens:
             self._opening.cache = self.cache
+
+
+def _select(tensor: Tensor, lanes: int, chosen: Int[np.ndarray, " lane"]) -> Tensor:
+    if len(tensor) != lanes:  # on CUDA an index out of range ends the process
+        raise NotImplementedError("it does not keep a row for each sequence")
+    return tensor.index_select(0, upload(chosen, tensor.device))
 
 
 def _leaves(tree: Branches) -> np.ndarray:

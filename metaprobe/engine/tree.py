@@ -71,9 +71,8 @@ class _Phase:
 class Tree(Runner):
     def __init__(self, layout: ModelLayout, job: Job, rows: Sequence[Row], past: Past | None = None) -> None:
         super().__init__(layout, job, rows)
-        last = stage(*self.deepest)
-        self._splits = sorted({s for row in rows if (s := min((e.stage for e in row.edits), default=last + 1)) <= last})
-        self._phases = [_Phase(len(rows), self.longest, until) for until in (*self._splits, last + 1)]
+        self._splits = self.splits()
+        self._phases = [_Phase(len(rows), self.longest, until) for until in (*self._splits, stage(*self.deepest) + 1)]
         self._ancestry: list[Ancestry] = []
         self._past = past
         self.memory = past.memory if past else Memory()

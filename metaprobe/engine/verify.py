@@ -84,33 +84,36 @@ def _shared_route(layout: ModelLayout) -> Route:
 
 
 def _resumed_route(layout: ModelLayout, reason: str) -> Route:
-    """Tried on rows that part twice, by a token and by an edit, and then go on a token at a time."""
+    """Tried on rows that part by their tokens and by edits from early to late layers, and then go on token by token."""
     a, b, c, d = _tokens(layout)
     with inference(layout.module):
         output = layout.module(input_ids=torch.tensor([[a, b]], device=layout.device), use_cache=True)
     how = Resumption(next(name for name in ("past_key_values", "cache_params") if output.get(name) is not None))
     cache = output[how.argument]
     how = replace(how, stepwise=bool(_states_read(layout, how, cache, 1) - _states_read(layout, how, cache, 2)))
-    start, edits = (a, b, c), _edited_rows(layout)[0].edits
-    rows = [Row(start + ids, reads=range(2, 9)) for ids in ((d, a, b, c, d, a), (d, a, c, b, a, d), (b, d, d, a, c, b))]
-    rows.append(replace(rows[0], edits=tuple(replace(edit, positions=(5,)) for edit in edits)))
-    reference = _reference(layout, rows)
+    endings = (d, a, b, c, d, a), (d, a, c, b, a, d), (b, d, d, a, c, b)
+    rows = [Row((a, b, c, *ending), reads=range(2, 9)) for ending in endings]
+    # Arms of two prompts, so that a layer below their edits has several lanes, and fewer than one above.
+    edits = [replace(edit, positions=(5,)) for row in _edited_rows(layout) for edit in row.edits]
+    rows += [replace(rows[i % 2], edits=(edit,)) for i, edit in enumerate(edits)]
     cuts = [0, *range(3, 10)] if how.stepwise else [0, 3, 5, 7, 8, 9]
-    outcomes = []
-    # Some models count positions from their cache and would take ours amiss, and some start again at 0 without them.
-    for tried in (how, replace(how, positions=True)):
-        runner = Resumed(layout, _DECODING, rows, tried)
-        with suppress(TypeError):  # it takes no positions
-            resumed = torch.cat([_feed(runner, range(*cut)) for cut in pairwise(cuts)], dim=1)
-            outcomes.append((_difference(resumed, reference), tried, runner.cache))
-    difference, how, longer = min(outcomes, key=lambda outcome: float(outcome[0].mean()))
+    reference = _reference(layout, rows)
     # A fault of a copy shows in all of a row's later tokens. Half precision may tip a choice of experts in one.
     allowed = 1 if layout.module.dtype.itemsize < 4 else 0
-    if (~_is_rounding(layout, rows, difference)).sum(1).max() > allowed:
-        raise NotImplementedError("its logits differ")
-    short, long = (sum(state[0].nbytes for _, state in state_tensors(each)) for each in (cache, longer))
-    token_bytes = (long - short) // (cuts[-1] - 2)
-    return Route("resumed", reason, token_bytes, short - 2 * token_bytes, how)
+    for layered in (True, False):
+        outcomes = []
+        # Some models count positions from their cache and take ours amiss, and some start again at 0 without them.
+        for tried in (replace(how, layered=layered, positions=positions) for positions in (False, True)):
+            runner = Resumed(layout, _DECODING, rows, tried)
+            with suppress(Exception):  # as in `fastest_route`
+                resumed = torch.cat([_feed(runner, range(*cut)) for cut in pairwise(cuts)], dim=1)
+                outcomes.append((_difference(resumed, reference), tried, runner.cache))
+        for difference, tried, longer in sorted(outcomes, key=lambda outcome: float(outcome[0].mean()))[:1]:
+            if (~_is_rounding(layout, rows, difference)).sum(1).max() <= allowed:
+                short, long = (sum(state[0].nbytes for _, state in state_tensors(each)) for each in (cache, longer))
+                token_bytes = (long - short) // (cuts[-1] - 2)
+                return Route("resumed", reason, token_bytes, short - 2 * token_bytes, tried)
+    raise NotImplementedError("its logits differ")
 
 
 def _states_read(layout: ModelLayout, how: Resumption, cache: Any, tokens: int) -> set[str]:

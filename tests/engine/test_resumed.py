@@ -34,6 +34,16 @@ def test_a_sweep_runs_the_common_prefix_once_and_each_prompt_once(kind):
         assert (reply.token_ids, reply.logprobs) == (tokens, pytest.approx(logprobs, abs=5e-4))
 
 
+def test_arms_are_one_lane_below_their_edit():
+    model, lanes = mp.load(tiny.build("qwen3_5_text"), tiny.tokenizer(), progress=False), {1: [], 2: []}
+    model.describe()
+    for layer, seen in lanes.items():
+        mlp = tiny.blocks(model.module)[layer].mlp
+        mlp.forward = lambda x, real=mlp.forward, seen=seen: seen.append(len(x)) or real(x)
+    model.sweep(PROMPTS[:1], ARMS, 1)
+    assert (lanes[1][-1], lanes[2][-1]) == (1, len(ARMS))
+
+
 def test_replies_of_unequal_length_share_their_prompt_and_a_capture_stops_at_its_layer():
     model = mp.load(tiny.build("qwen3_5_text"), tiny.tokenizer(), progress=False)
     model.describe()
@@ -62,9 +72,9 @@ def test_a_model_that_drops_its_state_unless_it_gets_one_token_is_fed_one_at_a_t
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_self_check_sees_rows_resumed_from_anothers_state(dtype, monkeypatch):
-    module, copy = tiny.build("qwen3_5_text").to(dtype), resumed.Resumed._copy
+    module, select = tiny.build("qwen3_5_text").to(dtype), resumed._select
     assert mp.load(module, tiny.tokenizer()).describe()["engine"].startswith("resumed")
-    monkeypatch.setattr(resumed.Resumed, "_copy", lambda self, state, parents: copy(self, state, 0 * parents))
+    monkeypatch.setattr(resumed, "_select", lambda state, lanes, chosen: select(state, lanes, 0 * chosen))
     assert "cannot be resumed" in mp.load(module, tiny.tokenizer()).describe()["engine"]
 
 
@@ -72,3 +82,11 @@ def test_a_layers_own_chunk_size_is_put_back():
     model = mp.load(build("mamba2"), tiny.tokenizer())
     model.sweep(PROMPTS[:1], ARMS[:2], 2)
     assert {block.mixer.chunk_size for block in model.module.backbone.layers} == {model.module.config.chunk_size}
+
+
+def test_as_many_arms_as_heads_do_not_pass_for_them():
+    """MPT hands its blocks a bias with a row for each head."""
+    module = build("mpt")
+    ours, plain = (mp.load(module, tiny.tokenizer(), share=share) for share in (True, False))
+    found, expected = (m.score(PROMPTS[:1], ARMS[: module.config.n_heads], last=2) for m in (ours, plain))
+    assert_close([arm[0].logprobs for arm in found], [arm[0].logprobs for arm in expected], atol=1e-4, rtol=0)
