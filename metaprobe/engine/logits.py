@@ -43,7 +43,7 @@ class Unembedding:
         return self._pieces[0]
 
     def _note(self, logits: Tensor) -> Tensor:
-        self._raw = logits, logits._version
+        self._raw = None if logits.is_inference() else (logits, logits._version)  # which counts changes in place
         return logits
 
     def pieces(self, logits: Float[Tensor, "row token vocabulary"]) -> Iterator[Float[Tensor, "token vocabulary"]]:

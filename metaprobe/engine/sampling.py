@@ -20,7 +20,7 @@ def block_rows(logits: Logits) -> int:
 
 
 def likeliest(logits: Logits) -> Int[Tensor, " row"]:
-    # NumPy's search is vectorised, and five times as fast as torch's.
+    # NumPy's search is vectorised, and torch's is not.
     return torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
 
 
@@ -35,7 +35,7 @@ def summarise(logits: Logits, top: Int[Tensor, " row"], stop_ids: Int[Tensor, " 
         sums.append(torch.stack([weighted, mass.index_fill_(1, stop_ids, 0).sum(-1)]))
     weighted, going_on = torch.cat(sums, dim=1)
     log_stopping = (logits[:, stop_ids] - largest).logsumexp(-1)
-    total = going_on + log_stopping.exp()
+    total = (going_on + log_stopping.exp()).clamp(min=1)  # below that by rounding, the entropy would be negative
     log_total = total.log()
     odds = (log_stopping - log_total).clamp(min=-1e4) - (going_on / total).clamp(min=1e-37).log()
     return torch.stack([largest[:, 0] + log_total, log_total - weighted / total, odds], dim=1)

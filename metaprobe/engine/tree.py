@@ -204,9 +204,8 @@ class Tree(Runner):
         def widen(out: Tensor) -> Tensor:
             if not narrowed:
                 return out
-            return out.new_zeros(*grid, out.shape[-1]).index_copy_(
-                1, upload(nodes, out.device), out.view(1, len(nodes), -1)
-            )
+            whole = out.new_zeros(*grid, out.shape[-1])
+            return whole.index_copy_(1, upload(nodes, out.device), out.reshape(1, len(nodes), -1))
 
         hook.before(mlp, narrow)
         hook.after(mlp, widen, first=True)

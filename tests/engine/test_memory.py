@@ -61,3 +61,12 @@ def test_scoring_holds_only_a_piece_of_the_logits(kind, share, monkeypatch):
     assert max(sizes) <= logits.FEWEST_TOKENS < len(scores.logprobs) / 4
     assert_close(torch.tensor(scores.logprobs), logp[range(len(logp)), ids[7:]], atol=5e-4, rtol=0)
     assert_close(torch.tensor(scores.entropies), -(logp.exp() * logp).sum(-1), atol=5e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_5_text"])
+def test_logits_come_in_pieces_under_torchs_inference_mode_too(kind, monkeypatch):
+    expected = tiny.model(kind).logits(PROMPTS)
+    monkeypatch.setitem(logits.PIECE, "cpu", 0)
+    monkeypatch.setattr(logits, "FEWEST_TOKENS", 1)
+    with torch.inference_mode():
+        assert_close(mp.load(tiny.model(kind).module, tiny.tokenizer()).logits(PROMPTS), expected, atol=1e-4, rtol=0)
