@@ -73,7 +73,9 @@ def fit_logistic(
 
 def fit_one(features: Float[np.ndarray, "item width"], labels: np.ndarray, c: float) -> tuple[np.ndarray, float]:
     """One such regression on all rows, to a close tolerance, as weights and a bias for the raw features."""
-    x, everything = torch.tensor(features), np.ones((len(features), 1), dtype=bool)
+    if not c > 0:
+        raise ValueError(f"C must be above 0, not {c}.")
+    x, everything = torch.from_numpy(features.copy()), np.ones((len(features), 1), dtype=bool)
     logits, solution = fit_logistic(x, labels, everything, [c], tolerance=1e-6)
     weights = (solution[:-1] * _standardising(centred(x).numpy(), everything.astype(features.dtype))[1])[:, 0]
     return weights, float(np.mean(logits[:, 0] - features @ weights) + solution[-1, 0])

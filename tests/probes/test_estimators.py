@@ -73,3 +73,11 @@ def test_calibrators_undo_a_known_distortion(method, shift):
     z, grid = rng.normal(0, 2, 20000), np.linspace(-3, 3, 7)
     calibrator = fit_calibrator(5 * z + shift, rng.random(len(z)) < expit(z), method)
     np.testing.assert_allclose(calibrator(5 * grid + shift), expit(grid), atol=0.06 if method == "isotonic" else 0.015)
+
+
+def test_the_logistic_probe_takes_a_reversed_view_and_refuses_a_negative_penalty():
+    x, y, *_ = _classes()
+    forwards, backwards = LogisticProbe().fit(x, y), LogisticProbe().fit(x[::-1], y[::-1])
+    np.testing.assert_allclose(backwards.coef_, forwards.coef_, rtol=1e-4)
+    with pytest.raises(ValueError, match="C must be above 0"):
+        LogisticProbe(-1).fit(x, y)
