@@ -87,7 +87,9 @@ def _standardising(x: np.ndarray, masks: np.ndarray) -> tuple[np.ndarray, np.nda
     counts = np.maximum(masks.sum(0), 1)
     mean, square = x.T @ masks / counts, np.square(x).T @ masks / counts
     variance = square - np.square(mean)
-    return mean, np.where(variance > 1e-5 * square, variance**-0.5, 0)  # a constant feature gets no weight
+    # A constant feature gets no weight. Nor does one that only rounding moves, which scaling would make as loud as any.
+    varies = (variance > 1e-5 * square) & (variance > 1e-24 * variance.max(0))
+    return mean, np.where(varies, variance**-0.5, 0)
 
 
 def _forward(x: np.ndarray, mean: np.ndarray, scale: np.ndarray, w: np.ndarray) -> np.ndarray:

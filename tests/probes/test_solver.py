@@ -84,3 +84,11 @@ def test_many_items_with_a_steep_spectrum_take_few_products(monkeypatch):
     monkeypatch.setattr(solver, "_forward", lambda *given: products.append(1) or forward(*given))
     assert_close(solve(x, y, masks, tolerance=1e-5)[0], expected(x, y, masks))
     assert len(products) < 60
+
+
+def test_a_feature_that_is_only_rounding_gets_no_weight():
+    x, y, masks = problem()
+    x[:, 2] = 0
+    wanted = expected(x, y, masks)
+    x[:, 2] = 1e-17 * y
+    assert_close(solve(x, y, masks, tolerance=1e-5)[0], wanted)
