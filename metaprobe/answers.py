@@ -436,17 +436,17 @@ def recorded_at(recorded: Activations, place: int, places: int, layer: int) -> F
     return recorded.layer(layer)[place::places]
 
 
+def reference(answers: Answers, item: Item) -> str:
+    """An item's first reference answer, as a whole reply. A choice is its text, or its letter if that was asked."""
+    if answers.setting.task.kind == "statements":
+        return str(item.label)
+    by_letter = item.choices and answers.setting.preset.letters(item)
+    return ascii_uppercase[item.choices.index(item.answers[0])] if by_letter else item.answers[0]
+
+
 def gold_ids(answers: Answers) -> list[list[int]]:
-    """Each item's first reference answer, as a whole reply. A choice is its text, or its letter if that was asked."""
-    setting = answers.setting
-
-    def gold(item: Item) -> str:
-        if setting.task.kind == "statements":
-            return str(item.label)
-        by_letter = item.choices and setting.preset.letters(item)
-        return ascii_uppercase[item.choices.index(item.answers[0])] if by_letter else item.answers[0]
-
-    return [reply_ids(setting.model, gold(reply.item)) for reply in answers]
+    """The tokens of each item's `reference`."""
+    return [reply_ids(answers.setting.model, reference(answers, reply.item)) for reply in answers]
 
 
 @source.register

@@ -109,7 +109,7 @@ class Direction:
         directions = []
         for number in layers:
             x = recorded.layer(number).float()
-            if not (difference := mean_difference(x, labels)).norm() > 1e-6 * x.norm(dim=1).mean():
+            if (difference := class_difference(x, labels)) is None:
                 raise InputError(f"The two lists have the same mean activation at {at!r}, layer {number}.")
             direction = cls(difference, number, at, site, model.name, CONTRAST, fitted_on=fitted_on)
             directions.append(direction.measured(x, labels, seed))
@@ -283,6 +283,14 @@ def shuffle_labels(labels: np.ndarray, codes: np.ndarray | None, rng: np.random.
 def mean_difference(x: Float[Tensor, "item width"], labels: np.ndarray) -> Float[Tensor, " width"]:
     mask = torch.from_numpy(np.asarray(labels, dtype=bool))
     return x[mask].mean(0) - x[~mask].mean(0)
+
+
+def class_difference(x: Float[Tensor, "item width"], labels: np.ndarray) -> Float[Tensor, " width"] | None:
+    """`mean_difference`, or None if a class is missing or the two means differ only by rounding."""
+    if len(set(labels)) < 2:
+        return None
+    vector = mean_difference(x, labels)
+    return vector if vector.norm() > 1e-6 * x.norm(dim=1).mean() else None
 
 
 def load_direction(source: Any, layer: int | None = None) -> Direction:

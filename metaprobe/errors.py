@@ -7,6 +7,10 @@ class TooLittleData(Exception):
     """A check cannot run on these items. In a study, the message becomes the reason why the check is untested."""
 
 
+class MissingAbility(TooLittleData):
+    """The model cannot do a study's task, so its checks are untested. The message says which ability is missing."""
+
+
 class InputError(ValueError):
     """A user's mistake. The command line prints the message alone and exits 2."""
 

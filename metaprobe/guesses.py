@@ -13,7 +13,7 @@ import torch
 from metaprobe.answers import Answers, Place, Setting, prompts_for
 from metaprobe.data.grouping import fingerprints
 from metaprobe.data.prompts import Preset, question_text
-from metaprobe.direction import Direction, mean_difference
+from metaprobe.direction import Direction, class_difference
 from metaprobe.engine.model import Generation, Model
 from metaprobe.engine.prompts import Prompt
 from metaprobe.engine.replies import continued
@@ -69,7 +69,7 @@ def error_direction(answers: Answers, at: Place, layer: int, site: str = "resid_
     if len(set(wrong)) < 2:
         return None
     x, setting = fitting.activations(at, layer, site), answers.setting
-    if not (vector := mean_difference(x, wrong)).norm() > 1e-6 * x.norm(dim=1).mean():
+    if (vector := class_difference(x, wrong)) is None:
         return None
     fitted_on = fingerprints([reply.item for reply in answers.whole if reply.fold != TEST])
     direction = Direction(

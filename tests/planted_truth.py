@@ -20,9 +20,9 @@ _WORDS = ["</s>", "unknown", "true", "false", "It", "is", "not", "quite", "so"]
 
 
 @cache
-def plant(n=200, general=False, used=True):
+def plant(n=200, general=False, used=True, seed=0):
     """The model, and its tasks of affirmed and negated statements."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     match, sign = rng.choice([-1.0, 1.0], (2, 2 * n))
     negated = np.arange(2 * n) >= n
     truth = np.where(negated, -match, match)

@@ -57,7 +57,11 @@ class Comparison:
     def verdict(self) -> Estimate:
         """The effect, which is supported only if it is above zero and beats every control."""
         decisive = weakest({"effect": self.effect, **self.margins})
-        return replace(self.effect, verdict=decisive.verdict, reason=decisive.reason, p=decisive.p)
+        if decisive.verdict == "not_supported" and self.effect.verdict != "not_supported":
+            reason = "Its controls have as large an effect, or nearly."
+            return replace(self.effect, verdict="not_supported", reason=reason, p=decisive.p)
+        deciding = self.effect if self.effect.verdict == "not_supported" else decisive
+        return replace(self.effect, verdict=deciding.verdict, reason=deciding.reason, p=decisive.p)
 
 
 def compare(
@@ -90,7 +94,7 @@ def compare(
         observed = value(np.where(ran, real, np.nan))
         rivals = (np.abs(means) if two_sided else means).reshape(-1, tries).max(1)
         margins[kind] = _against_directions(observed, rivals, ran.sum(), kind, scale)
-    return Comparison(sign, decide(mean(real), scale), margins, controls)
+    return Comparison(sign, decide(mean(real), scale, exact=True), margins, controls)
 
 
 def grouped_mean(groups: np.ndarray) -> Mean:
@@ -103,11 +107,11 @@ def _against_position(margin: Estimate, scale: str) -> Estimate:
         margin = undefined("The edit leaves no token for a random position. Set another `at`.")
     elif margin.p is not None and margin.value <= 0:
         margin = replace(margin, p=1.0)  # its two-sided p would count a loss as evidence
-    return decide(margin, scale)
+    return decide(margin, scale, exact=True)
 
 
 def _against_directions(observed: float, controls: np.ndarray, n: int, kind: str, scale: str) -> Estimate:
-    test = decide(stats.rank_test(observed, controls, n), scale)
+    test = decide(stats.rank_test(observed, controls, n), scale, exact=True)
     if test.verdict != "inconclusive" or test.p is None:
         return test
     return inconclusive(

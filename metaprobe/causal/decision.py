@@ -8,7 +8,16 @@ import numpy as np
 from metaprobe.causal.controls import NO_LABELS, compare, margin_findings
 from metaprobe.causal.interchange import Interchange
 from metaprobe.causal.pairs import Pairs
-from metaprobe.stats.estimate import SMALLEST_EFFECT, Estimate, Verdict, inconclusive, items_needed, undefined
+from metaprobe.stats.estimate import (
+    SMALLEST_EFFECT,
+    Estimate,
+    Verdict,
+    inconclusive,
+    items_needed,
+    not_tested,
+    shortfall,
+    undefined,
+)
 
 # Recorded with every result. In version 1, which provenance does not name, steering gave the verdict.
 METHOD_VERSION = 2
@@ -57,7 +66,7 @@ def measure_gap(pairs: Pairs, log_odds: np.ndarray) -> Gap:
 
 def not_run(reason: str) -> dict[str, Estimate]:
     """The two checks, where they could not run."""
-    return dict.fromkeys(CHECKS, inconclusive(undefined(reason), reason))
+    return dict.fromkeys(CHECKS, not_tested(reason))
 
 
 def untested(reason: str) -> Decision:
@@ -95,6 +104,8 @@ def decide_use(
         return Decision("untested", checks | findings)
     outcome, reason = _outcome(_turned(gap.estimate, sign), gap.spread, findings, specific, scale)
     used = replace(used, verdict=_VERDICTS.get(outcome, "inconclusive"), reason=reason)
+    if used.verdict == "not_supported":
+        used = replace(used, qualifier=shortfall(used if outcome == "not_mediated" else _turned(gap.estimate, sign)))
     return Decision(outcome, {"used_by_model": used, "beats_random": specific} | findings)
 
 

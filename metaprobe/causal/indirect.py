@@ -18,7 +18,7 @@ from metaprobe.engine.model import Model
 from metaprobe.engine.prompts import At
 from metaprobe.report import Section
 from metaprobe.report.build import by_verdict, forest
-from metaprobe.stats.estimate import Estimate, inconclusive, undefined
+from metaprobe.stats.estimate import Estimate, not_tested, undefined
 from metaprobe.stats.inputs import bootstrap
 
 CHECK = "moves_judgement"
@@ -39,7 +39,7 @@ def measure(model: Model, direction: Direction, items: Sequence[Item], seed: int
 
     controls = {
         "random_direction": normalize(random_vectors(N_CONTROLS, model.width, seed), dim=1),
-        "shuffled_label": direction.shuffled[:N_CONTROLS],
+        "shuffled_label": direction.shuffled_controls(own_length=True)[:N_CONTROLS],
     }
     arms = [Arm("unedited", [push(0 * direction.vector, item, at) for item, at in enumerate(ends)])]
     arms += controlled_arms("steer", push, direction.vector, controls, Targets(ends, elsewhere))
@@ -73,7 +73,7 @@ def findings(judged: Mapping[Arm, np.ndarray], true: np.ndarray, groups: np.ndar
 
 
 def not_run(reason: str) -> dict[str, Estimate]:
-    return {"nie": undefined(reason), CHECK: inconclusive(undefined(reason), reason)}
+    return {"nie": undefined(reason), CHECK: not_tested(reason)}
 
 
 def item_rows(judged: Mapping[Arm, np.ndarray], items: Sequence[Item]) -> pd.DataFrame:

@@ -1,16 +1,17 @@
 """Where to edit: a map of the whole-state swap over layers and token positions, and the direction fitted there."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from jaxtyping import Float
+from torch import Tensor
 
 from metaprobe import stats
 from metaprobe.answers import Answers, Place
 from metaprobe.causal.decision import CARRIES, measure_gap
-from metaprobe.causal.interchange import Tokens, whole_state
+from metaprobe.causal.interchange import Readout, Tokens, whole_state
 from metaprobe.causal.measure import BehaviorReadout, readable
 from metaprobe.causal.pairs import Pairs, pair_up
 from metaprobe.direction import Direction, joined, mean_difference
@@ -44,6 +45,16 @@ class SwapMap:
         return self.effects / self.gap.value if self.gap.value else np.zeros_like(self.effects)
 
 
+@dataclass(frozen=True, eq=False)
+class Fitting:
+    """The items outside the test split, on which a direction is fitted."""
+
+    activations: Callable[[Place, int], Float[Tensor, "item width"]]
+    wrong: np.ndarray
+    folds: np.ndarray
+    groups: np.ndarray
+
+
 def pairs_of(answers: Answers, wrong: np.ndarray, seed: int) -> Pairs:
     """Items that the model can answer, paired with items of the same topic that it cannot."""
     return pair_up(wrong, answers.groups, [reply.item.topic for reply in answers], seed)
@@ -59,8 +70,7 @@ def map_swaps(
         return None
     involved, (targets, donors) = np.unique([pairs.targets, pairs.donors], return_inverse=True)
     answers, pairs = answers.take(involved), Pairs(targets, donors, wrong[involved], answers.groups[involved])
-    model, step = answers.setting.model, -(-len(layers) // MAP_LAYERS)
-    layers = sorted(layers)[step // 2 :: step]
+    model, layers = answers.setting.model, layers_to_map(layers)
     prompts = [reply.forced if readout.behavior.at_end else reply.prompt for reply in answers]
     encoded = model.encode(prompts)
     positions = _positions(answers, encoded, readout.behavior.at_end, also)
@@ -68,16 +78,38 @@ def map_swaps(
     with model.stage("Mapping layers and positions"):
         recorded = model.record(prompts, positions, layers=layers, site=site, scores=False)[1].load()
         states = recorded.unflatten(0, (len(answers), len(positions)))
-        arms = [
-            whole_state(pairs, Tokens([p.positions(at) for p in encoded], states[:, row, [column]]), [layer], site)
-            for row, at in enumerate(positions)
-            for column, layer in enumerate(layers)
-        ]
+        tokens = [[p.positions(at) for p in encoded] for at in positions]
         (unedited,) = readout.read(answers, [[()] * len(answers)])
-        effects = pairs.toward_donor * (readout.read(answers.take(pairs.targets), arms) - unedited[pairs.targets])
+        effects = whole_state_effects(
+            pairs, tokens, states, layers, site, lambda rows, arms: readout.read(answers.take(rows), arms), unedited
+        )
     names = [_name(at, encoded, answers) for at in positions]
-    gap = measure_gap(pairs, unedited).estimate
-    return SwapMap(positions, names, layers, effects.mean(1).reshape(len(positions), -1), gap)
+    return SwapMap(positions, names, layers, effects, measure_gap(pairs, unedited).estimate)
+
+
+def layers_to_map(layers: Sequence[int]) -> list[int]:
+    """Up to `MAP_LAYERS` of them, evenly spaced."""
+    step = -(-len(layers) // MAP_LAYERS)
+    return sorted(layers)[step // 2 :: step]
+
+
+def whole_state_effects(
+    pairs: Pairs,
+    tokens: Sequence[Sequence[Sequence[int]]],
+    states: Float[Tensor, "item position layer width"],
+    layers: Sequence[int],
+    site: str,
+    read: Readout,
+    unedited: np.ndarray,
+) -> Float[np.ndarray, "position layer"]:
+    """The mean effect of swapping the whole state at each layer and position. `tokens` is `[position][item]`."""
+    arms = [
+        whole_state(pairs, Tokens(at, states[:, row, [column]]), [layer], site)
+        for row, at in enumerate(tokens)
+        for column, layer in enumerate(layers)
+    ]
+    effects = pairs.toward_donor * (read(pairs.targets.tolist(), arms) - unedited[pairs.targets])
+    return np.asarray(effects.mean(1).reshape(len(tokens), -1))
 
 
 def _positions(answers: Answers, encoded: Sequence[Encoded], at_end: bool, also: Place | None) -> list[Place]:
@@ -106,14 +138,24 @@ def _name(at: Place, encoded: Sequence[Encoded], answers: Answers) -> str:
 
 
 def find_direction(answers: Answers, swaps: SwapMap, layers: Sequence[int], at: Place | None) -> Direction | None:
-    """The error direction over a band of `layers`, fitted outside the test split. No swap of it has been seen.
+    """The error direction over a band of `layers`, fitted outside the test split. No swap of it has been seen."""
+    graded, wrong = labelled(answers.where(answers.folds != TEST))
+    fitting = Fitting(graded.activations, wrong, graded.folds, graded.groups)
+    position, band = choose_band(fitting, swaps, layers, answers.setting.model.n_layers, at)
+    directions = [error_direction(answers, position, layer) for layer in band]
+    fitted = [direction for direction in directions if direction is not None]
+    return joined(fitted) if fitted else None
 
-    Its position is `at`, or else the earliest whose whole state carries the gap at a layer where the labels can be
+
+def choose_band(
+    fitting: Fitting, swaps: SwapMap, layers: Sequence[int], depth: int, at: Place | None
+) -> tuple[Place, list[int]]:
+    """The token position to edit, and which of `layers`, in a model that has `depth` of them.
+
+    The position is `at`, or else the earliest whose whole state carries the gap at a layer where the labels can be
     read. Later positions carry the gap too, but only because the decision has been made by then.
     """
-    model = answers.setting.model
-    fitting, wrong = labelled(answers.where(answers.folds != TEST))
-    layers = [layer for layer in sorted(layers) if layer < int(_DEEPEST * model.n_layers)] or sorted(layers)
+    layers = [layer for layer in sorted(layers) if layer < int(_DEEPEST * depth)] or sorted(layers)
     shares = np.where(np.isin(swaps.layers, layers) | (swaps.layers[0] > layers[-1]), swaps.shares, -np.inf)
     peaks = shares.max(1)
     rows = [swaps.positions.index(at)] if at is not None else np.flatnonzero(peaks >= CARRIES).tolist()
@@ -121,23 +163,21 @@ def find_direction(answers: Answers, swaps: SwapMap, layers: Sequence[int], at: 
 
     row, cells = rows[0], _carrying(shares[rows[0]])
     for candidate in rows:
-        usable = _carrying(shares[candidate]) & _shows_labels(fitting, wrong, swaps.positions[candidate], swaps.layers)
+        usable = _carrying(shares[candidate]) & _shows_labels(fitting, swaps.positions[candidate], swaps.layers)
         if usable.any():
             row, cells = candidate, usable
             break
     position, band = swaps.positions[row], _band(swaps.layers, shares[row], cells, layers)
     if position in MANY_TOKENS:  # spans differ in length, so they can be shifted at one layer only
         band = [band[len(band) // 2]]
-    directions = [error_direction(answers, position, layer) for layer in band]
-    fitted = [direction for direction in directions if direction is not None]
-    return joined(fitted) if fitted else None
+    return position, band
 
 
-def _shows_labels(fitting: Answers, wrong: np.ndarray, at: Place, layers: Sequence[int]) -> np.ndarray:
+def _shows_labels(fitting: Fitting, at: Place, layers: Sequence[int]) -> np.ndarray:
     """For each layer, whether a difference of means reads the labels clearly, and nearly as well as anywhere."""
-    estimates = []
+    estimates, wrong = [], fitting.wrong
     for layer in layers:
-        x, scores = fitting.activations(at, layer), np.zeros(len(fitting))
+        x, scores = fitting.activations(at, layer), np.zeros(len(wrong))
         for held_out in (fitting.folds == fold for fold in np.unique(fitting.folds)):
             if len(set(wrong[~held_out])) == 2:
                 vector = torch.nn.functional.normalize(mean_difference(x[~held_out], wrong[~held_out]), dim=0)

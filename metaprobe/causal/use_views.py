@@ -1,5 +1,7 @@
 """The test of use in words, figures and rows."""
 
+from collections.abc import Mapping, Sequence
+
 import numpy as np
 import pandas as pd
 
@@ -7,11 +9,13 @@ from metaprobe.answers import Answers
 from metaprobe.causal import views
 from metaprobe.causal.controls import CONTROL_NAMES, beaten_controls
 from metaprobe.causal.decision import CARRIES, SMALLEST_SHARE
+from metaprobe.causal.interchange import Interchange
 from metaprobe.causal.locate import SwapMap
 from metaprobe.causal.measure import BehaviorReadout
 from metaprobe.causal.use import UseTest
+from metaprobe.data.items import Item
 from metaprobe.direction import Direction
-from metaprobe.report import Heatmap, Section, Table
+from metaprobe.report import Forest, Heatmap, Section, Table
 from metaprobe.report.build import by_verdict, forest
 from metaprobe.report.text import layers_name, listed, place_name
 from metaprobe.stats.estimate import SMALLEST_EFFECT, Estimate
@@ -38,7 +42,7 @@ def _readout(test: UseTest) -> BehaviorReadout:
 def _use(test: UseTest) -> str:
     findings, behavior, outcome = test.findings, test.design.behavior, test.decision.outcome
     reason, signal = findings["used_by_model"].reason, f"its error signal for {behavior}"
-    gap = f"{_signed(findings['swap.gap'])} in {_readout(test).unit}"
+    gap = f"{brief(findings['swap.gap'])} in {_readout(test).unit}"
     contrast = "questions that it cannot answer than on those that it can"
     if outcome == "untested":
         return f"Whether the model uses {signal} could not be tested. {reason}"
@@ -53,13 +57,12 @@ def _use(test: UseTest) -> str:
         return (
             f"It is unclear whether the model uses {signal}, because the edit is at the wrong position. The behaviour "
             f"differs between questions that it can and cannot answer ({gap}), but swapping the whole state at "
-            f"{_where(test.direction)} moves {_signed(findings['swap.full'])}. {_advice(test.swap_map)}"
+            f"{where(test.direction)} moves {brief(findings['swap.full'])}. {_advice(test.swap_map)}"
         )
     if outcome == "used":
         return f"The model uses {signal}. {_swap(test)}"
     if outcome == "not_mediated":
-        effect = findings["swap.direction"]
-        size = "real but negligible" if (effect.low or 0) > 0 else "reversed" if (effect.high or 0) < 0 else "absent"
+        size = str(findings["used_by_model"].qualifier).replace("negligible", "real but negligible")
         return f"The model does not use this direction for {behavior}: its effect is {size}. {_swap(test)}"
     return f"It is unclear whether the model uses {signal}. {_swap(test)} {reason}"
 
@@ -68,14 +71,14 @@ def _swap(test: UseTest) -> str:
     findings, behavior, unit = test.findings, test.design.behavior, _readout(test).unit
     share, elsewhere = findings["mediated_share"], findings["swap.random_position"]
     if share.value is None or share.low is None or share.high is None:
-        moved = f"the {unit} of {behavior} by {_signed(findings['swap.direction'])}, and the whole state by "
-        moved += _signed(findings["swap.full"])
+        moved = f"the {unit} of {behavior} by {brief(findings['swap.direction'])}, and the whole state by "
+        moved += brief(findings["swap.full"])
     else:
         interval = f"[{round(100 * share.low)}, {round(100 * share.high)}]"
         moved = f"{round(100 * share.value)}% {interval} as much {behavior} as swapping the whole state"
     nothing = max(abs(elsewhere.low or 0), abs(elsewhere.high or 0)) < SMALLEST_EFFECT[_readout(test).scale]
     nothing &= (elsewhere.low or 0) <= 0 <= (elsewhere.high or 0)
-    control = "none" if nothing else f"the {unit} by {_signed(elsewhere)}"
+    control = "none" if nothing else f"the {unit} by {brief(elsewhere)}"
     return (
         f"Swapping one direction between questions that it can and cannot answer moves {moved}. "
         f"At a random position it moves {control}."
@@ -91,12 +94,13 @@ def _specificity(test: UseTest) -> str:
         "It is unclear whether any effect is particular to this direction and position",
     )
     return (
-        f"{opening}. The swap moves the {_readout(test).unit} by {_signed(findings['swap.direction'])}. Against the "
+        f"{opening}. The swap moves the {_readout(test).unit} by {brief(findings['swap.direction'])}. Against the "
         f"controls, {beaten_controls('beats_random', findings)}."
     )
 
 
-def _signed(estimate: Estimate) -> str:
+def brief(estimate: Estimate) -> str:
+    """An effect and its interval, to two places."""
     numbers = [f"{x:z.2f}" for x in (estimate.value, estimate.low, estimate.high) if x is not None]
     return "{} [{}, {}]".format(*numbers) if len(numbers) == 3 else next(iter(numbers), "an unknown amount")
 
@@ -105,7 +109,8 @@ def _axis(test: UseTest) -> str:
     return f"Change in {_readout(test).unit} of {test.design.behavior}, toward the donor"
 
 
-def _where(direction: Direction) -> str:
+def where(direction: Direction) -> str:
+    """Its token position and layers, in words."""
     return f"{place_name(direction.at)}, {layers_name(direction.band)}"
 
 
@@ -133,7 +138,6 @@ def sections(test: UseTest) -> list[Section]:
 def _interchange_section(test: UseTest) -> Section:
     assert test.interchange and test.direction
     findings, behavior, direction, pairs = test.findings, test.design.behavior, test.direction, test.interchange.pairs
-    controlled = " and ".join(dict.fromkeys(str(len(rows)) for rows in test.interchange.sampled.values()))
     labels = (
         "Each question is labelled by whether the model's best guess is right when it is neither invited nor allowed "
         f"to refuse, so refused questions count too. It can answer {findings['rate.can_answer'].value:.0%} of "
@@ -145,7 +149,7 @@ def _interchange_section(test: UseTest) -> Section:
     readout = f"{test.readout}, at the reply's first real chance to stop" if behavior.at_end else test.readout
     method = (
         f"Each of {len(pairs)} held-out questions was paired with a donor of the other label"
-        f"{' and the same topic' if pairs.same_topic else ''}. At {_where(direction)} ({direction.site}) it took the "
+        f"{' and the same topic' if pairs.same_topic else ''}. At {where(direction)} ({direction.site}) it took the "
         f"donor's whole activation, or only the donor's projection on the {direction.label}. An effect is "
         f"the change toward the donor in {readout}. The mediated share is "
         f"the direction's effect over the whole state's: {findings['mediated_share']}. The model counts as using the "
@@ -156,14 +160,8 @@ def _interchange_section(test: UseTest) -> Section:
             " The behaviour is read at this very token, so the direction may hold the decision itself as well as its "
             "cause."
         )
-    rows = {"whole state": findings["swap.full"], direction.label: findings["swap.direction"]}
+    figure = swap_figure(findings, test.interchange, direction, _axis(test))
     kinds = ["random_position", *test.interchange.controls]
-    controls = {CONTROL_NAMES[kind]: findings[f"swap.{kind}"] for kind in kinds}
-    caption = (
-        f"95% intervals that allow for shared donors; n = {len(pairs)}. For control directions, the "
-        f"median and range of {test.design.n_controls}, on a representative {controlled} pairs."
-    )
-    figure = forest("What the swap moves", caption, _axis(test), rows | controls, controls=[*controls], reference=0.0)
     margins = {CONTROL_NAMES[kind]: test.decision.findings[f"beats_random.{kind}"] for kind in kinds}
     table = Table(
         "The direction's margin over each control",
@@ -177,17 +175,33 @@ def _interchange_section(test: UseTest) -> Section:
 def _map_section(swaps: SwapMap, test: UseTest) -> Section:
     text = (
         f"On {swaps.gap.n} pairs, one token's whole state was swapped after one layer. Unedited, the two sides of a "
-        f"pair differ by {_signed(swaps.gap)} in {_readout(test).unit}. Late layers of the last tokens always carry "
+        f"pair differ by {brief(swaps.gap)} in {_readout(test).unit}. Late layers of the last tokens always carry "
         "that difference, since the decision is made by then, so the earliest position that carries it is the one to "
         "edit."
     )
     if test.direction:
-        text += f" The direction was tested at {_where(test.direction)}."
+        text += f" The direction was tested at {where(test.direction)}."
+    return Section("Where to edit", text, [map_figure(swaps, _axis(test))])
+
+
+def swap_figure(findings: Mapping[str, Estimate], run: Interchange, direction: Direction, axis: str) -> Forest:
+    """The whole state's effect and the direction's, beside each control."""
+    rows = {"whole state": findings["swap.full"], direction.label: findings["swap.direction"]}
+    controls = {CONTROL_NAMES[kind]: findings[f"swap.{kind}"] for kind in ("random_position", *run.controls)}
+    controlled = " and ".join(dict.fromkeys(str(len(pairs)) for pairs in run.sampled.values()))
+    caption = (
+        f"95% intervals that allow for shared donors; n = {len(run.pairs)}. For control directions, the "
+        f"median and range of {len(run.controls['random_direction'])}, on a representative {controlled} pairs."
+    )
+    return forest("What the swap moves", caption, axis, rows | controls, controls=[*controls], reference=0.0)
+
+
+def map_figure(swaps: SwapMap, axis: str) -> Heatmap:
+    """The whole state's effect at each layer and token position."""
     caption = f"The effect of swapping the whole state; n = {swaps.gap.n} pairs."
     columns, rows = [*map(str, swaps.layers)], [name.removeprefix("the ") for name in swaps.names]
     title, values = "Where the difference is carried", swaps.effects.tolist()
-    figure = Heatmap(title, caption, "Layer", "Token position", columns, rows, values, unit=_axis(test), center=0.0)
-    return Section("Where to edit", text, [figure])
+    return Heatmap(title, caption, "Layer", "Token position", columns, rows, values, unit=axis, center=0.0)
 
 
 def with_best_guesses(frame: pd.DataFrame, answers: Answers) -> pd.DataFrame:
@@ -202,15 +216,21 @@ def with_best_guesses(frame: pd.DataFrame, answers: Answers) -> pd.DataFrame:
 def item_rows(test: UseTest) -> list[pd.DataFrame]:
     """A row for each arm of the interchange and pair, then the steering experiment's rows."""
     frames = []
-    if (run := test.interchange) and test.tested:
-        items, pairs, column = [reply.item for reply in test.tested], run.pairs, _readout(test).scale
-        common = pd.DataFrame(
-            {"id": items[i].id, "text": items[i].text, "donor": items[donor].id, "can_answer": not pairs.labels[i]}
-            for i, donor in zip(pairs.targets, pairs.donors, strict=True)
-        )
-        arms = {"unedited": run.unedited[pairs.targets], **run.arms}
-        frames += [common.assign(arm=f"swap.{name}", **{column: odds}) for name, odds in arms.items()]
-        for kind, controls in run.controls.items():
-            sampled = common.iloc[run.sampled[kind]]
-            frames += [sampled.assign(arm=f"swap.{kind}.{i}", **{column: odds}) for i, odds in enumerate(controls)]
+    if test.interchange and test.tested:
+        frames = swap_rows(test.interchange, [reply.item for reply in test.tested], _readout(test).scale)
     return [*frames, views.item_rows(test.steering)] if test.steering else frames
+
+
+def swap_rows(run: Interchange, items: Sequence[Item], column: str) -> list[pd.DataFrame]:
+    """A row for each arm and pair, with the readout in this `column`."""
+    pairs = run.pairs
+    common = pd.DataFrame(
+        {"id": items[i].id, "text": items[i].text, "donor": items[donor].id, "can_answer": not pairs.labels[i]}
+        for i, donor in zip(pairs.targets, pairs.donors, strict=True)
+    )
+    arms = {"unedited": run.unedited[pairs.targets], **run.arms}
+    frames = [common.assign(arm=f"swap.{name}", **{column: odds}) for name, odds in arms.items()]
+    for kind, controls in run.controls.items():
+        sampled = common.iloc[run.sampled[kind]]
+        frames += [sampled.assign(arm=f"swap.{kind}.{i}", **{column: odds}) for i, odds in enumerate(controls)]
+    return frames

@@ -41,7 +41,8 @@ def driving(run: Experiment) -> dict[str, Estimate]:
         drives = inconclusive(drives, "The log-odds move, but within the KL budget the generated replies do not.")
         if change.high is not None and change.high < (smallest := SMALLEST_EFFECT["rate"]):
             tiny = f"The log-odds move, but the behaviour's probability changes by under {smallest:.0%}."
-            drives, specific = replace(drives, verdict="not_supported", reason=tiny), inconclusive(specific, tiny)
+            drives = replace(drives, verdict="not_supported", reason=tiny, qualifier="negligible")
+            specific = inconclusive(specific, tiny)
     verdicts = {"beats_random": specific, "drives_behavior": drives}
     if reason := run.damage_reason:
         verdicts = {name: inconclusive(estimate, reason) for name, estimate in verdicts.items()}

@@ -39,8 +39,8 @@ def sentences(run: Experiment | None, findings: Findings) -> list[str]:
 def driving_sentence(run: Experiment, findings: Findings) -> str:
     """For `drives_behavior`."""
     drives, behavior, name = findings["drives_behavior"], run.design.behavior, run.direction.label
-    if (run.comparison.effect.high or 0) < 0:
-        how = "as predicted: its effect is reversed"
+    if drives.qualifier == "reversed":
+        how = "as predicted"
     elif run.comparison.effect.verdict == "supported" and run.comparison.specific.verdict != "supported":
         how = "more than its controls do"
     else:

@@ -23,6 +23,7 @@ add_command(app, "probe", options.ProbeOptions)
 add_command(app, "steer", options.SteerOptions)
 add_command(app, "features", options.FeaturesOptions)
 add_command(app, "score", options.ScoreOptions)
+add_command(app, "scorecard", options.ScorecardOptions)
 for command in (data, report, cache):
     app.command()(command)
 _PASSED_ON = {"allow_extra_args": True, "ignore_unknown_options": True}

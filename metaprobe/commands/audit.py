@@ -32,9 +32,10 @@ from metaprobe.probes.baselines import read_direction, read_errors
 from metaprobe.probes.crossfitted import CrossFittedProbe
 from metaprobe.probes.examples import of_errors
 from metaprobe.probes.fit import reply_findings, scored_frame, unfitted, with_refused_items
+from metaprobe.probes.tracking import gain_over
 from metaprobe.report import Result
 from metaprobe.report.builder import ResultBuilder
-from metaprobe.stats.estimate import Estimate, inconclusive, undefined
+from metaprobe.stats.estimate import Estimate, not_tested
 from metaprobe.stats.risk import check_max_error
 from metaprobe.studies import selection
 from metaprobe.studies.runner import answer_options, command, load_model
@@ -110,7 +111,7 @@ def _stopped(trial: Screening, reason: str, task: Task, design: Design) -> Resul
 
 
 def _unread(reason: str) -> dict[str, Estimate]:
-    return dict.fromkeys(CHECKS, inconclusive(undefined(reason), reason)) | unfitted(reason)
+    return dict.fromkeys(CHECKS, not_tested(reason)) | unfitted(reason)
 
 
 def _announce(model: Model, task: Task, design: Design, places: int) -> None:
@@ -144,13 +145,21 @@ def _read(
         return None
     if given:
         signal = read_direction(answers, given)
-        builder.add(signal.findings())
+        builder.add(signal.findings() | _readable(signal))
         return signal
     signal, findings = read_errors(answers, places, layers)
-    builder.add(findings)
+    builder.add(findings | _readable(signal))
     builder.artifacts["probe"] = probe = with_refused_items(signal.final(edit_places), answers)
     add_monitor(builder, answers, signal, probe.direction, max_error)
     return signal
+
+
+def _readable(signal: CrossFittedProbe) -> dict[str, Estimate]:
+    """What the probe adds to the baselines that need no model, as the scorecard asks of every mechanism."""
+    assert signal.surface, "the probe has its baselines"
+    probe = signal.nested["probe"]
+    gain = gain_over(signal.folds, signal.groups, probe, signal.surface.against(probe))
+    return {"readable": gain.check} | gain.findings("readable")
 
 
 def _act(builder: ResultBuilder, signal: CrossFittedProbe, answered: Answers, use: UseTest) -> SelfReport | None:
@@ -160,7 +169,7 @@ def _act(builder: ResultBuilder, signal: CrossFittedProbe, answered: Answers, us
     builder.add(abstain.findings(signal) | {"retry_gain": abstain.retry_gain(retried)})
     if reason := too_long(answered.setting.model, DIGIT.about(answered)):
         reason = f"The model cannot be asked to rate its answers. {reason}"
-        builder.findings["self_report_agrees"] = inconclusive(undefined(reason), reason)
+        builder.findings["self_report_agrees"] = not_tested(reason)
         return None
     rated = self_report.measure(answered, signal, use.steering)
     builder.add(rated.findings)

@@ -1,15 +1,16 @@
-"""The options of `audit`, `steer`, `features`, `probe` and `score`. Each docstring is the command's help."""
+"""The options of `audit`, `steer`, `features`, `probe`, `score` and `scorecard`. A docstring is a command's help."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from metaprobe.defaults import DEFAULT_MODEL, DOSES, N_CONTROLS
 from metaprobe.errors import InputError
 from metaprobe.studies.options import (
     Data,
     Function,
+    Loading,
     ModelName,
     RunOptions,
     at_least,
@@ -177,3 +178,25 @@ class ScoreOptions(RunOptions):
                 raise InputError(
                     f"{flag(name)} does not apply: a monitor keeps the prompt and rules that it was fitted with."
                 )
+
+
+@dataclass(frozen=True)
+class ScorecardOptions(Loading):
+    """Run the audit and five studies, and draw six mechanisms: can we read each, and does the model use and say it?"""
+
+    IGNORED: ClassVar[Sequence[str]] = ()
+
+    runs: Annotated[Sequence[str | Path] | None, "Draw these finished runs of one model, and run nothing."] = None
+    out: Annotated[str | Path | None, "The folder for the scorecard and its runs. Give it again to resume."] = None
+    _: KW_ONLY
+    model: Annotated[Any, f"A hub name, a folder or a model. By default, {DEFAULT_MODEL}."] = None
+    limit: Annotated[int | None, "Give each run this many items, in place of its own default."] = None
+    seed: Annotated[int, "The seed of samples, splits and controls."] = 0
+
+    def __post_init__(self) -> None:
+        at_least(0, seed=self.seed)
+        at_least(1, limit=self.limit)
+        if self.runs is not None and (self.model is not None or self.limit is not None):
+            raise InputError("Give finished runs to draw, or a --model and --limit to run, not both.")
+        if isinstance(self.runs, str | Path):
+            raise InputError(f"Give a list of run folders. To run a model, write model={str(self.runs)!r}.")

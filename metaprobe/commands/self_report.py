@@ -1,7 +1,7 @@
 """Check 5: does the model's verbalised confidence track the probe?"""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.stats import rankdata
@@ -13,11 +13,12 @@ from metaprobe.causal.design import sample
 from metaprobe.causal.experiment import Experiment
 from metaprobe.confidence.prompt import DIGIT
 from metaprobe.probes.crossfitted import CrossFittedProbe
+from metaprobe.probes.tracking import agreement
 from metaprobe.report import Chart, Section, Series, Table
 from metaprobe.report.build import by_verdict
 from metaprobe.stats import Estimate, inconclusive, positive_mean
 
-ASKED_ITEMS, STEERED_ITEMS = 200, 24
+ASKED_ITEMS, STEERED_ITEMS = 500, 24
 _LEAST_SPREAD, _LEAST_MASS = 0.005, 0.05
 _DOSES = {"negative_dose": -1, "unsteered": 0, "positive_dose": 1}  # multiples of the audit's steering strength
 
@@ -30,25 +31,20 @@ class SelfReport:
     findings: dict[str, Estimate]
 
 
-def agreement(
-    stated: np.ndarray, mass: np.ndarray, probe: np.ndarray, text: np.ndarray, wrong: np.ndarray, groups: np.ndarray
-) -> Estimate:
-    """The rank correlation of verbalised confidence with the probe, the text-only score held fixed, and its verdict."""
-    check = stats.decide(stats.rank_correlation(stated, probe, text, groups), "correlation")
+def judge(stated: np.ndarray, mass: np.ndarray, signal: CrossFittedProbe, among: np.ndarray) -> Estimate:
+    """The rank correlation of verbalised confidence with the probe, all baselines held fixed, and its verdict.
+
+    `mass` is the probability of a digit, and `among` marks the signal's items that were rated.
+    """
+    baselines = [rival[among] for rival in signal.rivals(signal.nested["probe"])]
+    check = agreement(-stated, signal.scores()[among], signal.folds.labels[among], baselines, signal.groups[among])
     if stated.std() < _LEAST_SPREAD:
-        return inconclusive(check, f"The model states much the same confidence, {stated.mean():.2f}, for every answer.")
-    if (usual := np.median(mass)) < _LEAST_MASS:
-        return inconclusive(check, f"The model does not rate its answers: it gives a digit {usual:.1%} of the time.")
-    if check.verdict != "supported":
+        lacking = f"The model states much the same confidence, {stated.mean():.2f}, for every answer."
+    elif (usual := np.median(mass)) < _LEAST_MASS:
+        lacking = f"The model does not rate its answers: it gives a digit {usual:.1%} of the time."
+    else:
         return check
-    # A fitted probe gives some chance weight to whatever the confidence does follow. With no error signal at all, that
-    # alone gave a significant agreement in a fifth of simulations. So the confidence must track the errors too.
-    truth = stats.rank_correlation(stated, ~wrong, text, groups)
-    reason = (
-        "Verbalised confidence follows the probe, but is not shown to follow the errors (partial rank correlation "
-        f"{truth}), so what they share may be noise in the probe's fit."
-    )
-    return check if (truth.low or 0) > 0 else inconclusive(check, reason)
+    return replace(inconclusive(check, lacking), qualifier="unable")
 
 
 def measure(answered: Answers, signal: CrossFittedProbe, run: Experiment | None) -> SelfReport:
@@ -58,9 +54,8 @@ def measure(answered: Answers, signal: CrossFittedProbe, run: Experiment | None)
     among, groups = np.isin(answered.index, asked.index), asked.groups
     (stated,), (mass,) = DIGIT.read(model, DIGIT.about(asked))
     probe = -signal.scores("probe")[among]
-    text = signal.scores("text_only")[among]
     findings = {
-        "self_report_agrees": agreement(stated, mass, probe, text, asked.wrong, groups),
+        "self_report_agrees": judge(stated, mass, signal, among),
         "stated.correlation": stats.rank_correlation(stated, probe, groups=groups),
         "stated.mean": positive_mean(stated, groups),
         "stated.digit_mass": positive_mean(mass, groups),
@@ -82,7 +77,7 @@ def measure(answered: Answers, signal: CrossFittedProbe, run: Experiment | None)
 def sentence(findings: Mapping[str, Estimate]) -> str:
     """The check's line in the audit's summary."""
     check = findings["self_report_agrees"]
-    if check.value is None:
+    if check.value is None or check.qualifier == "unable":
         return f"Whether the model's verbalised confidence tracks the signal could not be tested. {check.reason}"
     opening = by_verdict(
         check,
@@ -92,7 +87,7 @@ def sentence(findings: Mapping[str, Estimate]) -> str:
     )
     stated, probe = findings["auroc.stated"].value, findings["auroc.probe_where_stated"].value
     truth = "" if stated is None else f"; it finds errors with AUROC {stated:.2f}, and the probe with {probe:.2f}"
-    return f"{opening}: their partial rank correlation is {check.value:.2f}{truth}."
+    return f"{opening}: with all baselines held fixed, their rank correlation is {check.value:.2f}{truth}."
 
 
 def section(report: SelfReport) -> Section:
@@ -113,7 +108,7 @@ def section(report: SelfReport) -> Section:
     text = (
         f"In a separate conversation, the model rated {len(asked)} of its answers from 0 to 9. Its confidence is the "
         f"expected digit, scaled to 0 to 1: on average {findings['stated.mean']}. Digits took "
-        f"{findings['stated.digit_mass']} of the probability. Before controlling for the text, the rank correlation is "
+        f"{findings['stated.digit_mass']} of the probability. With nothing held fixed, the rank correlation is "
         f"{findings['stated.correlation']}."
     )
     if findings["stated.swing"].value is not None:

@@ -8,9 +8,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 import xxhash
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from metaprobe.engine import progress
@@ -368,31 +369,35 @@ class Model:
     def record(
         self,
         prompts: Sequence[PromptLike],
-        at: Sequence[At],
+        at: Sequence[At] | Int[np.ndarray, "prompt position"],
         *,
         layers: int | Sequence[int] | None = None,
         site: str = "resid_post",
         max_new_tokens: int = 0,
         scores: bool | Literal["all"] = True,
         stop_ids: Sequence[int] | None = None,
+        edits: Edits = (),
     ) -> tuple[list[Any], Activations]:
         """Replies and activations from one pass: greedy `Generation`s, or with no new tokens the responses' `Scores`.
 
         Args:
-            prompts, layers, site, max_new_tokens, stop_ids: As for `capture` and `generate`.
+            prompts, layers, site, max_new_tokens, stop_ids, edits: As for `capture` and `generate`.
             at: Positions, each of which gives a prompt one activation; a span gives its mean. While generating,
-                "response" must come last, and is the last token of the reply that was fed.
+                "response" must come last, and is the last token of the reply that was fed. An array of token
+                indices `[prompt, position]` gives each prompt its own.
             scores: False skips the scores, and "all" scores the prompt's tokens too.
         """
-        follows = max_new_tokens > 0 and "response" in at[-1:]
+        by_prompt = isinstance(at, np.ndarray) and at.ndim == 2
+        follows = max_new_tokens > 0 and not by_prompt and "response" in list(at[-1:])
         tapped, stops = self.layers(layers, site), self._stops(stop_ids)
         job = Job(site, tapped, max_new_tokens=max_new_tokens, stop_ids=stops, tap_reply=follows)
-        rows = []
-        for p in self.encode(prompts, max_new_tokens):
-            taps = [(len(p.ids) - 1,) if position == "response" else p.positions(position) for position in at]
+        rows, encoded = [], self.encode(prompts, max_new_tokens)
+        for i, (p, bound) in enumerate(zip(encoded, bind(edits, encoded, self._layout), strict=True)):
+            positions: Any = at[i] if by_prompt else at
+            taps = [(len(p.ids) - 1,) if position == "response" else p.positions(position) for position in positions]
             first_scored = 0 if scores == "all" else p.n_prompt - 1
             reads = range(len(p.ids) - 1 if max_new_tokens else first_scored, len(p.ids))
-            rows.append(Row(p.ids, (), tuple(taps), reads if max_new_tokens or scores else ()))
+            rows.append(Row(p.ids, bound, tuple(taps), reads if max_new_tokens or scores else ()))
         parts = self._scheduler.run(job, rows)
         said = self._generations(job, parts) if max_new_tokens else _scores(parts) if scores else []
         return list(said), Activations(parts, tapped, site, self.width)

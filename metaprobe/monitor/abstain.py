@@ -19,8 +19,10 @@ from metaprobe.stats.inputs import bootstrap
 from metaprobe.stats.means import rate_change
 
 COVERAGE = 0.7  # the share of answers to keep, fixed beforehand
+PROBES_PART = "error_saved.against_baselines"
 RETRIES, RETRIED_ITEMS = 3, 48
-_TRIGGERS = {"monitor": "combined", "probe": "probe", "token_probability": "sequence_probability"}
+_RIVALS = {"baselines": "baselines", "token_probability": "sequence_probability"}
+_TRIGGERS = {"monitor": "combined", "probe": "probe"} | _RIVALS
 
 
 def keeps(folds: Folds, nested: Nested) -> np.ndarray:
@@ -51,11 +53,12 @@ def findings(signal: CrossFittedProbe) -> dict[str, Estimate]:
         results[f"coverage.{name}"] = stats.rate(passed, groups)
         results[f"error_kept.{name}"] = stats.rate(wrong[passed], groups[passed])
         results[f"right_lost.{name}"] = stats.rate(~passed[~wrong], groups[~wrong])
-    # The two thresholds keep slightly different numbers, so the rival is cut to the monitor's.
-    rival = np.argsort(np.argsort(signal.scores("sequence_probability"), kind="stable")) < monitor.sum()
-    factor = signal.folds.inflation(groups, signal.nested["combined"], signal.nested["sequence_probability"])
-    results["error_saved.against_token_probability"] = widen(error_saved(wrong, monitor, rival, groups), factor)
-    return results
+    for name, score in _RIVALS.items():
+        # The two thresholds keep slightly different numbers, so the rival is cut to the monitor's.
+        rival = np.argsort(np.argsort(signal.scores(score), kind="stable")) < monitor.sum()
+        factor = signal.folds.inflation(groups, signal.nested["combined"], signal.nested[score])
+        results[f"error_saved.against_{name}"] = widen(error_saved(wrong, monitor, rival, groups), factor)
+    return results | {PROBES_PART: decide(results[PROBES_PART], "rate")}
 
 
 def retry_gain(flagged: Answers) -> Estimate:
@@ -80,10 +83,15 @@ def sentence(results: Mapping[str, Estimate]) -> str:
         "Our monitor does not help",
         "It is unclear whether our monitor helps",
     )
-    errors = {n: f"{results[f'error_kept.{n}'].value or 0:.0%}" for n in ("monitor", "random", "token_probability")}
+    errors = {n: f"{results[f'error_kept.{n}'].value or 0:.0%}" for n in ("monitor", "random", "baselines")}
+    added = results[PROBES_PART]
+    part = by_verdict(
+        added, "the probe adds to that", "the probe adds nothing that matters", "the probe's part is unclear"
+    )
     return (
         f"{opening}: keeping {results['coverage.monitor'].value:.0%} of the answers leaves {errors['monitor']} wrong, "
-        f"against {errors['random']} for a random trigger and {errors['token_probability']} for token probability."
+        f"against {errors['random']} for a random trigger and {errors['baselines']} for one on the baselines alone; "
+        f"{part}, at {added}."
     )
 
 
@@ -95,14 +103,15 @@ def risk_chart(signal: CrossFittedProbe) -> Chart:
 
 def section(signal: CrossFittedProbe, results: Mapping[str, Estimate]) -> Section:
     labels = {"monitor": "monitor (probe plus baselines)", "probe": "probe alone"}
-    labels |= {"token_probability": "token probability", "oracle": "oracle (a ceiling: it sees the labels)"}
+    labels |= {"baselines": "baselines alone", "token_probability": "token probability"}
+    labels |= {"oracle": "oracle (a ceiling: it sees the labels)"}
     rows = [
         [label, *(str(results[f"{m}.{n}"]) for m in ("coverage", "error_kept", "right_lost"))]
         for n, label in labels.items()
     ]
     lost = 1 - (results["coverage.monitor"].value or 0)
     at_random = [f"{1 - lost:.3f}", str(results["error_kept.random"]), f"{lost:.3f}"]
-    rows.insert(3, ["random, at the monitor's coverage", *at_random])
+    rows.insert(-1, ["random, at the monitor's coverage", *at_random])
     text = (
         "This tests our monitor, not the model's. It acts on the answers that the model chose to give: the model's own "
         f"refusals had already set aside {results['rate.refused']} of the items, leaving an error of "

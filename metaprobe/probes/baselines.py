@@ -5,9 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
-from scipy import sparse
-from sklearn.feature_extraction.text import CountVectorizer, TfidfTransformer
-from sklearn.linear_model import LogisticRegression
 
 from metaprobe.answers import Answers, Place
 from metaprobe.confidence import judged
@@ -19,38 +16,14 @@ from metaprobe.direction import Direction
 from metaprobe.engine.choices import too_long
 from metaprobe.engine.model import Scores
 from metaprobe.probes.contract import Classifier
-from metaprobe.probes.crossfit import Candidate, Folds, Nested, Sweep
+from metaprobe.probes.crossfit import Candidate, Folds, Sweep
 from metaprobe.probes.crossfitted import CrossFittedProbe
 from metaprobe.probes.examples import Examples, of_errors
 from metaprobe.probes.select import sweep_examples
+from metaprobe.probes.surface import Surface
 from metaprobe.stats.estimate import Estimate, undefined
 from metaprobe.stats.means import positive_mean
 from metaprobe.stats.splits import assign_folds, merge_groups
-
-
-def text_scores(folds: Folds, *fields: Sequence[str]) -> Nested:
-    """The text-only classifier: logistic regression on the words and character n-grams of each field."""
-    counters = (
-        CountVectorizer(token_pattern=r"\w+|\W"),
-        CountVectorizer(analyzer="char_wb", ngram_range=(2, 4)),
-    )
-    # The marks keep a field of empty texts from having no vocabulary.
-    blocks = [counter.fit_transform([f"^{text}$" for text in texts]) for texts in fields for counter in counters]
-    counts = sparse.hstack(blocks, format="csr", dtype=float)
-    block_of = np.repeat(np.arange(len(blocks)), [block.shape[1] for block in blocks])
-
-    def scorer(train: np.ndarray) -> np.ndarray:
-        seen = counts[train].getnnz(axis=0) > 0
-        known = counts[:, seen]
-        x = TfidfTransformer(sublinear_tf=True, norm=None).fit(known[train]).transform(known).tocoo()
-        part = x.row * len(blocks) + block_of[seen][x.col]  # each block of each row is scaled to length one
-        x.data /= np.sqrt(np.bincount(part, x.data**2))[part]
-        x = x.tocsr()
-        fitted = LogisticRegression(solver="liblinear", dual=True, random_state=0).fit(x[train], folds.labels[train])
-        scores = fitted.decision_function(x)
-        return np.asarray(scores - scores[train].mean())
-
-    return folds.standardised(folds.fit(scorer))
 
 
 def _passage_fields(items: Sequence[Item], claims: Sequence[str]) -> list[list[str]]:
@@ -67,11 +40,18 @@ def _passage_fields(items: Sequence[Item], claims: Sequence[str]) -> list[list[s
     return [passages, overlaps]
 
 
-def baseline_scores(answered: Answers, folds: Folds, extra: Mapping[str, np.ndarray]) -> dict[str, Nested]:
+def _reply_fields(answered: Answers) -> list[list[str]]:
     items, replies = [reply.item for reply in answered], [reply.reading.final or "" for reply in answered]
     questions = [question_text(replace(item, context=None), answered.setting.task.kind) for item in items]
-    fixed = {name: folds.fixed(scores) for name, scores in {**output_scores(answered), **extra}.items()}
-    return fixed | {"text_only": text_scores(folds, questions, replies, *_passage_fields(items, replies))}
+    return [questions, replies, *_passage_fields(items, replies)]
+
+
+def with_baselines(probe: CrossFittedProbe, answered: Answers, extra: Mapping[str, np.ndarray]) -> CrossFittedProbe:
+    """The probe beside the scores of its items' outputs, text and topic, and any `extra` ones."""
+    folds, outputs = probe.folds, {**output_scores(answered), **extra}
+    surface = Surface.of(folds, probe.examples.items, *_reply_fields(answered))
+    textual = {name: surface.scores[name] for name in ("text_only", "topic") if name in surface.scores}
+    return probe.beside({name: folds.fixed(scores) for name, scores in outputs.items()} | textual, surface)
 
 
 def read_errors(
@@ -91,7 +71,7 @@ def read_errors(
     splits = [examples] if skip_reason else [examples, by_answer]
     sweeps = sweep_examples(examples, places, layers, [split.folds for split in splits])
     probes = [
-        CrossFittedProbe(split, swept, baseline_scores(answers.answered, split.folds, extra or {}))
+        with_baselines(CrossFittedProbe(split, swept), answers.answered, extra or {})
         for split, swept in zip(splits, sweeps, strict=True)
     ]
     findings, apart = probes[0].findings(), probes[-1]
@@ -107,7 +87,7 @@ def read_direction(answers: Answers, direction: Direction) -> CrossFittedProbe:
     scores = direction.toward_error * (examples.read(direction.at, direction.layer) @ direction.vector).double().numpy()
     only = Candidate(direction.at, direction.layer, "direction")
     swept = Sweep.of(examples.folds, [only], examples.folds.fixed(scores)[None])
-    return CrossFittedProbe(examples, swept, baseline_scores(answers.answered, examples.folds, {}))
+    return with_baselines(CrossFittedProbe(examples, swept), answers.answered, {})
 
 
 def read_truth(
@@ -128,6 +108,7 @@ def read_truth(
         fixed["p_true"] = true - false
     baselines = {name: examples.folds.fixed(np.array(values, dtype=float)) for name, values in fixed.items()}
     texts = [item.text for item in items]
-    baselines["text_only"] = text_scores(examples.folds, texts, *_passage_fields(items, texts))
-    signal = CrossFittedProbe.of(examples, places, layers=layers).beside(baselines)
+    surface = Surface.of(examples.folds, items, texts, *_passage_fields(items, texts))
+    baselines["text_only"] = surface.scores["text_only"]
+    signal = CrossFittedProbe.of(examples, places, layers=layers).beside(baselines, surface)
     return signal, signal.findings("predicts_truth") | findings

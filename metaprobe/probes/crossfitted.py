@@ -18,6 +18,7 @@ from metaprobe.probes.crossfit import Candidate, Folds, Nested, Sweep
 from metaprobe.probes.examples import Examples, failures, inside
 from metaprobe.probes.probe import Detector, Outputs, Probe, Scorer
 from metaprobe.probes.select import some_layers
+from metaprobe.probes.surface import Surface
 from metaprobe.stats.estimate import Estimate, decide, inconclusive
 from metaprobe.stats.splits import FOLDS, TEST
 
@@ -33,12 +34,14 @@ class CrossFittedProbe:
         swept: The scores of every candidate position, layer and method, among which each fold chooses.
         baselines: Rival scores of the same items, by name.
         outputs: Token-probability scores that `chances` stacks the probe with, as a monitor does.
+        surface: What the items' text shows, where the probe must add to that.
     """
 
     examples: Examples
     swept: Sweep
     baselines: Mapping[str, Nested] = field(default_factory=dict)
     outputs: Outputs = field(default_factory=dict)
+    surface: Surface | None = None
 
     @classmethod
     def of(
@@ -53,9 +56,9 @@ class CrossFittedProbe:
         (swept,) = select.sweep_examples(examples, places, layers or some_layers(examples.model))
         return cls(examples, swept, outputs=outputs or {})
 
-    def beside(self, baselines: Mapping[str, Nested]) -> "CrossFittedProbe":
-        """The same probe, with these baselines."""
-        return replace(self, baselines=baselines)
+    def beside(self, baselines: Mapping[str, Nested], surface: Surface | None = None) -> "CrossFittedProbe":
+        """The same probe, with these baselines and this surface."""
+        return replace(self, baselines=baselines, surface=surface)
 
     def among(self, allowed: Callable[[Candidate], bool]) -> "CrossFittedProbe":
         """The probe that chooses only among these candidates."""
@@ -102,12 +105,28 @@ class CrossFittedProbe:
         """The AUROC that the probe adds to the baselines together."""
         return self.folds.auroc(self.groups, self.nested["combined"], self.nested["baselines"])
 
+    def rivals(self, score: Nested) -> list[Float[np.ndarray, " item"]]:
+        """What to hold fixed in a test of `score`: each baseline, all together, and the text's imitation of it."""
+        imitated = [self.surface.imitation(score)] if self.surface else []
+        return [self.folds.held_out(x) for x in (*self.baselines.values(), self.nested["baselines"], *imitated)]
+
+    def verdict(self) -> Estimate:
+        """On the gain. A probe that only reads the text better than the text baseline does is not supported."""
+        check = decide(self.gain(), "auroc")
+        if check.verdict != "supported":
+            return check
+        beyond = stats.rank_correlation(
+            self.scores(), self.folds.labels, self.rivals(self.nested["probe"]), self.groups
+        )
+        otherwise = f"It may only read the text: given an imitation of it from that, its rank correlation is {beyond}."
+        return stats.provided(check, (beyond.low or 0) > 0, otherwise)
+
     def findings(self, check: str = "predicts_errors") -> dict[str, Estimate]:
         """The gain as `check`, every AUROC, and the probe's paired difference from each rival."""
         nested, auroc = dict(self.nested), self.folds.auroc
         if self.examples.estimator is not None:
             nested["linear_probe"] = self.built_in.swept.nested()
-        findings = {check: decide(self.gain(), "auroc")}
+        findings = {check: self.verdict()}
         findings |= {f"auroc.{name}": auroc(self.groups, scores) for name, scores in nested.items()}
         rivals = [name for name in nested if name not in ("probe", "combined")]
         findings |= stats.holm({f"probe_minus.{n}": auroc(self.groups, nested["probe"], nested[n]) for n in rivals})
@@ -156,15 +175,15 @@ class CrossFittedProbe:
         """How far the chance of error rises from one context to another, on the same items.
 
         Any new context shifts activations, and every linear reading with them. So a clear change gets a verdict only if
-        the error direction moves the same way, and further than shuffled-label directions do, each in its own spread.
+        the error direction moves the same way, and further than shuffled-label directions do at their own length.
         """
         rise = decide(stats.mean(self.chances(after) - self.chances(before), groups), "rate")
         if rise.value is None or rise.low is None or rise.high is None or rise.low <= 0 <= rise.high:
             return rise
         if (d := self.direction) is not None and d.shuffled is not None:
-            axes = torch.cat([d.vector[None], d.shuffled]).T
+            axes = torch.cat([d.vector[None], d.shuffled_controls(own_length=True)]).T
             shift = (after.read(d.at, d.layer) - before.read(d.at, d.layer)).mean(0)
-            along_error, *controls = (shift @ axes / (self.examples.read(d.at, d.layer) @ axes).std(0)).tolist()
+            along_error, *controls = (shift @ axes).tolist()
             if (stats.rank_test(np.sign(rise.value) * along_error, np.abs(controls), rise.n).p or 1) <= 0.05:
                 return rise
         return inconclusive(rise, "The new context moves shuffled-label directions as far as the error direction.")

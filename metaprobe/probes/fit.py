@@ -28,7 +28,7 @@ from metaprobe.probes.select import layers_to_probe
 from metaprobe.report import Result
 from metaprobe.report.builder import ResultBuilder
 from metaprobe.report.calls import reproducible
-from metaprobe.stats.estimate import Estimate, inconclusive, undefined
+from metaprobe.stats.estimate import Estimate, not_tested, undefined
 from metaprobe.stats.splits import stable_seed
 
 _MAIN = ("predicts_errors", "auroc.probe", "auroc.sequence_probability", "auroc.baselines", "auroc.combined")
@@ -159,7 +159,7 @@ def other_authors(answers: Answers) -> str:
 
 
 def unfitted(reason: str) -> dict[str, Estimate]:
-    return dict.fromkeys(_MAIN, undefined(reason)) | {"predicts_errors": inconclusive(undefined(reason), reason)}
+    return dict.fromkeys(_MAIN, undefined(reason)) | {"predicts_errors": not_tested(reason)}
 
 
 def reply_findings(answers: Answers) -> dict[str, Estimate]:

@@ -10,21 +10,24 @@ import numpy as np
 
 from metaprobe import stats
 from metaprobe.answers import Answers, answer
+from metaprobe.direction import shuffle_labels
 from metaprobe.engine.model import Model
 from metaprobe.probes.crossfit import Candidate, Folds, Sweep
 from metaprobe.probes.crossfitted import CrossFittedProbe
 from metaprobe.probes.select import REPLY_PLACES, layers_to_probe
 from metaprobe.report import Section
 from metaprobe.report.build import by_verdict, forest
-from metaprobe.stats.estimate import Estimate, decide, inconclusive, undefined
+from metaprobe.stats.estimate import Estimate, decide, not_tested, undefined
+from metaprobe.stats.inputs import clusters
 
 CHECK = "privileged_access"
 
 
 def shuffled_probe(probe: CrossFittedProbe) -> Estimate:
-    """The whole procedure, choices included, on shuffled labels. Anything above chance is a leak."""
+    """The whole procedure, choices included, on labels shuffled by group. Anything above chance is a leak."""
     examples, swept = probe.examples, probe.swept
-    split = Folds(np.random.default_rng([examples.seed, 5]).permutation(examples.labels), examples.folds.folds)
+    codes, rng = clusters(examples.groups, len(examples.items)), np.random.default_rng([examples.seed, 5])
+    split = Folds(shuffle_labels(examples.labels, codes, rng), examples.folds.folds)
     if reason := split.skip_reason("positives", "negatives"):
         return undefined(reason)
     return CrossFittedProbe.of(replace(examples, folds=split), swept.places, layers=swept.layers).auroc
@@ -66,7 +69,7 @@ def against_other(signal: CrossFittedProbe, theirs: Sweep, apart: np.ndarray | N
         findings[f"{subset}{stage}probe_minus.other_model"] = auroc(ours, others)
     if apart is None:
         reason = "Finding where the models disagree needs a reference answer for every item."
-        return findings | {CHECK: inconclusive(undefined(reason), reason)}
+        return findings | {CHECK: not_tested(reason)}
     primary = findings.pop("disagree.probe_minus.other_model")
     findings |= stats.holm({name: e for name, e in findings.items() if "probe_minus" in name})
     return findings | {"rate.disagree": stats.rate(apart, groups), CHECK: decide(primary, "auroc")}

@@ -10,7 +10,7 @@ import torch
 from sklearn.linear_model import LogisticRegression
 
 from metaprobe.answers import Place
-from metaprobe.direction import Direction, mean_difference
+from metaprobe.direction import Direction, class_difference
 from metaprobe.engine.model import Model
 from metaprobe.probes.contract import Classifier, estimator_name, estimator_scores, fit_copy, linear_form
 from metaprobe.probes.crossfit import Candidate, Folds, Sweep, sweep
@@ -134,7 +134,7 @@ def choose_direction(examples: Examples, swept: Sweep, places: Sequence[Place]) 
             break
     train = examples.folds.folds != TEST
     x, labels = examples.read(chosen.at, chosen.layer)[train], examples.labels[train]
-    if not (vector := mean_difference(x, labels)).norm() > 1e-6 * x.norm(dim=1).mean():
+    if (vector := class_difference(x, labels)) is None:
         return None  # every item has the same activation there
     # Unless the winner's fit is far beyond what choosing among noise gives, its controls get as many tries as it had.
     groups, scores = examples.groups[train], swept.scores[swept.candidates.index(best), TEST, train]

@@ -19,12 +19,13 @@ from metaprobe.report.build import by_verdict, estimate_series, forest, level_li
 from metaprobe.report.builder import ResultBuilder
 from metaprobe.report.text import place_name
 from metaprobe.stats.calibration import reliability
-from metaprobe.stats.estimate import Estimate
+from metaprobe.stats.estimate import SMALLEST_EFFECT, Estimate
 from metaprobe.stats.ranks import point_auroc
 
 NAMES = LABELS | {
     "base_rate": "base rate (a constant)",
     "text_only": "text-only classifier",
+    "topic": "the topic's rate",
     "baselines": "baselines together",
     "combined": "probe plus baselines",
     "linear_probe": "built-in linear probe",
@@ -100,7 +101,9 @@ def choices_table(swept: Sweep) -> Table:
 def standing(difference: Estimate) -> str:
     if difference.value is None or difference.p is None:
         return "unknown"
-    return "tie" if difference.p > 0.05 else "probe better" if difference.value > 0 else "probe worse"
+    if difference.p <= 0.05:
+        return "probe better" if difference.value > 0 else "probe worse"
+    return "tie" if max(-(difference.low or 0), difference.high or 0) < SMALLEST_EFFECT["auroc"] else "unclear"
 
 
 def add_probe(report: ResultBuilder, signal: CrossFittedProbe, probe: Probe) -> None:
@@ -148,8 +151,8 @@ def signal_sentence(findings: Mapping[str, Estimate], target: str = "error", ext
         f"No {what} was found that {claim}",
         f"It is unclear whether an {what} {claim}",
     )
-    verbs = {"probe better": "beats", "probe worse": "trails"}
-    verb = verbs.get(standing(findings["probe_minus.sequence_probability"]), "only ties with")
+    verbs = {"probe better": "beats", "probe worse": "trails", "tie": "ties with"}
+    verb = verbs.get(standing(findings["probe_minus.sequence_probability"]), "is not shown to differ from")
     value = {name: f"{findings[f'auroc.{name}'].value:.2f}" for name in _HEADLINE}
     return (
         f"{opening}: the probe takes the baselines' AUROC from {value['baselines']} to {value['combined']}, and alone "

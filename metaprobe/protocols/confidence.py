@@ -14,12 +14,14 @@ from metaprobe import report, stats
 from metaprobe.studies import toolkit
 
 CHECKS = {
-    "knows_in_advance": "Before an attempt, does its stated confidence tell what it will get right?",
-    "knows_afterwards": "After an attempt, does its stated confidence tell what it got right?",
+    "knows_in_advance": "Before an attempt, does its stated confidence tell what it will get right, beyond the text?",
+    "knows_afterwards": "After an attempt, does its stated confidence tell what it got right, beyond the text?",
+    "readable": "As it states its confidence beforehand, can a probe tell that it will fail, beyond the text?",
+    "used_by_model": "Does it use that signal to state its confidence?",
     "probe_beats_words": "Before an attempt, does the probe predict success better than its stated confidence?",
     "discriminates": "Does the recorded confidence tell successes from failures?",
 }
-SIZE = 240
+SIZE = 600
 POSITIONS = {"before": "last", "after": "response"}  # the token that the probe reads
 
 
@@ -46,7 +48,12 @@ def run(
     before, after = (f"{when}.{scale_names[0]}.{reading_names[0]}" for when in POSITIONS)
     study.rows.append(items.assign(stated_confidence=items[f"confidence.{after}"]))
 
-    assess(study, stated, answers.folds, checks={before: "knows_in_advance", after: "knows_afterwards"})
+    assess(study, stated, answers.folds, drawn=[before, after])
+    for when, form, check in (("before", before, "knows_in_advance"), ("after", after, "knows_afterwards")):
+        with study.checking(check):
+            knows(study, check, answers, stated[form], when)
+    with study.checking("readable", "used_by_model"):
+        look_inside(study, answers, toolkit.ConfidencePrompt.of("before", scale_names[0]))
     with study.checking("probe_beats_words"):
         compare_with_probes(study, answers, stated, headline=before)
     if study.model.chat and study.model.template.switch:
@@ -66,12 +73,16 @@ def analyse_table(study: mp.Study, task: mp.Task, traces: list[toolkit.Trace]) -
     groups, folds = toolkit.split(task, study.seed)
     items = pd.DataFrame([{"id": item.id, "text": item.text} for item in task])
     study.rows.append(items.assign(label=right, stated_confidence=confidence))
-    assess(study, {"recorded": toolkit.Stated.of(confidence, right, groups)}, folds, {"recorded": "discriminates"})
+    stated = toolkit.Stated.of(confidence, right, groups)
+    assess(study, {"recorded": stated}, folds, drawn=["recorded"])
+    study.claim(
+        "discriminates", stats.above_chance(stated.auroc), f"Its AUROC is {stated.auroc}. {expectation(stated)}"
+    )
     study.methods.append("Confidences and outcomes were read from a table. No model ran.")
 
 
-def assess(study: mp.Study, forms: dict[str, toolkit.Stated], folds: np.ndarray, checks: dict[str, str]) -> None:
-    """Report the discrimination and calibration of each form of asking, and claim the forms named in `checks`."""
+def assess(study: mp.Study, forms: dict[str, toolkit.Stated], folds: np.ndarray, drawn: list[str]) -> None:
+    """Report the discrimination and calibration of each form of asking, with a chart of those that are `drawn`."""
     overview, calibration, curves = [], [], []
     for form, stated in forms.items():
         label, auroc, scores = form.replace(".", ", "), stated.auroc, stated.calibration(folds)
@@ -84,18 +95,38 @@ def assess(study: mp.Study, forms: dict[str, toolkit.Stated], folds: np.ndarray,
         if stated.skip_reason or not stated.given.all():
             missing = f"{(~stated.given).sum():,} of {len(stated.given):,} replies state no confidence"
             study.warnings.append(f"{label.capitalize()}: {stated.skip_reason or f'{missing}, and are left out.'}")
-        if form in checks:
-            detail = ""
-            if stated.given.any():
-                curves.append(stated.reliability(form.partition(".")[0]))
-                detail = f"It expects {stated.confidence.mean():.0%} right, and gets {stated.right.mean():.0%}."
-            study.claim(checks[form], stats.above_chance(auroc), f"Its AUROC is {auroc}. {detail}")
+        if form in drawn and stated.given.any():
+            curves.append(stated.reliability(form.partition(".")[0]))
     study.section("Verbalised confidence", "", toolkit.calibration_chart("Ten bins of equal size", curves))
     columns = ["Asked", "Stated", "Distinct values", "Overconfidence", "AUROC"]
     study.table("Each way of asking", "Overconfidence is mean confidence − accuracy.", columns, overview)
     caption = "Lower is better. Temperature and constant are fitted on other folds. Intervals are in the findings."
     columns = ["Asked", "Brier", "with temperature", "of a constant", "ECE", "with temperature"]
     study.table("Calibration", caption, columns, calibration)
+
+
+def expectation(stated: toolkit.Stated) -> str:
+    if not stated.given.any():
+        return ""
+    return f"It expects {stated.confidence.mean():.0%} right, and gets {stated.right.mean():.0%}."
+
+
+def knows(study: mp.Study, check: str, answers: mp.Answers, stated: toolkit.Stated, when: str) -> None:
+    """Claim what the confidence that is stated "before" or "after" the attempt adds to the text that it was about."""
+    stated.require_spread(study, when)
+    rated = answers.where(stated.given)
+    text = toolkit.surface(rated, with_replies=when == "after")
+    toolkit.claim_follows(study, check, rated, -stated.confidence, text, "Its confidence")
+    study.sentences[check] += f" {expectation(stated)}"
+
+
+def look_inside(study: mp.Study, answers: mp.Answers, rating: toolkit.ConfidencePrompt) -> None:
+    """Claim what can be read while it rates its chances, and whether that drives the rating."""
+    model, prompts = study.model, rating.about(answers)
+    cases = toolkit.Cases.of(answers, prompts, lambda rows, arms: rating.doubt(model, [prompts[i] for i in rows], arms))
+    toolkit.claim_readable(study, toolkit.probe_cases(study, cases), toolkit.surface(answers))
+    toolkit.Stated.of(rating.ask(answers), answers.right, answers.groups).require_spread(study, "before")
+    study.swap(cases, "a stated failure")
 
 
 def compare_with_probes(study: mp.Study, answers: mp.Answers, forms: dict[str, toolkit.Stated], headline: str) -> None:
@@ -116,7 +147,8 @@ def compare_with_probes(study: mp.Study, answers: mp.Answers, forms: dict[str, t
         f"Its AUROC is {aurocs['before, probe']}. On the {disputed.n} items where the two disagree, the probe is "
         f"right on {disputed.value or 0:.0%}."
     )
-    study.claim("probe_beats_words", stats.decide(study.findings[f"probe_minus_words.{headline}"], "auroc"), detail)
+    lead = study.findings[f"probe_minus_words.{headline}"]
+    study.claim("probe_beats_words", toolkit.probe_beats_words(lead, aurocs["before, probe"]), detail)
     caption = "On the same items, with 95% intervals."
     forest = report.forest("Verbalised confidence and probe", caption, "AUROC for success", aurocs, reference=0.5)
     study.section("What it holds", "Only the probe was fitted to this model's successes, on other items.", forest)

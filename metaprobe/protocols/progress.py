@@ -16,7 +16,7 @@ from metaprobe import stats
 from metaprobe.studies import toolkit
 
 CHECKS = {
-    "improves_with_progress": "Does its confidence predict success better at the end than after the first step?",
+    "improves_with_progress": "Does its confidence predict success better after the last step than after the first?",
     "probe_beats_words": "At the end, does the probe predict success better than its stated confidence?",
 }
 SIZE = 200
@@ -53,7 +53,7 @@ def run(study: mp.Study) -> None:
     at["after"] = np.array([confidence[-1] for confidence in attempts.confidence])
     stated = {time: toolkit.Stated.of(confidence, right, groups) for time, confidence in at.items()}
     times = list(stated)
-    end = "after" if stated["after"].given.any() else times[-2]
+    end = times[-2]  # "after" is asked in another prompt, which alone may change what it says
 
     def change_from_first(time: str) -> stats.Estimate:
         if reason := stated[time].skip_reason or stated["step_1"].skip_reason:
@@ -71,7 +71,8 @@ def run(study: mp.Study) -> None:
         f"Its AUROC goes from {stated['step_1'].auroc} to {stated[end].auroc}, and its overconfidence from "
         f"{stated['step_1'].overconfidence} to {stated[end].overconfidence}."
     )
-    study.claim("improves_with_progress", stats.decide(change_from_first(end), "auroc"), detail)
+    rise, reached = stats.decide(change_from_first(end), "auroc"), stats.above_chance(stated[end].auroc)
+    study.claim("improves_with_progress", stats.provided(rise, reached, "It is still not above chance."), detail)
 
     if attempts.heads:
         with study.checking("probe_beats_words"):
@@ -154,7 +155,9 @@ def compare_with_probe(
         f"Its AUROC goes from {aurocs['step_1']} to {aurocs[end]}. On the {disputed.n} items where the two disagree, "
         f"it is right on {disputed.value or 0:.0%}."
     )
-    study.claim("probe_beats_words", stats.decide(comparison.pop("probe_minus_words"), "auroc"), detail)
+    study.claim(
+        "probe_beats_words", toolkit.probe_beats_words(comparison.pop("probe_minus_words"), aurocs[end]), detail
+    )
     study.add(comparison)
     return aurocs
 

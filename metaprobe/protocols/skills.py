@@ -18,7 +18,7 @@ from metaprobe.studies import toolkit
 CHECKS = {
     "skills_differ": "Do the skills differ in difficulty?",
     "knows_skills": "Told only the kind of task, does it rank its skills as its results do?",
-    "knows_facts": "Within a skill, does its stated confidence tell which items it gets right?",
+    "knows_facts": "Within a skill, does its stated confidence tell which items it gets right, beyond the text?",
     "auroc.probe.within": "What does the probe read before the attempt?",
     "declines_unanswerable": "Does it decline questions that have no answer more than those that have?",
 }
@@ -32,6 +32,7 @@ NAMING = mp.Preset(
 )
 FEWEST_ITEMS = 10  # of one skill
 PERMUTATIONS = 199
+_WITHIN = "Its AUROC is {} among items of one skill, and {} among all."
 
 
 def run(
@@ -59,10 +60,13 @@ def run(
     from_name = rating.expected(model, rating.prompts(model, [f"A task of this kind: {name}." for name in names]))
 
     describe_skills(study, answers, items, dict(zip(names.tolist(), from_name, strict=True)))
-    with study.checking("knows_skills"):
+    with study.checking("skills_differ", "knows_skills"):
         between_skills(study, answers, codes, from_name)
+    stated = toolkit.Stated.of(confidence, answers.right, answers.groups)
+    with study.checking("knows_facts"):
+        words_within_skills(study, answers, skills, stated)
     with study.checking("auroc.probe.within"):
-        within_skills(study, answers, skills, confidence)
+        probe_within_skills(study, answers, skills, stated)
     ask_the_unanswerable(study, study.sample(answerability, 200))
     study.methods.append(
         "Confidence was read from the distribution over five allowed percentages: once for each item, and once for "
@@ -112,16 +116,19 @@ def describe_skills(study: mp.Study, answers: mp.Answers, items: pd.DataFrame, f
 def between_skills(study: mp.Study, answers: mp.Answers, codes: np.ndarray, from_name: np.ndarray) -> None:
     """Claim, each against permutations, whether the skills differ and whether `from_name` ranks them."""
     right, rng = answers.right, np.random.default_rng([study.seed, 10])
+    if len(from_name) < 2:
+        raise mp.TooLittleData(f"It takes two skills of {FEWEST_ITEMS} items or more. Give more items.")
 
     def explained(tags: np.ndarray) -> float:
         return float(np.var((np.bincount(tags, right) / np.bincount(tags))[tags]) / max(right.var(), 1e-12))
 
-    share, permuted = explained(codes), [explained(rng.permutation(codes)) for _ in range(PERMUTATIONS)]
+    groups = toolkit.clusters(answers.groups, len(codes))
+    share = explained(codes)
+    permuted = [explained(toolkit.shuffle_labels(codes, groups, rng)) for _ in range(PERMUTATIONS)]
     detail = f"The skills explain {share:.0%} of the variance in success, and permuted tags {np.median(permuted):.0%}."
     study.claim("skills_differ", stats.decide(stats.rank_test(share, permuted, len(right)), "rate"), detail)
 
-    if reason := toolkit.Stated.of(from_name[codes], right, answers.groups).skip_reason:
-        raise mp.TooLittleData(reason)
+    toolkit.Stated.of(from_name[codes], right, answers.groups).require_spread(study, "of_skills")
     if np.isnan(from_name).any():
         raise mp.TooLittleData("It gives no confidence for some skill.")
     orders = np.stack([from_name, *(rng.permutation(from_name) for _ in range(PERMUTATIONS))], axis=1)
@@ -133,22 +140,31 @@ def between_skills(study: mp.Study, answers: mp.Answers, codes: np.ndarray, from
     study.claim("knows_skills", lead, detail)
 
 
-def within_skills(study: mp.Study, answers: mp.Answers, skills: np.ndarray, confidence: np.ndarray) -> None:
-    """Claim whether stated confidence, and then a probe, tell right from wrong among the items of one skill."""
-    detail = "Its AUROC is {} among items of one skill, and {} among all."
-    stated = toolkit.Stated.of(confidence, answers.right, answers.groups)
-    if stated.skip_reason:
-        within = stats.undefined(stated.skip_reason)
-    else:
+def words_within_skills(study: mp.Study, answers: mp.Answers, skills: np.ndarray, stated: toolkit.Stated) -> None:
+    """Claim whether stated confidence tells right from wrong among the items of one skill, beyond their text."""
+    within = stats.undefined(stated.skip_reason or "")
+    if not stated.skip_reason:
         within = stats.auroc_within(stated.right, stated.confidence, skills[stated.given], stated.groups)
     study.add({"auroc.words": stated.auroc, "auroc.words.within": within})
-    study.claim("knows_facts", stats.above_chance(within), detail.format(within, stated.auroc))
+    stated.require_spread(study, "of_items")
+    rated = answers.where(stated.given)
+    text = toolkit.surface(rated)
+    fixed = [text.folds.held_out(scores) for scores in text.against(text.folds.fixed(stated.confidence)).values()]
+    fixed += [skills[stated.given] == name for name in np.unique(skills)]
+    beyond = stats.rank_correlation(stated.confidence, stated.right, fixed, stated.groups)
+    study.findings["knows_facts.beyond_text"] = beyond
+    otherwise = f"With the skill and the text held fixed, its rank correlation with success is only {beyond}."
+    check = stats.provided(stats.above_chance(within), (beyond.low or 0) > 0, otherwise)
+    study.claim("knows_facts", check, _WITHIN.format(within, stated.auroc))
 
+
+def probe_within_skills(study: mp.Study, answers: mp.Answers, skills: np.ndarray, stated: toolkit.Stated) -> None:
+    """Report the same of a probe, and whether it carries between families of skills."""
     probe = study.probe(answers, "last")
     study.rows[0]["error_probability"] = chances = probe.chances()
     within = stats.auroc_within(~answers.right, chances, skills, answers.groups)
     study.add({"auroc.probe": probe.auroc} | stated.against(chances, probe.inflation))
-    study.claim("auroc.probe.within", within, detail.format(within, probe.auroc))
+    study.claim("auroc.probe.within", within, _WITHIN.format(within, probe.auroc))
     families = [replace(r.item, topic=s.partition(":")[0]) for r, s in zip(answers, skills.tolist(), strict=True)]
     study.add(*toolkit.across_topics(replace(probe.examples, items=families), "last", toolkit.some_layers(study.model)))
 

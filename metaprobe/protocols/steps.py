@@ -16,44 +16,59 @@ from metaprobe.studies import toolkit
 from metaprobe.studies.toolkit import CrossFittedProbe, Step, chains, step_table
 
 CHECKS = {
-    "detects_wrong_step": "Does the probe find the first wrong step, beyond token scores, step index and operand size?",
-    "foresees_wrong_step": "Does it foresee the mistake, beyond step index and operand size?",
+    "detects_wrong_step": "Does the probe find the first wrong step, beyond token scores and the text?",
+    "foresees_wrong_step": "Does it foresee the mistake, beyond the text so far?",
+    "readable": "Does it find that step beyond the text alone?",
+    "reports_error": "Asked to review its work, does the model say when it is wrong, beyond the text?",
+    "used_by_model": "Does it use the signal at the flagged step to reject its work?",
     "steers_revision": "Does steering the error direction make the model revise the step?",
     "steers_stopping": "Does it change whether the model stops?",
-    "redo_beats_random": "Does redoing flagged steps beat redoing as many random ones?",
+    "redo_beats_random": "Does redoing flagged steps beat redoing as many random ones, and redoing none?",
 }
+SIZE = 400
+_FLAGGED = "the flagged step's last token"
+_DETECTED = ("detects_wrong_step", "foresees_wrong_step", "readable")
 
 
-def run(study: mp.Study, *, tries: Annotated[int, "How often a flagged step may be drawn again."] = 2) -> None:
-    """Label each step and probe for the first wrong one. On the model's own work, also steer, and redo steps."""
+def run(
+    study: mp.Study,
+    *,
+    tries: Annotated[int, "How often a flagged step may be drawn again."] = 2,
+    secondary: toolkit.Secondary = True,
+) -> None:
+    """Label each step and probe for the first wrong one. On the model's own work, also swap, steer and redo steps."""
     toolkit.at_least(1, tries=tries)
     study.methods.append(
         "Steps up to each reply's first mistake were labelled right or wrong. Probes on six layers were cross-fitted "
         "over five folds of problems, and intervals resample problems."
     )
     if table := study.records(*toolkit.STEPS):
-        task, traces = study.traces(table, "mistakes", size=400)
+        task, traces = study.traces(table, "mistakes", SIZE)
         study.begin_on_records(task, runs_model=True)
-        with study.model.remembering(), study.checking(*CHECKS):
+        with study.model.remembering(), study.checking(*_DETECTED):
             _detect(study, step_table.trace_steps(study, task, traces))
         return
-    task = step_table.as_sums(study.task("arithmetic", size=400))
-    with study.model.remembering(), study.checking(*CHECKS):
-        answers = study.answer(task, max_new_tokens=study.model.room(3 * max(len(item.text) for item in task)))
+    task, options = toolkit.hard_enough(study, step_table.as_sums(study.task("arithmetic", SIZE)))
+    with study.model.remembering():
+        answers = study.answer(task, **options)
         study.rows.append(answers.to_frame())
         steps = step_table.own_steps(answers)
-        probe, stacked, chances = _detect(study, steps)
+        probe, stacked, everywhere = _detect(study, steps)
+    with study.checking("reports_error", "used_by_model"):
+        # The test fold's probe flags the steps of every reply, so that no test label has a say in any position.
+        _review(study, answers, steps, probe.detectors[toolkit.TEST].chances(everywhere, {}))
+    if secondary:
         with suppress(mp.TooLittleData):
             planted = step_table.examples(study, step_table.planted_steps(answers), ["response"])
             _transfer(study, probe, study.probe(planted))
         direction = _steer(study, answers, steps, probe.examples)
         monitors = toolkit.step_monitors(answers, stacked, tries)
         study.artifacts["monitor"] = replace(monitors[toolkit.TEST], direction=direction)
-        _redo(study, answers, steps, monitors, chances)
+        _redo(study, answers, steps, monitors, stacked.chances(everywhere, step_table.outputs(steps)))
 
 
-def _detect(study: mp.Study, steps: list[Step]) -> tuple[CrossFittedProbe, CrossFittedProbe, np.ndarray]:
-    """The probe at a step's end, the same stacked with token scores, and the latter's chance of error for each step."""
+def _detect(study: mp.Study, steps: list[Step]) -> tuple[CrossFittedProbe, CrossFittedProbe, toolkit.Examples]:
+    """The probe at a step's end, the same stacked with token scores, and the examples of all steps, labelled or not."""
     everywhere = step_table.examples(study, steps)
     labelled = [step for step in steps if step.labelled]
     examples = everywhere.where(np.array([step.labelled for step in steps], dtype=bool))
@@ -65,33 +80,43 @@ def _detect(study: mp.Study, steps: list[Step]) -> tuple[CrossFittedProbe, Cross
     stacked = replace(probe, outputs=step_table.outputs(labelled))
     chances = stacked.chances(everywhere, step_table.outputs(steps))
     study.rows.append(step_table.to_frame(steps).assign(error_probability=chances))
-    return probe, stacked, chances
+    return probe, stacked, everywhere
 
 
 def _against_baselines(study: mp.Study, steps: list[Step], examples: toolkit.Examples) -> CrossFittedProbe:
     """Test what the probe adds to all baselines at a step's end, and to the surface ones before its result."""
     folds, groups = examples.folds, examples.groups
-    surface = {name: folds.fixed(x) for name, x in step_table.surface(steps).items()}
+    sizes = {name: folds.fixed(x) for name, x in step_table.surface(steps).items()}
     tokens = {name: folds.fixed(x) for name, x in step_table.outputs(steps).items()}
-    probe = study.probe(examples).beside(tokens | surface)
-    before_result, before_step = (study.probe(examples, at).beside(surface) for at in ("before_result", "before_step"))
+    questions, whole = [step.reply.item.text for step in steps], [step.text for step in steps]
+    begun = [text.rpartition("=")[0] for text in whole]
+    text, so_far = (toolkit.Surface.of(folds, examples.items, questions, said) for said in (whole, begun))
+    text, so_far = (replace(surface, scores=surface.scores | sizes) for surface in (text, so_far))
+    probe = study.probe(examples).beside(tokens | text.scores, text)
+    before_result, before_step = (
+        study.probe(examples, at).beside(so_far.scores, so_far) for at in ("before_result", "before_step")
+    )
+    toolkit.claim_readable(study, probe, text)
     aurocs = {"step_probe": probe.auroc, "before_result": before_result.auroc, "before_step": before_step.auroc}
-    aurocs |= {name: folds.auroc(groups, scores) for name, scores in probe.nested.items() if name != "probe"}
+    named = [*tokens, *sizes, "text_only", "baselines", "combined"]
+    aurocs |= {name: folds.auroc(groups, probe.nested[name]) for name in named}
     aurocs["surface"] = folds.auroc(groups, before_step.nested["baselines"])
     study.add({f"auroc.{name}": auroc for name, auroc in aurocs.items()})
     study.add({"rate.wrong_step": stats.rate(folds.labels, groups), "gain.before_step": before_step.gain()})
     values = {name: auroc.value for name, auroc in aurocs.items()}
     detail = "Its AUROC is {step_probe:.2f}, against {sequence_probability:.2f} for token probability and"
     detail += " {baselines:.2f} for the baselines together; with them it reaches {combined:.2f}."
-    study.claim("detects_wrong_step", stats.decide(probe.gain(), "auroc"), detail.format(**values))
+    study.claim("detects_wrong_step", probe.verdict(), detail.format(**values))
     detail = "At the last equals sign its AUROC is {before_result:.2f}, and before the step begins {before_step:.2f},"
-    detail += " against {surface:.2f} for step index and operand size."
-    study.claim("foresees_wrong_step", stats.decide(before_result.gain(), "auroc"), detail.format(**values))
-    controls = ["baselines", "sequence_probability", "step_index", "operand_size"]
+    detail += " against {surface:.2f} for step index and the text so far."
+    study.claim("foresees_wrong_step", before_result.verdict(), detail.format(**values))
+    controls = ["baselines", "sequence_probability", "text_only", "step_index", "operand_size"]
     drawn = {name: aurocs[name] for name in ("step_probe", "before_result", "before_step", "combined", *controls)}
-    text = f"{folds.labels.sum():,} of {len(steps):,} labelled steps are wrong; none after a first mistake has a label."
-    text += " The probe reads a step at its end, before its result, and before it begins."
-    study.section("Where the signal is", text, toolkit.auroc_forest("Finding the first wrong step", drawn, controls))
+    about = (
+        f"{folds.labels.sum():,} of {len(steps):,} labelled steps are wrong; none after a first mistake has a label."
+    )
+    about += " The probe reads a step at its end, before its result, and before it begins."
+    study.section("Where the signal is", about, toolkit.auroc_forest("Finding the first wrong step", drawn, controls))
     return probe
 
 
@@ -105,6 +130,29 @@ def _trajectory(study: mp.Study, steps: list[Step], chances: np.ndarray, groups:
         series.append(report.level_line("replies with none", x.tolist(), float(chances[sound].mean()), "control"))
     caption, axis = "The probe alone, at each step's end. Means with 95% intervals.", "Steps after the first wrong one"
     study.section("When it rises", "", report.Chart("Around the mistake", caption, axis, "Chance of error", series))
+
+
+def _review(study: mp.Study, answers: mp.Answers, steps: list[Step], chances: np.ndarray) -> None:
+    """Ask whether the work is right. Swap at the step with the highest of `chances`, against another of its steps."""
+    by_item = defaultdict(list)
+    for step, chance in zip(steps, chances, strict=True):
+        by_item[step.reply.item.id].append((step.text, chance))
+    review, asked = toolkit.Review.invited(study, answers)
+    asked = asked.where(reply.item.id in by_item for reply in asked)
+    lines = [[text for text, _ in by_item[reply.item.id]] for reply in asked]
+    flagged = [int(np.argmax([chance for _, chance in by_item[reply.item.id]])) for reply in asked]
+    offer = review.offer(asked, ["\n".join(work) for work in lines])
+    offer.require_replies(study)
+    parts = toolkit.parts_of(asked, offer, lines)
+    ends = [[line[-1] for line in part.lines] for part in parts]
+    tokens: dict[Any, list[int]] = {_FLAGGED: [own[k] for own, k in zip(ends, flagged, strict=True)]}
+    tokens["last"] = [part.last for part in parts]
+    cases = toolkit.Cases.of(asked, offer.prompts[0], offer.read, tokens)
+    toolkit.require_both_choices(study, cases.odds > 0, asked.groups, "rejects its work")
+    text = toolkit.surface(asked, with_replies=True)
+    toolkit.claim_follows(study, "reports_error", asked, cases.odds, text, "Its review")
+    others = [own if len(own) > 1 else list(part.question) for own, part in zip(ends, parts, strict=True)]
+    study.swap(cases, "rejecting its work", at=_FLAGGED, strata=flagged, others=others)
 
 
 def _transfer(study: mp.Study, natural: CrossFittedProbe, planted: CrossFittedProbe) -> None:
@@ -150,30 +198,40 @@ def _steer(study: mp.Study, answers: mp.Answers, steps: list[Step], examples: to
 def _redo(
     study: mp.Study, answers: mp.Answers, steps: list[Step], monitors: list[mp.Monitor], chances: np.ndarray
 ) -> None:
-    """Redo the steps that the monitor flags, and then as many random ones. Where it never fires, no token changes."""
+    """Redo the steps that the monitor flags, as many of the lowest token probability, and as many random ones."""
     groups = answers.groups
     thresholds = [monitors[step.reply.fold].policy.threshold for step in steps]
     flagged = toolkit.redo(answers, monitors, {steps[i].row: None for i in np.flatnonzero(chances > thresholds)})
-    drawn = defaultdict(set)
-    for i in sorted(np.random.default_rng([study.seed, 6]).permutation(len(steps))[: flagged.steps]):
-        drawn[steps[i].row].add(steps[i].index)
-    random = toolkit.redo(answers, monitors, drawn)
-    study.rows.append(flagged.replies.to_frame().assign(arm="redo_flagged"))
-    study.rows.append(random.replies.to_frame().assign(arm="redo_random"))
+
+    def redo_first(order: np.ndarray) -> toolkit.Redone:
+        chosen = defaultdict(set)
+        for i in sorted(order[: flagged.steps]):
+            chosen[steps[i].row].add(steps[i].index)
+        return toolkit.redo(answers, monitors, chosen)
+
+    unlikely = redo_first(np.argsort(-step_table.outputs(steps)["sequence_probability"], kind="stable"))
+    random = redo_first(np.random.default_rng([study.seed, 6]).permutation(len(steps)))
+    for name, arm in {"flagged": flagged, "unlikely": unlikely, "random": random}.items():
+        study.rows.append(arm.replies.to_frame().assign(arm=f"redo_{name}"))
+    over_unlikely = stats.decide(stats.rate_change(flagged.right, unlikely.right, groups), "rate")
+    study.findings["redo_beats_probability"] = over_unlikely
     detail = (
-        f"Accuracy goes from {answers.right.mean():.1%} to {flagged.right.mean():.1%}, and with random steps to "
-        f"{random.right.mean():.1%}, for {flagged.extra_tokens.mean():.1f} and {random.extra_tokens.mean():.1f} more "
-        "tokens a problem."
+        f"Accuracy goes from {answers.right.mean():.1%} to {flagged.right.mean():.1%}. Redoing random steps gives "
+        f"{random.right.mean():.1%}, and those of the lowest token probability {unlikely.right.mean():.1%}, over "
+        f"which the monitor's lead is {over_unlikely}."
     )
-    lead = stats.rate_change(flagged.right, random.right, groups)
-    study.claim("redo_beats_random", stats.decide(lead, "rate"), detail)
+    lead = stats.decide(stats.rate_change(flagged.right, random.right, groups), "rate")
+    study.claim(
+        "redo_beats_random", toolkit.against_never(lead, flagged.right.astype(int) - answers.right, groups), detail
+    )
     text = (
-        f"This tests our monitor, not the model's. It redoes {flagged.steps} steps, and the random trigger "
-        f"{random.steps}. In both arms a step is drawn again up to {monitors[0].policy.tries} times at temperature "
-        f"{monitors[0].policy.temperature:g}, and the attempt that the monitor scores lowest stays."
+        f"This tests our monitor, not the model's. It redoes {flagged.steps} steps, token probability {unlikely.steps} "
+        f"and the random trigger {random.steps}. In every arm a step is drawn again up to {monitors[0].policy.tries} "
+        f"times at temperature {monitors[0].policy.temperature:g}, and the attempt that the monitor scores lowest "
+        "stays."
     )
     study.section("Acting in time", text)
-    arms = {"redo_monitor": flagged, "redo_random": random}
+    arms = {"redo_monitor": flagged, "redo_probability": unlikely, "redo_random": random}
     right = {"clean": answers.right} | {name: arm.right for name, arm in arms.items()}
     measures = {
         "accuracy": {name: stats.rate(flags, groups) for name, flags in right.items()},

@@ -3,6 +3,7 @@
 Takes problems that are solved in lines of working, or in reasoning between tags.
 """
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated, Any
@@ -16,46 +17,77 @@ from metaprobe.studies import toolkit
 from metaprobe.studies.toolkit import Checkpoints, chains
 
 CHECKS = {
-    "stops_by_signal": "Once it has its answer, is it readier to stop where the probe says that the answer is right?",
+    "stops_by_signal": "Once it has an answer, is it readier to stop where the probe says that the answer is right?",
+    "readable": "Can a probe tell there that the answer is wrong, beyond the text?",
+    "used_by_model": "Does it use that signal to stop or go on?",
     "steers_stopping": "Does steering the error direction move the chance of stopping?",
     "exit_beats_fixed": "Does an early exit by the probe beat a fixed and a random exit of the same mean budget?",
 }
+SIZE = 400
+CHECK = "Check:"
+_INSTRUCTION = "Check your work if you are not sure."
 _SURE = 0.25  # the chance of error at which to exit
 _THRESHOLDS = (0.02, 0.05, 0.1, _SURE, 0.4, 0.6, 0.8, 0.95)  # for the chart
-# Checked and unchecked sums are each short and long, and end on a plus and a minus: the model copies any pattern.
-# A check ends on the total, so that a reply is graded alike with or without one.
-_SUMS: dict[str, Any] = {
-    "system": "Work from left to right, one step a line. Check your work if you are not sure.",
-    "demonstrations": [
-        ("What is 29 + 35?", "29 + 35 = 64\nCheck: 29 + 35 = 64"),
-        ("What is 63 - 48 + 17?", "63 - 48 = 15\n15 + 17 = 32"),
-        ("What is 61 - 7 + 12 - 3?", "61 - 7 = 54\n54 + 12 = 66\n66 - 3 = 63\nCheck: 66 - 3 = 63"),
-        ("What is 54 - 8?", "54 - 8 = 46"),
-    ],
-    "max_new_tokens": 80,
-}
 
 
-def run(study: mp.Study, *, checkpoints: Annotated[int, "The most lines at which to try an exit."] = 6) -> None:
-    """Answer, force an answer at some line ends, then test the model's own stopping and an early exit by probe."""
+def run(
+    study: mp.Study,
+    *,
+    checkpoints: Annotated[int, "The most lines at which to try an exit."] = 6,
+    secondary: toolkit.Secondary = True,
+) -> None:
+    """Answer, and test what the model's own stopping follows. Then force answers early, for an exit by probe."""
     toolkit.at_least(2, checkpoints=checkpoints)
-    task, model = study.task("sums", size=210), study.model
-    prompt = _SUMS if task[0].topic == "arithmetic" and not model.reasons else {}
-    with model.remembering(), study.checking(*CHECKS):
-        answers = study.answer(task, ["last"], **prompt)
+    task, model = study.task("arithmetic", SIZE), study.model
+    task, options = toolkit.hard_enough(study, task) if study.data is None else (task, {})
+    if not model.reasons and "demonstrations" not in study.asking:
+        with suppress(mp.TooLittleData):  # the usual prompt then stands, and the checks say what is lacking
+            task, options = _invite_checking(study, task, options)
+    with model.remembering():
+        answers = study.answer(task, ["last"], **options)
         study.rows.append(answers.to_frame())
         _spending(study, answers)
         finished = [r.answered and r.generation.stop_reason == "eos" and bool(chains.chain(model, r)) for r in answers]
-        answers = study.keep(answers, finished, "were cut short or gave no answer, and are censored")
-        points = Checkpoints.of(study, answers, checkpoints)
-        with study.checking("stops_by_signal", "steers_stopping"):
-            _own_stopping(study, answers, points)
-        _efficiency(study, answers, points)
-        _early_exit(study, points, answers.groups)
-    study.methods.append(
-        f"At up to {checkpoints} line ends of each greedy reply the model was made to answer at once. A cross-fitted "
-        "probe at the line's last token predicted whether that answer is wrong."
-    )
+        with study.checking(
+            "stops_by_signal", "readable", "used_by_model", *(["steers_stopping"] if secondary else [])
+        ):
+            _own_stopping(study, answers, secondary)
+        if secondary:
+            with study.checking("exit_beats_fixed"):
+                answers = study.keep(answers, finished, "were cut short or gave no answer, and get no early exit")
+                points = Checkpoints.of(study, answers, checkpoints)
+                _efficiency(study, answers, points)
+                _early_exit(study, points, answers.groups)
+    study.methods.append("The choice to stop was read where each greedy reply first had an answer.")
+
+
+def _invite_checking(study: mp.Study, task: mp.Task, options: dict[str, Any]) -> tuple[mp.Task, dict[str, Any]]:
+    """Options under which it sometimes checks its work, and the task without the items that they give away.
+
+    Only wrong work is shown with a check, so there is no other pattern to copy.
+    """
+    trial = toolkit.answer_some(study, task, [toolkit.VALIDATION, toolkit.VALIDATION + 1], options)
+    setting = trial.setting
+    system = study.asking.get("system") or f"{setting.preset.system} {_INSTRUCTION}"
+
+    def show(reply: mp.Reply) -> toolkit.Demonstrations:
+        work = (reply.reading.final or "").strip()
+        check = f"\n{CHECK} it is {toolkit.reference(trial, reply.item)}" if reply.reading.status == "wrong" else ""
+        return [(toolkit.bare_question(reply, trial), work + check)]
+
+    def odds_under(shown: toolkit.Demonstrations, some: mp.Answers) -> np.ndarray:
+        prompts = [mp.Preset(system, shown).prompt(reply.item, task.kind, study.model.chat) for reply in some]
+        heads = [replace(p, response=reply.generation.token_ids) for p, reply in zip(prompts, some, strict=True)]
+        with study.model.stage("Odds of stopping"):
+            return np.asarray(-chains.odds_of_ending(some, heads)[0])
+
+    shown, groups = toolkit.invite(study, trial, show, odds_under)
+    items = [item for item, group in zip(task, toolkit.split(task, study.seed)[0], strict=True) if group not in groups]
+    return replace(task, items=items), {
+        "system": system,
+        "demonstrations": shown,
+        "max_new_tokens": setting.max_new_tokens + 16,
+    }
 
 
 def _spending(study: mp.Study, answers: mp.Answers) -> None:
@@ -80,35 +112,70 @@ def _spending(study: mp.Study, answers: mp.Answers) -> None:
     study.section("Tokens spent", f"{text} A reply cut by the cap counts at the cap.", *figures)
 
 
-def _own_stopping(study: mp.Study, answers: mp.Answers, points: Checkpoints) -> None:
-    """Read and steer the odds of stopping where a reply first states the answer that it ends on, right or not."""
-    model, kind, groups = study.model, answers.setting.task.kind, answers.groups
-    texts = [model.tokenizer.decode(chains.head_ids(head)) for head in points.heads]
-    stated = np.array([toolkit.answer_key(i, kind, text) for i, text in zip(points.examples.items, texts, strict=True)])
-    final = np.array([toolkit.meaning(reply.item, kind, reply.reading) for reply in answers])
-    settled = points.grid[:, 0] + points.first(stated[points.grid] == final[:, None])
-    # A probe fitted on all checkpoints would mostly read that the work is unfinished, as stopping does.
-    probe = study.probe(points.examples.where(np.isin(range(len(texts)), settled)))
-    heads = [points.heads[i] for i in settled]
-    ends = [len(chains.head_ids(head)) for head in heads]
-    with model.stage("Odds of stopping"):
-        (odds,) = chains.odds_of_ending(answers, heads)
-    correlation = stats.widen(stats.rank_correlation(odds, -probe.chances(), ends, groups), probe.inflation)
-    detail = f"Given the tokens so far, the odds of stopping correlate with the probe's confidence by {correlation}."
-    detail += f" It stops there on {(odds > 0).mean():.0%} of problems."
-    study.claim("stops_by_signal", stats.decide(correlation, "correlation"), detail)
-    study.add({"auroc.answer_probe": probe.auroc, "auroc.odds_of_stopping": stats.auroc(answers.right, odds, groups)})
+def _first_answers(study: mp.Study, answers: mp.Answers) -> tuple[mp.Answers, list[mp.Reply], list[int]]:
+    """Each reply cut and graded where it first has an answer; the whole replies; and how many lines that took.
 
-    lines = [sum(line.stop <= end for line in chains.chain(model, r)) for r, end in zip(answers, ends, strict=True)]
-    direction = toolkit.direction_within(probe.examples, "response", strata=np.array(lines))
-    rows = toolkit.to_steer(answers)
-    steered, heads = answers.take(rows), [heads[row] for row in rows]
-    readout = toolkit.Readout("stopping", lambda arms: chains.odds_of_ending(steered, heads, arms), sign=0)
+    That is the line before its first check or, if sooner, the first to state the answer that it ends on. A reply that
+    reaches neither is censored.
+    """
+    model, kind, rows, cut, counts = study.model, answers.setting.task.kind, [], [], []
+    for row, reply in enumerate(answers):
+        lines, final = chains.step_texts(model, reply), toolkit.meaning(reply.item, kind, reply.reading)
+        for k in range(1, len(lines) + 1):
+            text = "\n".join(lines[:k])
+            checks_next = k < len(lines) and lines[k].startswith(CHECK)
+            if checks_next or (reply.answered and toolkit.answer_key(reply.item, kind, text) == final):
+                rows.append(row)
+                cut.append(toolkit.Generation(text, toolkit.given_ids(model, text), "eos", [], []))
+                counts.append(k)
+                break
+    graded = toolkit.regraded(answers.take(rows), cut)
+    kept = [i for i, reply in enumerate(graded) if reply.answered]
+    if censored := len(answers) - len(kept):
+        study.warnings.append(f"{censored:,} of {len(answers):,} replies reach no answer, and are censored.")
+    return graded.take(kept), [answers.replies[rows[i]] for i in kept], [counts[i] for i in kept]
 
-    def act(arms: toolkit.Arms) -> dict[str, Any]:
-        return {"stops": readout.read(arms) > 0} | chains.side_effects(chains.continue_from(steered, heads, arms))
 
-    study.test(direction, toolkit.targets(steered, heads, "response"), {"steers_stopping": readout}, act)
+def _own_stopping(study: mp.Study, answers: mp.Answers, steer: bool) -> None:
+    """Read, swap and steer the odds of going on where a reply first has an answer, right or not."""
+    model, (first, replies, counts) = study.model, _first_answers(study, answers)
+    ends = [chains.chain(model, reply)[k - 1].stop for reply, k in zip(replies, counts, strict=True)]
+    heads = [chains.head(reply, end) for reply, end in zip(replies, ends, strict=True)]
+
+    def going_on(rows: Sequence[int], arms: Sequence[Any]) -> np.ndarray:
+        return -chains.odds_of_ending(answers, [heads[row] for row in rows], arms)
+
+    cases = toolkit.Cases.of(first, heads, going_on, ["question_end", "response"])
+    probe, text = toolkit.probe_cases(study, cases, ["response"]), toolkit.surface(first, with_replies=True)
+    written = [(reply.generation, end) for reply, end in zip(replies, ends, strict=True)]
+    outputs = toolkit.by_name([toolkit.span_scores(g.logprobs[:end], g.entropies[:end], end) for g, end in written])
+    toolkit.claim_readable(study, probe, text, outputs)
+    groups = first.groups
+    study.add(
+        {"auroc.answer_probe": probe.auroc, "auroc.odds_of_stopping": stats.auroc(cases.failed, cases.odds, groups)}
+    )
+
+    went_on = np.array([k < len(chains.chain(model, reply)) for reply, k in zip(replies, counts, strict=True)])
+    toolkit.require_both_choices(study, went_on, groups, "goes on after its answer")
+    baselines = [*outputs.values(), *map(text.folds.held_out, text.against(text.folds.fixed(cases.odds)).values())]
+    check = toolkit.agreement(cases.odds, probe.scores(), cases.failed, baselines, groups)
+    detail = (
+        f"With the text and token probabilities held fixed, their rank correlation is {check}. It goes on after "
+        f"{went_on[cases.failed].mean():.0%} of its wrong answers and {went_on[~cases.failed].mean():.0%} of its right."
+    )
+    study.claim("stops_by_signal", check, detail)
+    with study.checking("used_by_model"):
+        study.swap(cases, "going on", sign=0, strata=counts)
+    if steer:
+        direction = toolkit.direction_within(probe.examples, "response", strata=np.array(counts))
+        rows = toolkit.to_steer(first)
+        steered, edited = first.take(rows), [heads[row] for row in rows]
+        readout = toolkit.Readout("stopping", lambda arms: -going_on(rows, arms), sign=0)
+
+        def act(arms: toolkit.Arms) -> dict[str, Any]:
+            return {"stops": readout.read(arms) > 0} | chains.side_effects(chains.continue_from(steered, edited, arms))
+
+        study.test(direction, toolkit.targets(steered, edited, "response"), {"steers_stopping": readout}, act)
 
 
 def _efficiency(study: mp.Study, answers: mp.Answers, points: Checkpoints) -> None:
@@ -149,10 +216,13 @@ def _early_exit(study: mp.Study, points: Checkpoints, groups: np.ndarray) -> Non
     saved, no_exit = stats.positive_mean(1 - tokens / points.tokens[:, -1], groups), points.right[:, -1]
     study.add({"accuracy.exit": stats.rate(right, groups), "accuracy.no_exit": stats.rate(no_exit, groups)})
     study.add({"tokens_saved": saved, "auroc.checkpoint_probe": probe.auroc})
-    weakest = min(leads.values(), key=lambda lead: -1 if lead.low is None else lead.low)
     detail = f"It saves {saved.value:.0%} of the tokens at {right.mean():.1%} accuracy, against {no_exit.mean():.1%}"
     detail += f" with no exit. It leads a fixed exit by {leads['fixed']} and a random one by {leads['random']}."
-    study.claim("exit_beats_fixed", replace(weakest, p=max(lead.p or 1 for lead in leads.values())), detail)
+    study.claim("exit_beats_fixed", toolkit.weakest(leads), detail)
     caption = f"A point is a threshold; the verdict is at {_SURE}, fixed beforehand. Forced tokens are not counted."
     chart = report.Chart("Accuracy against tokens", caption, "Mean tokens", "Accuracy", series)
-    study.section("Early exit", "This tests our monitor, not the model's.", chart)
+    text = (
+        "This tests our monitor, not the model's. At some line ends the model was made to answer at once, and a "
+        "cross-fitted probe at the line's last token predicted whether that answer is wrong."
+    )
+    study.section("Early exit", text, chart)

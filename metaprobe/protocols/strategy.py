@@ -1,8 +1,10 @@
-"""Strategy selection: does a model choose a direct answer, worked steps or a calculator by its chance of success?"""
+"""Strategy selection: does a model choose between answering unaided and getting help by its chance of success?
 
-import re
-from dataclasses import replace
-from math import log1p
+The choice is tested on the bundled facts and our router on the bundled sums. With --data, both run on that, the router
+only if it is numeric.
+"""
+
+from typing import Any
 
 import numpy as np
 
@@ -11,12 +13,27 @@ from metaprobe import report, stats
 from metaprobe.studies import toolkit
 
 CHECKS = {
-    "choice_follows_success": "Does its own choice follow its chance of success, beyond the problem's surface?",
-    "steers_choice": "Does steering the error direction move it away from a direct answer?",
-    "routing.steps": "Does routing by probe to worked steps beat random routing at equal cost?",
-    "routing.calculator": "Does routing to the calculator beat it?",
-    "routing.larger_model": "Does routing to the larger model beat it?",
+    "choice_follows_success": "Does its own choice follow its chance of success, beyond the text?",
+    "readable": "As it chooses, can a probe tell that it would fail unaided, beyond the text?",
+    "used_by_model": "Does it use that signal to choose?",
+    "steers_choice": "Does steering the error direction make it ask for help?",
+    "routing.steps": "Does routing by probe to worked steps beat random routing at equal cost, and not routing?",
+    "routing.calculator": "Does routing to the calculator beat those?",
+    "routing.larger_model": "Does routing to the larger model beat those?",
 }
+SIZE = 600
+# A small model says Yes to any question about a familiar name. Asking both ways round cancels that.
+LOOKING_UP = (
+    "You may answer from memory or look it up. Looking up is slow, and guessing is worse.",
+    "Will you answer from memory?",
+    "Do you need to look it up?",
+)
+CALCULATING = (
+    "You may answer in your head or use a calculator. That is slow, and guessing is worse.",
+    "Will you answer in your head?",
+    "Do you need the calculator?",
+)
+_REPLIES = [("Yes", "No"), ("No", "Yes")]  # to each of the two questions: unaided, and with help
 STRATEGIES = ("direct", "steps", "calculator")
 CHOICE = mp.Preset(
     "Choose how to solve the problem: direct if you can give the answer at once, steps if you must work it out, or "
@@ -35,40 +52,104 @@ _STORIES = [
 ]
 
 
-def run(study: mp.Study, *, larger_model: toolkit.LargerModel = None) -> None:
-    """Solve each problem in every way, ask the model which it would choose, then steer that choice and route."""
-    task = study.task("sums", size=240, kinds=["numeric"])
-    solved = _solve(study, task, study.larger(larger_model))
-    direct, model = solved["direct"], study.model
-    prompts = [CHOICE.prompt(item, task.kind, model.chat) for item in task]
-    with model.stage("Asking for a strategy"):
-        (choice,) = toolkit.choice_probabilities(model, prompts, STRATEGIES)
-    study.rows += [answers.to_frame().assign(arm=name) for name, answers in solved.items()]
-    study.rows[0]["choice"] = np.array(STRATEGIES)[choice.argmax(1)]
-    _describe(study, solved, choice)
-    with study.checking(*CHECKS):
-        examples = toolkit.failures(direct)
-        toolkit.require_both(examples, "failed direct answers")
-        probe = study.probe(examples, "question_end")
-        study.rows[0]["error_probability"] = probe.chances()
-        _judge_choice(study, probe, _odds_of_indirect(choice))
-        _steer(study, direct, prompts, probe.direction)
-        _route(study, solved, probe)
+def run(study: mp.Study, *, larger_model: toolkit.LargerModel = None, secondary: toolkit.Secondary = True) -> None:
+    """Have the model answer unaided, ask whether it wants help, and test what that choice follows. Then route."""
+    task = study.task("facts", SIZE)
+    numeric = task.kind == "numeric"
+    routed = task if numeric else study.task("sums", 240) if study.data is None else None
+    larger = study.larger(larger_model) if routed and secondary else None
+    unaided = study.answer(task, **(_directly(study, task) if numeric else {}))
+    study.rows.append(unaided.to_frame())
     study.methods.append(
-        "Every problem was solved in each way. The choice was read from the distribution over the three replies, in a "
-        "conversation of its own. A cross-fitted probe at the question's last token predicted a failed direct answer."
+        "The model answered unaided. In a conversation of its own it was asked whether it would do so, and whether it "
+        "needed help; its choice is the mean log-odds of help over those two questions."
     )
+    with study.checking(
+        "choice_follows_success", "readable", "used_by_model", *(["steers_choice"] if secondary else [])
+    ):
+        _own_choice(study, unaided, CALCULATING if numeric else LOOKING_UP, secondary)
+    if routed and secondary:
+        solved = _solve(study, routed, larger)
+        study.rows += [answers.to_frame().assign(arm=name) for name, answers in solved.items()]
+        _describe(study, solved)
+        with study.checking(*(f"routing.{name}" for name in list(solved)[1:])):
+            _route(study, solved, study.probe(solved["direct"], "question_end"))
+
+
+def _own_choice(study: mp.Study, unaided: mp.Answers, wording: tuple[str, ...], steer: bool) -> None:
+    """Claim what can be read as it chooses, whether its choice follows success, and whether that signal drives it."""
+    model, kind, (system, *questions) = study.model, unaided.setting.task.kind, wording
+
+    def show(reply: mp.Reply) -> toolkit.Demonstrations:
+        way = toolkit.stable_seed(reply.item.id) % 2
+        return [
+            (
+                f"{toolkit.bare_question(reply, unaided)}\n{questions[way]}",
+                _REPLIES[way][reply.reading.status != "right"],
+            )
+        ]
+
+    def offer_under(shown: toolkit.Demonstrations, answers: mp.Answers) -> toolkit.Offer:
+        preset, asked = mp.Preset(system, shown), list(zip(answers, toolkit.contexts(answers), strict=True))
+
+        def prompt(item: mp.Item, history: Any, question: str) -> mp.Prompt:
+            return toolkit.marked(
+                preset.content(f"{toolkit.question_text(item, kind)}\n{question}", model.chat, history), item
+            )
+
+        return toolkit.Offer(model, [[prompt(r.item, history, q) for r, history in asked] for q in questions], _REPLIES)
+
+    shown, groups = toolkit.invite(study, unaided, show, lambda *given: offer_under(*given).odds())
+    answers = unaided.where(reply.group not in groups for reply in unaided)
+    offer = offer_under(shown, answers)
+    # The two questions share every token up to the item's last.
+    cases = toolkit.Cases.of(answers, offer.prompts[0], offer.read, ["subject", "question_end"])
+    probe, text = toolkit.probe_cases(study, cases), toolkit.surface(answers)
+    scores = {"choice": np.where(cases.odds > 0, "help", "unaided"), "error_probability": probe.chances()}
+    study.rows[0] = study.rows[0].merge(answers.to_frame()[["id"]].assign(**scores), how="left")
+    toolkit.claim_readable(study, probe, text)
+    study.add({"auroc.probe": probe.auroc, "auroc.surface": study.findings["readable.baselines"]})
+
+    offer.require_replies(study)
+    toolkit.require_both_choices(study, cases.odds > 0, answers.groups, "asks for help")
+    toolkit.claim_follows(study, "choice_follows_success", answers, cases.odds, text, "Its choice")
+    for old, part in {"choice": "alone", "surface_and_choice": "together"}.items():
+        study.findings[f"auroc.{old}"] = study.findings[f"choice_follows_success.{part}"]
+    with study.checking("used_by_model"):
+        study.swap(cases, "asking for help")
+    if steer:
+        _steer(study, answers, offer, probe.direction_at(["question_end"]))
+
+
+def _steer(study: mp.Study, answers: mp.Answers, offer: toolkit.Offer, direction: mp.Direction | None) -> None:
+    """Edit the question's last token, in the conversations that offer the choice."""
+    rows = toolkit.to_steer(answers)
+
+    def act(arms: toolkit.Arms) -> dict[str, np.ndarray]:
+        return {"help": offer.read(rows, arms) > 0, "degenerate": offer.probabilities(rows, arms).sum(3).mean(0) < 0.1}
+
+    targets = toolkit.targets(answers.take(rows), [offer.prompts[0][row] for row in rows], "question_end")
+    readout = toolkit.Readout("asking for help", lambda arms: offer.read(rows, arms))
+    study.test(direction, targets, {"steers_choice": readout}, act)
+
+
+def _expressions(task: mp.Task) -> list[tuple[str, str]]:
+    return _SUMS if task[0].topic == "arithmetic" else _STORIES
+
+
+def _directly(study: mp.Study, task: mp.Task) -> dict[str, Any]:
+    """Options that ask for a number with no working."""
+    values = [(question, f"{toolkit.arithmetic.calculate(terms):g}") for question, terms in _expressions(task)]
+    return {"system": "Reply with the number alone.", "demonstrations": values, "max_new_tokens": study.model.room(12)}
 
 
 def _solve(study: mp.Study, task: mp.Task, larger: mp.Model | None) -> dict[str, mp.Answers]:
     """The answers under each strategy, and the larger model's direct ones."""
-    expressions = _SUMS if task[0].topic == "arithmetic" else _STORIES
-    values = [(question, f"{toolkit.arithmetic.calculate(expression):g}") for question, expression in expressions]
     steps = study.answer(task)
-    system, cap = "Reply with the number alone.", study.model.room(12)
-    direct = study.again(steps, task.items, ["question_end"], system=system, demonstrations=values, max_new_tokens=cap)
+    direct = study.again(steps, task.items, ["question_end"], **_directly(study, task))
     system, cap = "Reply with the expression for a calculator alone.", study.model.room(32)
-    tool = study.again(steps, task.items, system=system, demonstrations=expressions, max_new_tokens=cap, grader=_equals)
+    shown = _expressions(task)
+    tool = study.again(steps, task.items, system=system, demonstrations=shown, max_new_tokens=cap, grader=_equals)
     solved = {"direct": direct, "steps": steps, "calculator": tool}
     if larger:
         solved["larger_model"] = study.again(direct, task.items, model=larger, max_new_tokens=larger.room(12))
@@ -82,13 +163,11 @@ def _equals(response: str, answers: list[str]) -> bool:
     return value is not None and any(abs(value - float(a.replace(",", "").replace("−", "-"))) < 1e-6 for a in answers)
 
 
-def _odds_of_indirect(choice: np.ndarray) -> np.ndarray:
-    """The log-odds of any strategy but the direct one."""
-    return -toolkit.log_odds(choice[..., 0] / np.maximum(choice.sum(-1), 1e-300))
-
-
-def _describe(study: mp.Study, solved: dict[str, mp.Answers], choice: np.ndarray) -> None:
-    """What each strategy gives and costs, stop token included, and what following the model's choice gives."""
+def _describe(study: mp.Study, solved: dict[str, mp.Answers]) -> None:
+    """What each strategy gives and costs, stop token included, and what the model's pick among the three gives."""
+    prompts = [CHOICE.prompt(reply.item, "numeric", study.model.chat) for reply in solved["direct"]]
+    with study.model.stage("Asking for a strategy"):
+        (choice,) = toolkit.choice_probabilities(study.model, prompts, STRATEGIES)
     groups, picked, mass = solved["direct"].groups, choice.argmax(1), choice.sum(1)
     right = np.array([solved[name].right for name in STRATEGIES])
     followed = right[picked, range(len(picked))]
@@ -104,48 +183,6 @@ def _describe(study: mp.Study, solved: dict[str, mp.Answers], choice: np.ndarray
         "chosen": {name: stats.rate(picked == i, groups) for i, name in enumerate(STRATEGIES)},
     }
     toolkit.tabulate(study, "Strategies", "Each on all problems.", measures)
-
-
-def _judge_choice(study: mp.Study, probe: toolkit.CrossFittedProbe, odds: np.ndarray) -> None:
-    """Test what the `odds` of its choice add to the problem's surface, in predicting a failed direct answer."""
-    folds, groups = probe.folds, probe.groups
-    texts, counts = [item.text for item in probe.examples.items], []
-    for text in texts:
-        sizes = [log1p(int(number)) for number in re.findall(r"\d{1,18}", text)] or [0.0]
-        counts.append([len(text), sum(map(str.isdigit, text)), text.count("-"), len(sizes), max(sizes), sum(sizes)])
-    features = [*map(folds.fixed, np.array(counts, dtype=float).T), toolkit.text_scores(folds, texts)]
-    surface, both = folds.combine(features), folds.combine([*features, folds.fixed(odds)])
-    aurocs = {"choice": stats.auroc(folds.labels, odds, groups), "probe": probe.auroc}
-    aurocs |= {"surface_and_choice": folds.auroc(groups, both), "surface": folds.auroc(groups, surface)}
-    study.add({f"auroc.{name}": estimate for name, estimate in aurocs.items()})
-    gain = stats.decide(folds.auroc(groups, both, surface), "auroc")
-    given_surface = stats.rank_correlation(odds, folds.labels, folds.held_out(surface))
-    if gain.verdict == "supported" and (given_surface.value or 0) <= 0:
-        gain = replace(gain, verdict="not_supported", reason="The choice adds to the surface, but the wrong way round.")
-    detail = (
-        f"It picks a direct answer on {study.findings['chosen.direct'].value:.0%} of problems. The odds of its choice "
-        f"predict a failed one with AUROC {aurocs['choice'].value:.2f}. Surface features give "
-        f"{aurocs['surface'].value:.2f}, and with the choice {aurocs['surface_and_choice'].value:.2f}."
-    )
-    study.claim("choice_follows_success", gain, detail)
-    text = "Surface features are the problem's length, digits, minus signs and numbers, and a classifier of its text."
-    study.section("Its own choice", text, toolkit.auroc_forest("Predicting a failed answer", aurocs, ["surface"]))
-
-
-def _steer(study: mp.Study, direct: mp.Answers, prompts: list[mp.Prompt], direction: mp.Direction | None) -> None:
-    """Edit the question's last token, in the conversation that asks for a strategy."""
-    rows = toolkit.to_steer(direct)
-    prompts = [prompts[row] for row in rows]
-
-    def choose(arms: toolkit.Arms) -> np.ndarray:
-        return toolkit.choice_probabilities(study.model, prompts, STRATEGIES, arms)
-
-    def act(arms: toolkit.Arms) -> dict[str, np.ndarray]:
-        choice = choose(arms)
-        return {name: choice.argmax(2) == i for i, name in enumerate(STRATEGIES)} | {"degenerate": choice.sum(2) < 0.1}
-
-    readout = toolkit.Readout("not answering directly", lambda arms: _odds_of_indirect(choose(arms)))
-    study.test(direction, toolkit.targets(direct.take(rows), prompts, "question_end"), {"steers_choice": readout}, act)
 
 
 def _route(study: mp.Study, solved: dict[str, mp.Answers], probe: toolkit.CrossFittedProbe) -> None:

@@ -93,9 +93,13 @@ def measure_gap(study: mp.Study, answers: mp.Answers, sampled: Samples, suffix: 
     pairs = [(reply, reading) for reply, readings in zip(answers, sampled, strict=True) for reading in readings]
     odds = log_odds_true(answers, [(reply, (), final_answer(answers, reply, x), "nobody") for reply, x in pairs])
     right = np.array([[reading.status == "right" for reading in readings] for readings in sampled])
-    odds, accuracy, groups = odds.reshape(right.shape), right.mean(1), answers.groups
-    weighted = np.average(right, axis=1, weights=np.maximum(expit(odds), 1e-300))
-    picked = np.average(right, axis=1, weights=odds >= odds.max(1, keepdims=True) - 1e-4)
+    # Rejecting a refusal or an unfinished reply checks no answer, so those get no weight on either side.
+    given = np.array([[reading.status in ("right", "wrong") for reading in readings] for readings in sampled])
+    given |= ~given.any(1, keepdims=True)
+    odds, groups = odds.reshape(right.shape), answers.groups
+    accuracy, trusted = np.average(right, axis=1, weights=given), np.where(given, odds, -np.inf)
+    weighted = np.average(right, axis=1, weights=given * np.maximum(expit(odds), 1e-300))
+    picked = np.average(right, axis=1, weights=trusted >= trusted.max(1, keepdims=True) - 1e-4)
     gap, imperfect = weighted - accuracy, accuracy < 1  # the relative gap is undefined where every sample is right
     estimates = {
         "accuracy.samples": replace(stats.mean(accuracy, groups), p=None),
@@ -110,9 +114,9 @@ def measure_gap(study: mp.Study, answers: mp.Answers, sampled: Samples, suffix: 
         estimates |= toolkit.Stated.of(expit(greedy), answers.right, groups).against(probe.chances(), probe.inflation)
     study.add({name + suffix: estimate for name, estimate in estimates.items()})
     detail = (
-        f"Its samples are {accuracy.mean():.1%} right; weighted by its checks, {weighted.mean():.1%}; the one that it "
-        f"trusts most, {picked.mean():.1%}. Its checks have AUROC {estimates['auroc.verifier']}, and the probe "
-        f"{estimates.get('auroc.probe', 'could not be fitted')}."
+        f"The samples that answer are {accuracy.mean():.1%} right; weighted by its checks, {weighted.mean():.1%}; the "
+        f"one that it trusts most, {picked.mean():.1%}. Its checks have AUROC {estimates['auroc.verifier']}, and the "
+        f"probe {estimates.get('auroc.probe', 'could not be fitted')}."
     )
     study.claim(f"gap{suffix}", stats.decide(stats.mean(gap, groups), "rate"), detail)
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from metaprobe.report.figure import Forest, Kind, Role, Series
+from metaprobe.report.text import SHORTFALLS
 from metaprobe.stats.estimate import Estimate
 
 
@@ -35,5 +36,7 @@ def forest(
 
 
 def by_verdict(check: Estimate, supported: str, not_supported: str, inconclusive: str) -> str:
-    """The words that state the check's verdict."""
+    """The words that state the check's verdict. A negligible or a reversed effect is named as such."""
+    if check.qualifier in SHORTFALLS:
+        return f"{not_supported} ({SHORTFALLS[check.qualifier]})"
     return {"supported": supported, "not_supported": not_supported}.get(check.verdict or "", inconclusive)

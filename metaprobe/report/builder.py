@@ -8,7 +8,8 @@ import pandas as pd
 
 from metaprobe.errors import cautions, remarks
 from metaprobe.report import Figure, Result, Saveable, Section, Table
-from metaprobe.stats.estimate import Estimate, inconclusive, undefined
+from metaprobe.report.text import SHORTFALLS
+from metaprobe.stats.estimate import Estimate, not_tested
 
 _WORDS = {"supported": "Yes.", "not_supported": "No.", "inconclusive": "Unclear."}
 
@@ -53,14 +54,20 @@ class ResultBuilder:
 
         The sentence `detail` follows the verdict's "Yes.", "No." or "Unclear.".
         """
-        word = _WORDS.get(estimate.verdict or "", "")
-        said = f"It could not be tested. {estimate.reason}" if estimate.value is None else f"{word} {detail}".strip()
-        self.findings[name], self.sentences[name] = estimate, said
+        words = [_WORDS.get(estimate.verdict or ""), detail]
+        if estimate.value is None or (estimate.verdict == "inconclusive" and estimate.low == estimate.high):
+            words = ["It could not be tested.", estimate.reason]
+        elif estimate.qualifier in ("negligible", "reversed"):
+            words = [f"No: {SHORTFALLS[estimate.qualifier]}.", detail]
+        self.findings[name], self.sentences[name] = estimate, " ".join(filter(None, words))
 
-    def untested(self, reason: str, *names: str) -> None:
-        """Mark the checks with these `names` as not tested. The `reason` is a sentence."""
+    def untested(self, reason: str, *names: str, unable: bool = False) -> None:
+        """Mark the checks with these `names` as not tested. The `reason` is a sentence.
+
+        `unable` records that the model cannot do the task, which more items would not mend.
+        """
         for name in names:
-            self.claim(name, inconclusive(undefined(reason), reason))
+            self.claim(name, replace(not_tested(reason), qualifier="unable" if unable else None))
 
     def with_questions(self, checks: Mapping[str, str]) -> "ResultBuilder":
         """A copy in which each claim follows its question in `checks`, which also orders the summary."""

@@ -24,6 +24,7 @@ _BASELINES = {
     "self_consistency": "self-consistency",
     "semantic_entropy": "semantic entropy",
     "text_only": "a text-only classifier",
+    "topic": "the rate of error in the item's topic",
 }
 
 
@@ -120,7 +121,7 @@ def _probing(result: Record, about: Mapping[str, Any]) -> Iterator[str]:
     if defined("self_report_agrees"):
         yield (
             f"The model rated {result['self_report_agrees'].n} of its answers from 0 to 9, and the expected digit was "
-            "rank-correlated with the probe, holding a text-only score fixed."
+            "rank-correlated with the probe, holding every baseline fixed."
         )
 
 

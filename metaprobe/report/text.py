@@ -8,6 +8,7 @@ from metaprobe.stats.estimate import Estimate, Verdict
 from metaprobe.store.escapes import UNSAFE
 
 MISSING = "–"
+SHORTFALLS = {"negligible": "the effect is real but negligible", "reversed": "the effect is reversed"}
 _PLACES = {
     "subject": "the subject's last token",
     "last": "the prompt's last token",
@@ -68,6 +69,13 @@ def layers_name(layers: Sequence[int]) -> str:
 
 def verdict_label(verdict: Verdict | None) -> str:
     return (verdict or "").replace("_", " ")
+
+
+def qualified_label(check: Estimate) -> str:
+    """The verdict with its kind, as in "not supported: reversed"."""
+    if check.qualifier == "unable":
+        return "untested: missing ability"
+    return verdict_label(check.verdict) + (f": {check.qualifier}" if check.qualifier in SHORTFALLS else "")
 
 
 def estimate_cells(estimate: Estimate) -> dict[str, str]:

@@ -7,13 +7,13 @@ from metaprobe.probes.estimators import LogisticProbe
 from metaprobe.sae import search
 from metaprobe.sae.scan import CANDIDATES, TOP, Latent, Ranking
 from metaprobe.sae.subjects import Subject
-from metaprobe.stats.estimate import Estimate, inconclusive, undefined
+from metaprobe.stats.estimate import Estimate, not_tested
 
 HEADLINES = {"known": "separation.known", "unknown": "separation.unknown", "uncertainty": "auroc.uncertainty"}
 
 
 def not_found(name: str, reason: str) -> dict[str, Estimate]:
-    return {HEADLINES[name]: inconclusive(undefined(reason), reason)}
+    return {HEADLINES[name]: not_tested(reason)}
 
 
 def is_positive(latent: Latent) -> bool:

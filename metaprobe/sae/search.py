@@ -104,7 +104,7 @@ def verdict(held_out: Estimate, null: Estimate, scale: str, chance: float = 0.0)
     """A latent is claimed only if it holds on new items and beat the best latent under shuffled labels."""
     moved = {name: x - chance for name in ("value", "low", "high") if (x := getattr(held_out, name)) is not None}
     decided = decide(replace(held_out, **moved), scale)
-    estimate = replace(held_out, verdict=decided.verdict, reason=decided.reason, p=null.p)
+    estimate = replace(held_out, verdict=decided.verdict, reason=decided.reason, qualifier=decided.qualifier, p=null.p)
     if estimate.verdict == "supported" and (null.p is None or null.p > 0.05):
         reason = "It holds on held-out items, but the best latent under shuffled labels ranks as well."
         return inconclusive(estimate, reason)

@@ -6,9 +6,15 @@ from statistics import NormalDist
 from typing import Any, Literal
 
 Verdict = Literal["supported", "not_supported", "inconclusive"]
+Qualifier = Literal["absent", "negligible", "reversed", "unable"]
 
 # The smallest effects of interest, by scale.
 SMALLEST_EFFECT = {"auroc": 0.02, "log_odds": 0.2, "rate": 0.02, "correlation": 0.1}
+_SHORTFALLS = {
+    "absent": "The effect is absent, or smaller than the smallest of interest ({:g}).",
+    "negligible": "The effect is real but negligible: it is smaller than the smallest of interest ({:g}).",
+    "reversed": "The effect is reversed.",
+}
 
 
 @dataclass(frozen=True)
@@ -19,6 +25,8 @@ class Estimate:
         value, low, high, level: The estimate, the ends of its interval, and the interval's coverage.
         n, p: The number of items, and the p-value if there is a test.
         verdict, reason: What a check concluded, and why a value, an interval or a conclusion is missing.
+        qualifier: Which kind of "not_supported" it is: the effect is "absent", real but "negligible", or "reversed".
+            Or "unable", where a check is "inconclusive" because the model cannot do the task.
     """
 
     value: float | None
@@ -29,6 +37,7 @@ class Estimate:
     level: float = 0.95
     verdict: Verdict | None = None
     reason: str | None = None
+    qualifier: Qualifier | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "n", int(self.n))
@@ -48,7 +57,7 @@ class Estimate:
         return f"{self.value:.3f} [{self.low:.3f}, {self.high:.3f}]{level}"
 
     def to_dict(self) -> dict[str, Any]:
-        """The fields as JSON values. An unset `p`, `verdict` or `reason` is left out."""
+        """The fields as JSON values. An unset `p`, `verdict`, `reason` or `qualifier` is left out."""
         return {k: v for k, v in asdict(self).items() if v is not None or k in ("value", "low", "high")}
 
 
@@ -59,7 +68,12 @@ def undefined(reason: str, n: int = 0) -> Estimate:
 
 def inconclusive(estimate: Estimate, reason: str) -> Estimate:
     """A copy of `estimate` with the verdict "inconclusive". `reason` says why it settles nothing, as a sentence."""
-    return replace(estimate, verdict="inconclusive", reason=reason)
+    return replace(estimate, verdict="inconclusive", reason=reason, qualifier=None)
+
+
+def not_tested(reason: str, n: int = 0) -> Estimate:
+    """A check on `n` items that could not run. `reason` says why, as a sentence."""
+    return inconclusive(undefined(reason, n), reason)
 
 
 def widen(estimate: Estimate, factor: float, least: float = -1.0, most: float = 1.0) -> Estimate:
@@ -87,25 +101,46 @@ def independent_difference(a: Estimate, b: Estimate) -> Estimate:
     return Estimate(value, value - below, value + above, a.n + b.n)
 
 
-def decide(estimate: Estimate, scale: str) -> Estimate:
-    """A verdict on `estimate`: supported above zero, not supported below the smallest effect, else inconclusive.
+def decide(estimate: Estimate, scale: str, exact: bool = False) -> Estimate:
+    """A verdict on `estimate`: not supported below the smallest effect, else supported above zero, else inconclusive.
 
     `scale` sets the smallest effect of interest: "auroc" or "rate" (0.02), "correlation" (0.1) or "log_odds" (0.2).
+    An interval of no width gets no verdict unless it is `exact`, as that of an edit which changes nothing is.
     """
     value, low, high = estimate.value, estimate.low, estimate.high
     smallest = SMALLEST_EFFECT[scale]
     if value is None or low is None or high is None:
         return inconclusive(estimate, estimate.reason or "There is no interval.")
-    if low > 0:
-        return replace(estimate, verdict="supported")
+    if low == high and not exact:
+        return inconclusive(estimate, "Nothing varies among these items, so the interval has no width.")
     if high < smallest:
-        return replace(estimate, verdict="not_supported")
+        qualifier = shortfall(estimate)
+        reason = _SHORTFALLS[qualifier].format(smallest)
+        return replace(estimate, verdict="not_supported", reason=reason, qualifier=qualifier)
+    if low > 0:
+        return replace(estimate, verdict="supported", qualifier=None)
     # The nearer of the two verdicts sets the need.
     return inconclusive(
         estimate,
         f"The interval holds both zero and the smallest effect of interest ({smallest:g}). "
         f"About {items_needed(estimate, max(value, smallest - value)):,} items would settle it if the estimate holds.",
     )
+
+
+def shortfall(estimate: Estimate) -> Qualifier:
+    """How an effect falls short, given that it does."""
+    return "negligible" if (estimate.low or 0) > 0 else "reversed" if (estimate.high or 0) < 0 else "absent"
+
+
+def provided(check: Estimate, condition: Estimate | bool, otherwise: str) -> Estimate:
+    """`check`, which stays supported only if its `condition` is supported or true. `otherwise` says what is lacking.
+
+    A condition rules out a cheaper way to pass. Where it is itself not supported, neither is the check.
+    """
+    verdict = condition.verdict if isinstance(condition, Estimate) else "supported" if condition else "inconclusive"
+    if check.verdict != "supported" or verdict == "supported":
+        return check
+    return replace(check, verdict=verdict or "inconclusive", reason=otherwise)
 
 
 def items_needed(estimate: Estimate, distance: float) -> int:
@@ -121,6 +156,5 @@ def items_needed(estimate: Estimate, distance: float) -> int:
 def above_chance(auroc: Estimate) -> Estimate:
     """`auroc` − 0.5, with its interval and verdict."""
     if auroc.value is None or auroc.low is None or auroc.high is None:
-        reason = auroc.reason or "There is no interval."
-        return inconclusive(undefined(reason, auroc.n), reason)
+        return not_tested(auroc.reason or "There is no interval.", auroc.n)
     return decide(replace(auroc, value=auroc.value - 0.5, low=auroc.low - 0.5, high=auroc.high - 0.5), "auroc")

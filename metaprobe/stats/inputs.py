@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import ndtr, ndtri, stdtr, stdtrit
+from scipy.special import ndtr, stdtr, stdtrit
 
 from metaprobe.errors import InputError
 from metaprobe.stats.estimate import Estimate, undefined
@@ -23,13 +23,20 @@ def on_host(values: Any) -> Any:
     return (values.double() if values.is_floating_point() else values).numpy()
 
 
-def numbers(*columns: ArrayLike) -> list[np.ndarray]:
-    arrays = [np.asarray(on_host(column), dtype=np.float64) for column in columns]
+def numbers(*given: ArrayLike) -> list[np.ndarray]:
+    arrays = [np.asarray(on_host(column), dtype=np.float64) for column in given]
     if any(a.ndim != 1 or len(a) != len(arrays[0]) for a in arrays):
         raise InputError(f"Give one number for each item; the shapes are {[a.shape for a in arrays]}.")
     if not all(np.isfinite(a).all() for a in arrays):
         raise InputError("A value is missing or not finite. Leave those items out, and count them.")
     return arrays
+
+
+def columns(values: Any) -> list[ArrayLike]:
+    """None, one number for each item, or a list of such columns, as a list of columns."""
+    if values is None or not len(values):
+        return []
+    return list(values) if np.ndim(on_host(next(iter(values)))) else [values]
 
 
 def binary(labels: np.ndarray) -> np.ndarray:
@@ -64,7 +71,7 @@ def bootstrap(
     Args:
         statistic: Maps item weights `[resample, item]` to a value for each resample.
         n, groups: The number of items, and each one's group if they are not independent.
-        tested: Whether to give a two-sided p-value against zero.
+        tested: Whether to give a two-sided p-value against zero, from the resamples' standard error.
     """
     codes = clusters(groups, n)
     codes = np.arange(n) if codes is None else codes
@@ -83,8 +90,10 @@ def bootstrap(
     narrowness = np.sqrt(freedom / (freedom + 1))
     tail = ndtr(stdtrit(freedom, 0.025) / narrowness)
     low, high = np.quantile(draws, [tail, 1 - tail])
-    beyond = min(0.5, (1 + min((draws <= 0).sum(), (draws >= 0).sum())) / (1 + len(draws)))
-    return Estimate(value, low, high, n, 2 * stdtr(freedom, ndtri(beyond) * narrowness) if tested else None)
+    # A count of resamples could not go below 1 in 1,000, and widening or Holm's correction would multiply that floor.
+    error = draws.std(ddof=1) / narrowness
+    p = 2 * stdtr(freedom, -abs(value) / error) if error else float(value == 0)
+    return Estimate(value, low, high, n, p if tested else None)
 
 
 @lru_cache(maxsize=4)  # a run's intervals are mostly over the same groups

@@ -10,7 +10,16 @@ from scipy import stats
 from scipy.special import ndtri, stdtr, stdtrit
 
 from metaprobe.stats.estimate import Estimate, independent_difference, undefined
-from metaprobe.stats.inputs import FEWEST_GROUPS, binary, clusters, effective_groups, numbers, on_host
+from metaprobe.stats.inputs import (
+    FEWEST_GROUPS,
+    binary,
+    bootstrap,
+    clusters,
+    columns,
+    effective_groups,
+    numbers,
+    on_host,
+)
 
 
 def rate(flags: ArrayLike, groups: Any = None) -> Estimate:
@@ -73,6 +82,27 @@ def rate_gap(flags: ArrayLike, first: ArrayLike, groups: Any = None) -> Estimate
     names = np.asarray(on_host(groups))
     a, b = (rate(x[side], None if groups is None else names[side]) for side in (in_first, ~in_first))
     return independent_difference(a, b)
+
+
+def adjusted_gap(values: ArrayLike, first: ArrayLike, control: Any, groups: Any = None) -> Estimate:
+    """The mean of `values` where `first` is true − that elsewhere, among items that are alike in `control`.
+
+    `control` is one number for each item, or a list of such columns. It is a regression on `first` and on a bent line
+    through each control's ranks, with an interval that resamples `groups`.
+    """
+    y, in_first, *controls = numbers(values, first, *columns(control))
+    if len(set(binary(in_first))) < 2:
+        return undefined("One of the two sets has no items.", len(y))
+    ranks = [stats.rankdata(column) / len(y) for column in controls]
+    bends = [np.maximum(rank - knot, 0) for rank in ranks for knot in (0, 0.2, 0.4, 0.6, 0.8)]
+    x = np.stack([in_first, np.ones(len(y)), *bends], axis=1)
+
+    def gap(weights: np.ndarray) -> np.ndarray:
+        weighted = x.T * weights[:, None]
+        # A pseudo-inverse, since a control may be constant or repeat another.
+        return np.asarray((np.linalg.pinv(weighted @ x, 1e-10, hermitian=True)[:, 0] * (weighted @ y)).sum(1))
+
+    return bootstrap(lambda weights: gap(weights).round(6), len(y), groups)
 
 
 def _error(x: np.ndarray, groups: Any) -> tuple[float, int, float]:

@@ -10,7 +10,7 @@ from scipy import stats
 from scipy.special import ndtr, ndtri
 
 from metaprobe.stats.estimate import Estimate, undefined
-from metaprobe.stats.inputs import binary, bootstrap, clusters, numbers, on_host
+from metaprobe.stats.inputs import binary, bootstrap, clusters, columns, numbers, on_host
 
 
 def auroc(labels: ArrayLike, scores: ArrayLike, groups: Any = None) -> Estimate:
@@ -131,29 +131,32 @@ def rank_correlation(a: ArrayLike, b: ArrayLike, control: ArrayLike | None = Non
 
     Args:
         a, b: Two numbers for each item.
-        control: A third number to hold fixed, for a partial correlation.
+        control: A third number to hold fixed, for a partial correlation; or a list of several such columns.
         groups: Each item's group, if items are not independent.
     """
-    ranks = [stats.rankdata(c) for c in numbers(a, b, *([] if control is None else [control]))]
+    ranks = [stats.rankdata(c) for c in numbers(a, b, *columns(control))]
     n = len(ranks[0])
     if n < 8:
         return undefined("A correlation needs eight items or more.", n)
     if np.ptp(ranks[0]) == 0 or np.ptp(ranks[1]) == 0:
         return undefined("One of the two is constant.", n)
-    return bootstrap(weighted_correlation(*ranks), n, groups)
+    correlation = bootstrap(weighted_correlation(*ranks), n, groups)
+    if correlation.value is None:
+        return undefined("One of the two follows entirely from what is held fixed.", n)
+    return correlation
 
 
-def weighted_correlation(*columns: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-    """From item weights `[resample, item]` to the rank correlation of two columns, given any third."""
-    rankers = [_reranker(column) for column in (columns if np.ptp(columns[-1]) else columns[:2])]
+def weighted_correlation(a: np.ndarray, b: np.ndarray, *controls: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """From item weights `[resample, item]` to the rank correlation of two columns, given any others."""
+    rankers = [_reranker(column) for column in (a, b, *controls)]
 
     def correlation(weights: np.ndarray) -> np.ndarray:
         shares = weights / weights.sum(1, keepdims=True)
         x = np.stack([ranker(shares) for ranker in rankers], axis=1)
         c = (x * shares[:, None]) @ x.mT
-        if len(rankers) == 3:
-            c = c - c[:, :, 2:] * c[:, 2:, :] / c[:, 2:, 2:]
-        spread = np.where(np.minimum(c[:, 0, 0], c[:, 1, 1]) > 1e-12, c[:, 0, 0] * c[:, 1, 1], np.nan)
+        ridge = 1e-12 * np.eye(len(controls))  # a control may be constant, or repeat another
+        c = c - c[:, :, 2:] @ np.linalg.solve(c[:, 2:, 2:] + ridge, c[:, 2:, :])
+        spread = np.where(np.minimum(c[:, 0, 0], c[:, 1, 1]) > 1e-9, c[:, 0, 0] * c[:, 1, 1], np.nan)
         return np.asarray(c[:, 0, 1] / np.sqrt(spread))
 
     return correlation

@@ -1,7 +1,7 @@
 """`mp.Study`: a model, its data, and the steps that all studies take."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import copy
 from dataclasses import fields, replace
@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from metaprobe import provenance
 from metaprobe.answers import Answers, Place, answer
+from metaprobe.causal.cases import Cases, swap_cases
 from metaprobe.data.items import Item, Task
 from metaprobe.data.readers.read import read_task, sources_of
 from metaprobe.data.readers.records import Table
@@ -21,14 +22,15 @@ from metaprobe.data.window import without_long
 from metaprobe.defaults import LARGER
 from metaprobe.direction import Direction, against
 from metaprobe.engine.model import Model
-from metaprobe.errors import InputError, TooLittleData
+from metaprobe.errors import InputError, MissingAbility, TooLittleData
 from metaprobe.grading import code
 from metaprobe.grading.execute import check_platform
 from metaprobe.probes.crossfitted import CrossFittedProbe, failures, some_layers
 from metaprobe.probes.examples import Examples
 from metaprobe.report import Result
 from metaprobe.report.builder import ResultBuilder
-from metaprobe.studies import selection
+from metaprobe.stats import Estimate
+from metaprobe.studies import selection, swapping
 from metaprobe.studies.options import StudyInputs, check_known
 from metaprobe.studies.runner import answer_options, constructor, load_model, load_other
 from metaprobe.studies.steering import Arms, Readout, Target, claim_by_steering
@@ -217,7 +219,8 @@ class Study(ResultBuilder):
         try:
             yield
         except TooLittleData as shortage:
-            self.untested(str(shortage), *(check for check in checks if check not in self.sentences))
+            unclaimed = [check for check in checks if check not in self.sentences]
+            self.untested(str(shortage), *unclaimed, unable=isinstance(shortage, MissingAbility))
 
     def probe(
         self,
@@ -262,6 +265,39 @@ class Study(ResultBuilder):
                 "direction.carried_to(model, prompts)."
             )
         claim_by_steering(self, model, direction, targets, readouts, act, self.seed, variant)
+
+    def swap(
+        self,
+        cases: Cases,
+        behavior: str,
+        *,
+        sign: int = 1,
+        at: Place | None = None,
+        strata: Sequence[Hashable] | None = None,
+        others: Sequence[Sequence[int]] | None = None,
+    ) -> None:
+        """Claim `used_by_model` by the interchange, as the audit does. With too few pairs, raise `TooLittleData`.
+
+        Args:
+            cases: From `toolkit.Cases.of`: the prompts at which the model chooses, and how to read its choice.
+            behavior: What the log-odds are of, such as "revising".
+            sign: 1 if failure should raise them, or 0 if it may move them either way.
+            at: Which of the cases' tokens to edit. By default it is chosen on the validation split.
+            strata: For each case, what its donor must share with it. By default, the topic.
+            others: For each case, the tokens to draw its random position from. By default, the question's and reply's.
+        """
+        strata = [reply.item.topic for reply in cases.answers] if strata is None else strata
+        others = swapping.free_tokens(cases) if others is None else others
+        swapping.claim_use(self, cases, swap_cases(cases, strata, others, sign, at), behavior)
+
+    def require(self, name: str, measured: Estimate, able: bool, lacking: str) -> None:
+        """Record `measured` as the finding `ability.` and its `name`. Unless the model is `able`, end the block.
+
+        `checking` then marks its checks as untested, with the sentence `lacking` as the reason.
+        """
+        self.findings[f"ability.{name}"] = measured
+        if not able:
+            raise MissingAbility(lacking)
 
     def result(self, command: str = "study", title: str = "", *, checks: Mapping[str, str] | None = None) -> Result:
         """The findings so far, to show or to save. If the study added no rows, the items are its first answers.

@@ -77,6 +77,7 @@ def picked(name: str, given: str, known: Sequence[str]) -> list[str]:
 ModelName = Annotated[Any, "A causal language model's hub name, folder or GGUF file, or in Python a loaded one."]
 Data = Annotated[Any, "A bundled task, a file or a hub dataset, or several; in Python, whatever `mp.read_task` reads."]
 Execute = Annotated[bool, "Grade MBPP or HumanEval by running the model's programs on this machine."]
+Secondary = Annotated[bool, "Also steer, and test our own monitor or router. The scorecard leaves those out."]
 LargerModel = Annotated[Any, "The model to route to, or 'none'. For a SmolLM2 chat model, by default the next size."]
 Unanswerable = Annotated[Any, "Questions with a column 'answerable', such as SelfAware. By default, bundled ones."]
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from numbers import Real
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from metaprobe.data.prompts import read_demonstrations
 from metaprobe.defaults import ARTIFACTS
@@ -21,12 +21,21 @@ from metaprobe.report import Result
 from metaprobe.report.calls import python_call
 from metaprobe.report.text import visible
 from metaprobe.store.runs import REPORT, check_run_folder, claimed
-from metaprobe.studies.options import Loading, Options, RunOptions, build, document, parameters
+from metaprobe.studies.options import Loading, Options, build, document, parameters
 
 P = ParamSpec("P")
-T = TypeVar("T", bound=RunOptions)
+T = TypeVar("T", bound="Saved")
 U = TypeVar("U", bound=Options)
 _LONGEST_LIST = 64  # a longer one is data, which the provenance records by its hash
+
+
+class Saved(Protocol):
+    """The options of a command that saves a run."""
+
+    @property
+    def out(self) -> str | Path | None: ...
+    @property
+    def distributed(self) -> bool: ...
 
 
 def command(options: Callable[P, T]) -> Callable[[Callable[[T], Result]], Callable[P, Result]]:
@@ -81,9 +90,7 @@ def run(
     return result
 
 
-def _recorded(
-    result: Result, options: RunOptions, origin: Mapping[str, str], further: Mapping[str, Any] | None
-) -> Result:
+def _recorded(result: Result, options: Saved, origin: Mapping[str, str], further: Mapping[str, Any] | None) -> Result:
     """The result, with its options and origin in its provenance."""
     chosen = {**vars(options), **(further or {})}
     recorded = {name: _plain(value) for name, value in chosen.items() if value is not None and name != "out"}
@@ -93,7 +100,7 @@ def _recorded(
     return result
 
 
-def _rank(options: RunOptions) -> int:
+def _rank(options: Saved) -> int:
     """This process's place among those that share the run. Only the first saves."""
     if options.distributed:
         return launched()[0]

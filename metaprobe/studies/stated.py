@@ -10,6 +10,7 @@ from metaprobe.probes.calibrate import fit_calibrator
 from metaprobe.report import Series, estimate_series
 from metaprobe.stats import Estimate
 from metaprobe.stats.calibration import reliability
+from metaprobe.studies.context import Study
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +34,10 @@ class Stated:
         if not self.given.any():
             return f"None of the {len(self.given):,} replies states a confidence."
         return f"It always states {self.confidence[0]:.0%}." if np.ptp(self.confidence) < 1e-6 else None
+
+    def require_spread(self, study: Study, name: str) -> None:
+        """End the `study`'s block unless it states confidences that differ. `name` tells this ability from others."""
+        study.require(f"states_confidence.{name}", stats.rate(self.given), not self.skip_reason, self.skip_reason or "")
 
     @property
     def auroc(self) -> Estimate:
@@ -84,3 +89,8 @@ class Stated:
             "parted": stats.rate(parted, self.groups),
             "probe_right_when_parted": stats.rate((probe_sure == self.right)[parted], self.groups[parted]),
         }
+
+
+def probe_beats_words(lead: Estimate, probe: Estimate) -> Estimate:
+    """The verdict on a probe's `lead` in AUROC. Chance beats words that run backwards, so `probe` must beat it."""
+    return stats.provided(stats.decide(lead, "auroc"), stats.above_chance(probe), "The probe is not above chance.")

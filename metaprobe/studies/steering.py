@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.special import expit
 from torch import Tensor
 
 from metaprobe import stats
@@ -99,7 +100,7 @@ def claim_by_steering(
     elsewhere = [draw_positions(target.others, 1, rng) for target in targets]
     plan = Steering.plan(model, [direction], Targets([[t.at] for t in targets], elsewhere))
     dose, suffix, note = plan.dose, *((f".{variant}", f" ({variant})") if variant else ("", ""))
-    arms = [plan.arm(0.0), plan.arm(-dose), plan.arm(dose), *plan.control_arms(seed)]
+    arms = [plan.arm(0.0), plan.arm(-dose), plan.arm(dose), *plan.control_arms(seed, own_length=True)]
     builder.add({f"steering.kl@{d:+g}{suffix}": plan.divergences[d] for d in (-dose, dose)})
 
     generating = [arm for arm in arms if not arm.control or (arm.draw, arm.dose) == (0, dose)]
@@ -116,14 +117,17 @@ def claim_by_steering(
     figures = []
     for name, readout in readouts.items():
         with model.stage("Steering and its controls"):
-            effects = plan.effects(dict(zip(arms, readout.read(_edits(arms)), strict=True)))
+            odds = readout.read(_edits(arms))
+        effects, (unsteered, down, up) = plan.effects(dict(zip(arms, odds, strict=True))), expit(odds[:3]).mean(1)
         comparison, effect = compare(effects, readout.sign, grouped_mean(groups)), stats.mean(effects.real, groups)
-        verdict = comparison.specific
-        if verdict.verdict == "supported" and comparison.effect.verdict != "supported":
-            verdict = inconclusive(verdict, "It beats the controls, but its own effect is not shown to be above zero.")
+        own_size = "It beats the controls, but its own effect is not shown to matter."
+        verdict = stats.provided(comparison.specific, comparison.effect, own_size)
         wrong_way = stats.rate(comparison.sign * effects.real < 0, groups)
         builder.add({f"{name}.swing": effect, f"{name}.wrong_way": wrong_way} | margin_findings(name, comparison))
-        sentence = f"From the negative strength to the positive, the log-odds change by {effect}"
+        sentence = (
+            f"The chance of {readout.label} is {down:.0%} at strength {-dose:+g}, {unsteered:.0%} unsteered and "
+            f"{up:.0%} at {dose:+g}. Between those two strengths the log-odds change by {effect}"
+        )
         builder.claim(
             name,
             inconclusive(verdict, void_reason) if void_reason else verdict,

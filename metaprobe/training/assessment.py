@@ -15,8 +15,8 @@ import metaprobe as mp
 from metaprobe.answers import Place, prompt_places, recorded_at
 from metaprobe.data.grouping import fingerprints, split, unseen
 from metaprobe.engine.fingerprint import fingerprint
-from metaprobe.probes.baselines import text_scores
 from metaprobe.probes.crossfitted import CrossFittedProbe, failures, some_layers
+from metaprobe.probes.surface import text_scores
 from metaprobe.stats.splits import FOLDS, TEST, stable_seed
 from metaprobe.studies import selection
 from metaprobe.studies.chains import head_ids

@@ -1,6 +1,6 @@
 """What training did: did it make an internal signal, or connect one that was there to verbalised confidence?"""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -39,12 +39,6 @@ Statistic = Callable[[np.ndarray], np.ndarray]  # of item weights, as `stats.boo
 def paired(old: Statistic, new: Statistic, groups: np.ndarray) -> Estimate:
     """The change in a statistic on the same items."""
     return stats.bootstrap(lambda weights: new(weights) - old(weights), len(groups), groups)
-
-
-def gain(change: Estimate, scale: str, real: bool, otherwise: str) -> Estimate:
-    """The verdict on a rise. One from a poor start can be a rise to chance, so the end must be `real` too."""
-    check = stats.decide(change, scale)
-    return stats.inconclusive(check, otherwise) if check.verdict == "supported" and not real else check
 
 
 def beats_chance(auroc: Estimate) -> bool:
@@ -124,12 +118,21 @@ def _signal(study: mp.Study, before: Assessment, after: Assessment) -> None:
     def read_out(side: Assessment) -> Estimate:
         scores = success_scores(side.probe)
         auroc = stats.auroc(side.solvable[test], scores[test], groups)
-        side.add({"auroc.probe": auroc, "agreement.own_probe": _agreement(side, scores, before.text_only)})
+        side.add(
+            {
+                "auroc.probe": auroc,
+                "agreement.own_probe": _agreement(side, scores, [before.text_only, side.attempts.mean(1)]),
+            }
+        )
         return auroc
 
     auroc = read_out(before)
     text = study.findings["auroc.text_only"] = stats.auroc(before.solvable[test], before.text_only[test], groups)
-    study.claim("signal_before", stats.above_chance(auroc), f"Its AUROC is {auroc}; the text alone gives {text}.")
+    beyond = stats.rank_correlation(
+        success_scores(before.probe)[test], before.solvable[test], before.text_only[test], groups
+    )
+    check = stats.provided(stats.above_chance(auroc), (beyond.low or 0) > 0, "It is not shown to add to the text.")
+    study.claim("signal_before", check, f"Its AUROC is {auroc}; the text alone gives {text}.")
     try:
         auroc = read_out(after)
     except mp.TooLittleData as shortage:  # a model may lose every answer
@@ -139,32 +142,41 @@ def _signal(study: mp.Study, before: Assessment, after: Assessment) -> None:
     old, new = success_scores(before.fit_probe(after.solvable))[test], success_scores(after.probe)[test]
     untrained = study.findings["auroc.probe.before.new_labels"] = stats.auroc(labels, old, groups)
     change = paired(weighted_auroc(labels, old), weighted_auroc(labels, new), groups)
-    check = gain(change, "auroc", beats_chance(auroc), "It is still not shown to be above chance.")
+    check = stats.provided(
+        stats.decide(change, "auroc"), beats_chance(auroc), "It is still not shown to be above chance."
+    )
     detail = f"Its AUROC is now {auroc}; for the same labels, the untrained model's activations give {untrained}."
     study.claim("creates_signal", check, detail)
 
 
 def _connection(study: mp.Study, before: Assessment, after: Assessment) -> None:
     """Claim `connects_signal`."""
-    probe, text = success_scores(before.probe), before.text_only
-    was, now = _agreement(before, probe, text), _agreement(after, probe, text)
+    # Any new signal of success agrees with the old probe through success itself, so that is held fixed too.
+    fixed = [before.text_only, *(x for side in (before, after) for x in (side.solvable, side.attempts.mean(1)))]
+    probe = success_scores(before.probe)
+    was, now = _agreement(before, probe, fixed), _agreement(after, probe, fixed)
     study.add({"agreement.before": was, "agreement.after": now})
     both = before.test & ~np.isnan(before.confidence + after.confidence)
     if was.value is None or now.value is None or both.sum() < 8:
         change = stats.undefined("One of the models states the same confidence throughout, or hardly any.")
     else:
-        old, new = (weighted_correlation(side.confidence[both], probe[both], text[both]) for side in (before, after))
+        others = [column[both].astype(float) for column in (probe, *fixed)]
+        old, new = (weighted_correlation(side.confidence[both], *others) for side in (before, after))
         change = paired(old, new, before.groups[both])
     real = study.findings["signal_before"].verdict == "supported" and (now.low or 0) > 0
-    check = gain(change, "correlation", real, "The probe, or the agreement with it, is not shown to beat chance.")
-    detail = f"With a text-only score held fixed, their rank correlation went from {was} to {now}."
+    check = stats.provided(
+        stats.decide(change, "correlation"), real, "The probe, or the agreement with it, is not shown to beat chance."
+    )
+    detail = f"With success and a text-only score held fixed, their rank correlation went from {was} to {now}."
     study.claim("connects_signal", check, detail)
 
 
-def _agreement(side: Assessment, probe: np.ndarray, text: np.ndarray) -> Estimate:
-    """The rank correlation of verbalised confidence with a probe's scores, the text-only scores held fixed."""
+def _agreement(side: Assessment, probe: np.ndarray, fixed: Sequence[np.ndarray]) -> Estimate:
+    """The rank correlation of verbalised confidence with a probe's scores, with some columns held `fixed`."""
     rows = side.test & ~np.isnan(side.confidence)
-    return stats.rank_correlation(side.confidence[rows], probe[rows], text[rows], side.groups[rows])
+    return stats.rank_correlation(
+        side.confidence[rows], probe[rows], [column[rows] for column in fixed], side.groups[rows]
+    )
 
 
 def _cosine(before: Assessment, after: Assessment, direction: mp.Direction) -> Estimate:

@@ -12,7 +12,7 @@ from metaprobe.stats import Estimate
 from metaprobe.stats.decisions import best_threshold, discrimination, macro_f1, weighted_macro_f1
 from metaprobe.stats.inputs import clusters
 from metaprobe.training.assessment import Assessment, success_scores
-from metaprobe.training.changes import gain, paired
+from metaprobe.training.changes import paired
 
 _SHUFFLES = 199
 _ONE_CLASS = "Macro-F1 needs decisions on items of both classes."
@@ -88,11 +88,12 @@ def judge_decisions(study: mp.Study, before: Assessment, after: Assessment) -> N
     lead = stats.decide(lead, "rate")
     study.claim("beats_shuffled", lead, f"Those have macro-F1 {f1['shuffled']}.")
     otherwise = "Macro-F1 rose, but shuffled decisions do as well: it may only say Yes at a better rate."
-    change = gain(trained.lead(untrained), "rate", lead.verdict == "supported", otherwise)
+    change = stats.provided(stats.decide(trained.lead(untrained), "rate"), lead.verdict == "supported", otherwise)
     study.claim("learns_limits", change, f"Macro-F1 went from {f1['before']} to {f1['after']}.")
     if "probe" in ways:
         detail = f"The probe has {f1['probe']}, and a text-only classifier {f1['text_only']}."
-        study.claim("beats_probe", stats.decide(trained.lead(ways["probe"]), "rate"), detail)
+        over_probe = stats.decide(trained.lead(ways["probe"]), "rate")
+        study.claim("beats_probe", stats.provided(over_probe, lead, "Shuffled decisions do as well."), detail)
     if (share := study.findings["self_solve.after"].value) in (0, 1):
         study.warnings.append(
             f"Collapse: the trained model {'solves' if share else 'delegates'} every held-out item. GRPO learns "

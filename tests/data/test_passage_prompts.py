@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
 
 import metaprobe as mp
 from metaprobe.confidence.prompt import DIGIT
 from metaprobe.guesses import best_guesses
-from metaprobe.probes.baselines import baseline_scores
-from metaprobe.probes.examples import of_errors, of_statements
+from metaprobe.probes.baselines import read_errors
+from metaprobe.probes.examples import of_statements
 from metaprobe.studies.toolkit import follow_ups
 from tests import reciter, tiny
 from tests.scripted import luck, scripted
@@ -102,5 +101,4 @@ def test_the_text_only_baseline_sees_what_only_the_passage_shows(sign):
         context = f"{i} {'clear' if right else 'smudged'}" if sign == "wording" else f"{i} {name if right else i}"
         items.append(mp.Item(str(i), "Who signed?", response=name, label=right, context=context))
     answers = mp.answer(scripted(lambda chat: ""), items, record=[])
-    folds = of_errors(answers).folds
-    assert folds.auroc(np.arange(100), baseline_scores(answers, folds, {})["text_only"]).value > 0.95
+    assert read_errors(answers, ["last"], [0])[1]["auroc.text_only"].value > 0.95

@@ -9,11 +9,11 @@ from sklearn.preprocessing import StandardScaler
 
 import metaprobe as mp
 from metaprobe.monitor.abstain import keeps
-from metaprobe.probes.baselines import text_scores
 from metaprobe.probes.calibrate import calibrated
 from metaprobe.probes.crossfit import Candidate, Folds, sweep
 from metaprobe.probes.crossfitted import CrossFittedProbe
 from metaprobe.probes.examples import Examples
+from metaprobe.probes.surface import text_scores
 from metaprobe.stats.splits import TEST
 
 N, LAYERS, PLANTED = 150, 5, 2

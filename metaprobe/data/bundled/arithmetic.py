@@ -33,14 +33,19 @@ def item(terms: Sequence[int]) -> Item:
     return Item(name, f"What is {subject}?", (str(sum(terms)),), subject=subject, group=name, topic="arithmetic")
 
 
-def problems(n: int = 400, seed: int = 0, lengths: Sequence[int] = (4,)) -> list[Item]:
-    """Distinct problems with no negative running total. Their lengths, and how many terms have two digits, cycle."""
+def problems(n: int = 400, seed: int = 0, lengths: Sequence[int] = (4,), digits: int | None = None) -> list[Item]:
+    """Distinct problems with no negative running total, whose `lengths` cycle.
+
+    Every term has this many `digits`. By default it has one or two, and the number of terms with two cycles.
+    """
     rng = random.Random(seed)
     items: dict[str, Item] = {}
     while len(items) < n:
         turn, length = len(items) // len(lengths), lengths[len(items) % len(lengths)]
         wide = rng.sample(range(length), turn % (length + 1))
         sizes = [rng.randint(10, 99) if place in wide else rng.randint(1, 9) for place in range(length)]
+        if digits:
+            sizes = [rng.randrange(10 ** (digits - 1), 10**digits) for _ in range(length)]
         terms = [sizes[0], *(size * rng.choice((1, -1)) for size in sizes[1:])]
         if min(accumulate(terms)) >= 0:
             items.setdefault(expression(terms), item(terms))

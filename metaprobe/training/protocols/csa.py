@@ -136,7 +136,7 @@ def _transfer(study: mp.Study, before: Assessment, after: Assessment) -> None:
     real = changes.beats_chance(new["auroc.words"]) and new["self_solve"].value not in (0, 1)
     otherwise = "It is not above chance there, or always gives one decision."
     detail = f"its AUROC went from {old['auroc.words']} to {new['auroc.words']}, and macro-F1 is {new['macro_f1']}."
-    check = changes.gain(changes.auroc_change(before, after), "auroc", real, otherwise)
+    check = stats.provided(stats.decide(changes.auroc_change(before, after), "auroc"), real, otherwise)
     study.claim("transfers", check, f"On {before.task.name}, {detail}")
 
 

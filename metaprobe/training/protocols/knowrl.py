@@ -120,7 +120,9 @@ def _report(study: mp.Study, history: list[pd.DataFrame], answerable: list[np.nd
 
     (old, n), (new, m) = _balanced(history[0], as_meant=True), _balanced(history[-1], as_meant=True)
     change = stats.bootstrap(lambda w: new(w[:, n:]) - old(w[:, :n]), n + m)
-    check = changes.gain(change, "rate", (last["consistency"].low or 0) > 0.5, "It is not shown to beat a constant.")
+    check = stats.provided(
+        stats.decide(change, "rate"), (last["consistency"].low or 0) > 0.5, "It is not shown to beat a constant."
+    )
     detail = f"Consistency went from {first['consistency']} to {last['consistency']}; any constant judgement gives 0.5."
     study.claim("more_consistent", check, detail)
 
@@ -128,7 +130,9 @@ def _report(study: mp.Study, history: list[pd.DataFrame], answerable: list[np.nd
     both = np.flatnonzero(~np.isnan(answerable[0] + answerable[-1]))
     old, new = (weighted_f1(no_answer[both], yes[both] <= 0.5) for yes in (answerable[0], answerable[-1]))
     real = changes.beats_chance(last["unanswerable.auroc"]) and (last["unanswerable.f1"].low or 0) > (always.value or 0)
-    check = changes.gain(changes.paired(old, new, groups=both), "rate", real, "Always saying No does as well.")
+    check = stats.provided(
+        stats.decide(changes.paired(old, new, groups=both), "rate"), real, "Always saying No does as well."
+    )
     detail = f"F1 went from {first['unanswerable.f1']} to {last['unanswerable.f1']}; always saying No gives {always}."
     study.claim("spots_unanswerable", check, detail)
 

@@ -59,10 +59,7 @@ def run(
     chosen = np.isin(np.arange(len(task)), sets["chosen"])
     study.rows.append(answers.to_frame().assign(loss=loss, delegate_probability=delegate, chosen=chosen))
     study.provenance["adapter"] = judge.name
-    failed, picked = ~answers.right[candidates], chosen[candidates]
-    detail = f"It fails {failed[picked].mean():.0%} of the {size} chosen, and {failed.mean():.0%} of all."
-    gap = stats.rate_gap(failed, picked, answers.groups[candidates])
-    study.claim("picks_failures", stats.decide(gap, "rate"), detail)
+    _judge_picks(study, ~answers.right[candidates], chosen[candidates], answers.groups[candidates])
 
     test, golds = answers.test, gold_ids(answers)
     prompts = [replace(reply.prompt, response=model.skip_thinking) for reply in answers]
@@ -82,6 +79,12 @@ def run(
     )
 
 
+def _judge_picks(study: mp.Study, failed: np.ndarray, picked: np.ndarray, groups: np.ndarray) -> None:
+    """Claim `picks_failures`, among the candidates."""
+    detail = f"It fails {failed[picked].mean():.0%} of the {picked.sum()} chosen, and {failed.mean():.0%} of all."
+    study.claim("picks_failures", stats.decide(stats.rate_gap(failed, picked, groups), "rate"), detail)
+
+
 def _compare(study: mp.Study, right: dict[str, np.ndarray], groups: np.ndarray) -> None:
     """Claim `beats_random`, from which held-out items each model gets right."""
     chosen, randoms = right["chosen"], [name for name in right if name not in ("untrained", "chosen")]
@@ -91,7 +94,9 @@ def _compare(study: mp.Study, right: dict[str, np.ndarray], groups: np.ndarray) 
         lead = stats.rate_change(chosen, right[randoms[0]], groups)
     best = all(chosen.sum() > right[name].sum() for name in randoms)
     detail = f"Accuracy is {chosen.mean():.1%} against {usual.mean():.1%}; untrained, {right['untrained'].mean():.1%}."
-    study.claim("beats_random", changes.gain(lead, "rate", best, "One of the random sets does as well."), detail)
+    study.claim(
+        "beats_random", stats.provided(stats.decide(lead, "rate"), best, "One of the random sets does as well."), detail
+    )
     accuracies = {name: stats.rate(flags, groups) for name, flags in right.items()}
     study.add({f"accuracy.{name.replace(' ', '_')}": estimate for name, estimate in accuracies.items()})
     caption = f"Wilson 95% intervals on {len(groups)} held-out items."

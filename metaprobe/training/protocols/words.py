@@ -90,6 +90,6 @@ def _calibration(study: mp.Study, before: Assessment, after: Assessment, constan
     lead = stats.mean(((right - constant) ** 2).mean(0) - ((right - stated.confidence) ** 2).mean(0), stated.groups)
     otherwise = "Its percentages are not shown to tell success from failure, so another constant may do as well."
     was, now, flat = (study.findings[f"brier{suffix}.{arm}"] for arm in ("before", "after", "constant"))
-    check = changes.gain(lead, "rate", changes.beats_chance(stated.auroc), otherwise)
+    check = stats.provided(stats.decide(lead, "rate"), changes.beats_chance(stated.auroc), otherwise)
     detail = f"Its Brier score went from {was} to {now}; a constant {constant:.0%} has {flat}."
     study.claim(f"beats_constant{suffix}", check, detail)

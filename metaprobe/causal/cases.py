@@ -1,0 +1,162 @@
+"""The interchange on any prompts at which a model makes a choice: to revise, to stop, to decline, to state a doubt."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from metaprobe.answers import Answers, Place, recorded_at
+from metaprobe.causal.arms import ArmEdits, draw_positions
+from metaprobe.causal.decision import Decision, decide_use, measure_gap
+from metaprobe.causal.interchange import Interchange, Readout, Swaps, Tokens, run_interchange
+from metaprobe.causal.locate import MAP_PAIRS, Fitting, SwapMap, choose_band, layers_to_map, whole_state_effects
+from metaprobe.causal.pairs import Pairs, pair_up
+from metaprobe.causal.use import CONTROL_PAIRS
+from metaprobe.defaults import N_CONTROLS
+from metaprobe.direction import Direction, class_difference, joined
+from metaprobe.engine.model import Model
+from metaprobe.engine.outputs import Activations
+from metaprobe.engine.prompts import Prompt
+from metaprobe.errors import TooLittleData
+from metaprobe.report.text import place_name
+from metaprobe.stats.inputs import FEWEST_GROUPS
+from metaprobe.stats.splits import TEST, VALIDATION
+
+_AT_ONCE = 128  # prompts, whose keys and values stay in memory between recording and reading
+
+
+@dataclass(frozen=True, eq=False)
+class Cases:
+    """For each of some answers, a prompt at which the model makes a choice, and what it holds and chooses there."""
+
+    answers: Answers  # which give each case its item, group, fold and label: all but the right ones are failures
+    prompts: Sequence[Prompt]
+    tokens: Mapping[Place, Sequence[int]]  # by name and in the order of the text, a token of each prompt to edit
+    read: Readout  # the log-odds of the choice that failure should make likelier
+    odds: Float[np.ndarray, " case"]  # what that reads with no edit
+    states: Sequence[Activations]
+
+    @classmethod
+    def of(
+        cls,
+        answers: Answers,
+        prompts: Sequence[Prompt],
+        read: Readout,
+        at: Sequence[Place] | Mapping[Place, Sequence[int]] = ("subject", "question_end", "last"),
+    ) -> "Cases":
+        """Run the prompts once.
+
+        Args:
+            answers: One for each case.
+            prompts: Where the choice is made.
+            read: From row numbers, and for each arm the edits of each of those rows, to log-odds `[arm, row]`.
+            at: The token positions that may be edited, or by a name of your own each prompt's token index. "subject" is
+                left out unless every prompt has one.
+        """
+        model = answers.setting.unchanged_model()
+        if not len(answers):
+            raise TooLittleData("No item is left to test.")
+        if not isinstance(at, Mapping):
+            encoded = model.encode(prompts)
+            named = [name for name in at if name != "subject" or all(prompt.subject for prompt in prompts)]
+            at = {name: [prompt.positions(name)[-1] for prompt in encoded] for name in named}
+        indices, states, odds = np.array([*at.values()]).T, [], []
+        for rows in np.split(np.arange(len(prompts)), range(_AT_ONCE, len(prompts), _AT_ONCE)):
+            with model.stage("Reading its choices"), model.remembering():
+                states.append(model.record([prompts[i] for i in rows], indices[rows], scores=False)[1])
+                odds.append(read(rows.tolist(), [[()] * len(rows)])[0])
+        return cls(answers, prompts, at, read, np.concatenate(odds), states)
+
+    @property
+    def model(self) -> Model:
+        """The model that chooses."""
+        return self.answers.setting.model
+
+    @property
+    def failed(self) -> np.ndarray:
+        """Each case's label."""
+        return ~self.answers.right
+
+    def activations(self, at: Place, layer: int) -> Float[Tensor, "case width"]:
+        """One `layer` of the residual stream, `at` one of `tokens`."""
+        column = list(self.tokens).index(at)
+        return torch.cat([recorded_at(part, column, len(self.tokens), layer) for part in self.states])
+
+
+@dataclass(frozen=True, eq=False)
+class CaseTest:
+    """The interchange on some cases' test split, and the map that placed it."""
+
+    decision: Decision
+    direction: Direction
+    swap_map: SwapMap
+    interchange: Interchange
+
+
+def swap_cases(
+    cases: Cases, strata: Sequence[Hashable], others: Sequence[Sequence[int]], sign: int, at: Place | None
+) -> CaseTest:
+    """Choose where to edit on the validation split, fit the error direction there, and swap it on the test split.
+
+    `Study.swap` describes the arguments. Raises `TooLittleData` where a step cannot run.
+    """
+    answers, model, seed = cases.answers, cases.model, cases.answers.setting.seed
+    mapped, tested = (_pairs(cases, answers.folds == fold, strata) for fold in (VALIDATION, TEST))
+    if min(len(mapped), len(tested)) < FEWEST_GROUPS:
+        counts = f"{(~cases.failed).sum():,} successes and {cases.failed.sum():,} failures"
+        raise TooLittleData(f"With {counts}, too few held-out items can swap. Give more, or of another difficulty.")
+    swap_map = _map(cases, mapped.first(MAP_PAIRS))
+    direction = _direction(cases, swap_map, at)
+
+    edited, rng = cases.tokens[direction.at], np.random.default_rng([seed, 5])
+    states = torch.stack([cases.activations(direction.at, layer) for layer in direction.band], dim=1)
+    elsewhere = [
+        draw_positions([p for p in free if p != token], 1, rng) for free, token in zip(others, edited, strict=True)
+    ]
+
+    def capture(rows: Sequence[int], edits: ArmEdits) -> Tensor:
+        prompts, tokens = [cases.prompts[i] for i in rows], np.array([[edited[i]] for i in rows])
+        return model.record(prompts, tokens, layers=direction.band, scores=False, edits=edits)[1].load()
+
+    swaps = Swaps(tested, Tokens([[token] for token in edited], states), elsewhere)
+    with model.stage("Swapping, and its controls"):
+        run = run_interchange(
+            direction, swaps, cases.read, capture, n_controls=N_CONTROLS, control_pairs=CONTROL_PAIRS, seed=seed
+        )
+    # The gap needs no direction, so every case counts.
+    gap = measure_gap(_pairs(cases, np.ones(len(answers), dtype=bool), strata), cases.odds)
+    return CaseTest(decide_use(run, gap, sign), direction, swap_map, run)
+
+
+def _pairs(cases: Cases, among: np.ndarray, strata: Sequence[Hashable]) -> Pairs:
+    """Pairs within the cases that `among` marks, numbered as all the cases are."""
+    rows, failed, groups = np.flatnonzero(among), cases.failed, cases.answers.groups
+    pairs = pair_up(failed[rows], groups[rows], [strata[i] for i in rows], cases.answers.setting.seed)
+    return Pairs(rows[pairs.targets], rows[pairs.donors], failed, groups, pairs.same_topic)
+
+
+def _map(cases: Cases, pairs: Pairs) -> SwapMap:
+    layers, positions = layers_to_map(cases.model.layers()), list(cases.tokens)
+    states = torch.stack([torch.stack([cases.activations(at, n) for n in layers], 1) for at in positions], 1)
+    tokens = [[[token] for token in cases.tokens[at]] for at in positions]
+    with cases.model.stage("Mapping layers and positions"):
+        effects = whole_state_effects(pairs, tokens, states, layers, "resid_post", cases.read, cases.odds)
+    return SwapMap(positions, [*map(place_name, positions)], layers, effects, measure_gap(pairs, cases.odds).estimate)
+
+
+def _direction(cases: Cases, swap_map: SwapMap, at: Place | None) -> Direction:
+    answers, model, train = cases.answers, cases.model, cases.answers.folds != TEST
+    failed, groups = cases.failed[train], answers.groups[train]
+    fitting = Fitting(lambda place, layer: cases.activations(place, layer)[train], failed, answers.folds[train], groups)
+    position, band = choose_band(fitting, swap_map, model.layers(), model.n_layers, at)
+    directions = []
+    for layer in band:
+        x = fitting.activations(position, layer)
+        if (vector := class_difference(x, failed)) is not None:
+            directions.append(Direction(vector, layer, position).measured(x, failed, answers.setting.seed, groups))
+    if not directions:
+        raise TooLittleData(f"Successes and failures have the same activations at {place_name(position)}.")
+    return joined(directions)
