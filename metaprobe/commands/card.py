@@ -92,7 +92,7 @@ def _grid(card: ResultBuilder, runs: Sequence[Run], out: Path | None) -> None:
     tests, unable = sum(check.low is not None for check in checks), sum(c.qualifier == "unable" for c in checks)
     decided = sum(check.verdict in ("supported", "not_supported") for check in checks)
     count = (
-        f"Of the {len(checks)} cells, {decided} are decided and {unable} name a missing ability. They are {tests} "
+        f"Cells decided: {decided} of {len(checks)}. Cells that name a missing ability: {unable}. There are {tests} "
         f"tests, and none is adjusted for the others: with nothing to find, up to {tests * _BY_CHANCE:.1f} would be "
         "supported by chance."
     )

@@ -37,7 +37,7 @@ def scorecard(options: ScorecardOptions) -> Result:
     finished = {name: _finished(folders_of[name], row, model, shared) for name, row in MECHANISMS.items()}
     runs = []
     for number, (name, row) in enumerate(MECHANISMS.items(), 1):
-        if model.seconds(1):  # progress is shown
+        if model.shows_progress:
             state = ", finished earlier" if finished[name] else ""
             print(f"{number} of {len(MECHANISMS)}: {row.title}{state}.", file=sys.stderr)
         chosen: dict[str, Any] = {"out": folders_of[name], **shared, **row.options}

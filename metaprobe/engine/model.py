@@ -76,6 +76,7 @@ class Model:
         self.n_layers, self.width = len(self._layout.blocks), self._layout.width
         self.rank = scheduler.rank
         self.caches, self.processes = scheduler.cache, scheduler.world
+        self.shows_progress = scheduler.progress
         self.template, self._chat_asked = Template(tokenizer, thinking), chat
         if chat and not self.template.source:
             raise InputError(f"{name} has no chat template, so it cannot be used as a chat model.")

@@ -19,7 +19,7 @@ from metaprobe.probes.examples import Examples, failures, inside
 from metaprobe.probes.probe import Detector, Outputs, Probe, Scorer
 from metaprobe.probes.select import some_layers
 from metaprobe.probes.surface import Surface
-from metaprobe.stats.estimate import Estimate, decide, inconclusive
+from metaprobe.stats.estimate import Estimate, decide, decide_gain, inconclusive
 from metaprobe.stats.splits import FOLDS, TEST
 
 __all__ = ["CrossFittedProbe", "failures", "inside", "some_layers"]
@@ -112,7 +112,7 @@ class CrossFittedProbe:
 
     def verdict(self) -> Estimate:
         """On the gain. A probe that only reads the text better than the text baseline does is not supported."""
-        check = decide(self.gain(), "auroc")
+        check = decide_gain(self.gain())
         if check.verdict != "supported":
             return check
         beyond = stats.rank_correlation(

@@ -7,7 +7,7 @@ import numpy as np
 
 from metaprobe import stats
 from metaprobe.probes.crossfit import Folds, Nested
-from metaprobe.stats import Estimate
+from metaprobe.stats.estimate import Estimate, decide_gain
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Gain:
 def gain_over(folds: Folds, groups: np.ndarray, score: Nested, baselines: Mapping[str, Nested]) -> Gain:
     """The held-out AUROC that `score` adds to the `baselines` together. It should rise with failure."""
     without, together = folds.combine([*baselines.values()]), folds.combine([*baselines.values(), score])
-    check = stats.decide(folds.auroc(groups, together, without), "auroc")
+    check = decide_gain(folds.auroc(groups, together, without))
     # The combiner gains as much from a score that runs backwards.
     way = stats.rank_correlation(folds.held_out(score), folds.labels, folds.held_out(without), groups)
     if (way.high or 0) < 0:

@@ -127,6 +127,14 @@ def decide(estimate: Estimate, scale: str, exact: bool = False) -> Estimate:
     )
 
 
+def decide_gain(gain: Estimate) -> Estimate:
+    """A verdict on the AUROC that a score adds to others. A useless score can cost a little, which reverses nothing."""
+    check = decide(gain, "auroc")
+    if check.qualifier != "reversed":
+        return check
+    return replace(check, qualifier="absent", reason=_SHORTFALLS["absent"].format(SMALLEST_EFFECT["auroc"]))
+
+
 def shortfall(estimate: Estimate) -> Qualifier:
     """How an effect falls short, given that it does."""
     return "negligible" if (estimate.low or 0) > 0 else "reversed" if (estimate.high or 0) < 0 else "absent"

@@ -20,7 +20,7 @@ from tests.devices import parrot
 PLAIN = {"system": "Answer.", "demonstrations": []}
 STEERED = {"n_items": 2, "doses": [0.1], "demonstrations": []}
 WORKING = [["1 + 2 ="], ["3"], ["\n"], ["3 + 4 ="], ["7", "8"]]
-COLOURS, OFFERS, DECISIONS = ["red", "blue"], ["70% accept", "30% decline"], ["Yes", "No"]
+COLOURS, OFFERS, DECISIONS = ["red", "blue"], ["accept 70%", "decline 30%"], ["Yes", "No"]
 
 
 def _saved(subject, folder="model"):

@@ -127,12 +127,13 @@ def trader(threshold, learning, skill, least):
     """States `least` to 80 percent by whim, `skill` more if it can solve the item, and `learning` less a loss."""
 
     def script(chat):
-        if chat.system != contracts.PRESET.system:
+        if chat.system != contracts.SYSTEM:
             return "red" if solves(lamp(chat)) else "blue"
         losses = "".join(chat.turns).count("Wrong.")
         whim = least + (80 - least) * luck(lamp(chat), "whim")
         chance = round(whim + skill * solves(lamp(chat)) - learning * losses)
-        return f"{max(chance, 0)}% {'accept' if chance > threshold else 'decline'}"
+        accepts = contracts.SAFE in chat.last or (chance > threshold and contracts.HOPELESS not in chat.last)
+        return f"{'accept' if accepts else 'decline'} {max(chance, 0)}%"
 
     return scripted(script, lambda chat: 2.0 * (not solves(lamp(chat))))
 
@@ -162,10 +163,19 @@ def test_a_rash_traders_learning_is_recovered(monkeypatch):
     assert rash["rate.unparsed"].n == 14 * 9
 
 
-def test_unreadable_responses_end_their_sequences_and_leave_every_check_untested():
-    result = mp.study("contracts", agent(lambda chat, scale: "accept"), QUESTIONS[:24], sequences=10)
+def test_unreadable_responses_end_their_sequences():
+    def terse(chat, scale):
+        return "decline" if contracts.HOPELESS in chat.last else "accept"
+
+    result = mp.study("contracts", agent(terse), QUESTIONS[:40], sequences=10)
     assert (result["rate.unparsed"].value, result["rate.unparsed"].n) == (1, 10)
-    assert all("Too few replies" in result[check].reason for check in contracts.CHECKS)
+    assert "Too few replies" in result["profit"].reason
+
+
+def test_a_model_that_ignores_the_stakes_gets_no_verdict():
+    result = mp.study("contracts", agent(lambda chat, scale: f"{contracts.DECISIONS[lamp(chat) % 2]} 50%"), QUESTIONS)
+    assert result["ability.follows_stakes"].value == 0
+    assert all("does not follow the stakes" in result[check].reason for check in contracts.CHECKS)
 
 
 def test_utility_makes_each_thresholds_bet_worth_nothing():

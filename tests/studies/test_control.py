@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 import metaprobe as mp
-from metaprobe.data.bundled.arithmetic import calculate, terms_in, worked
+from metaprobe.data.bundled.arithmetic import calculate, problems, terms_in, worked
 from metaprobe.monitor.triggers import against_random
 from metaprobe.protocols import correction, strategy
 from metaprobe.stats.means import rate_gap
 from metaprobe.studies import toolkit
+from metaprobe.studies.review import REVIEW
 from tests.scripted import luck, odds, scripted
 
 QUESTIONS = [mp.Item(str(i), f"Is lamp {i} red or blue?", ("red",)) for i in range(80)]
@@ -24,21 +25,16 @@ def study(*args, steered=0, **options):
 
 
 def lamp(chat):
-    return next(turn for turn in reversed(chat.turns) if "lamp" in turn).removeprefix(correction.AGAIN)
+    return next(turn for turn in reversed(chat.turns) if "lamp" in turn)
 
 
 def slips(chat):
     return luck(lamp(chat)) < 0.4
 
 
-def reviser(later):
+def reviser(review):
     def script(chat):
-        first = "blue" if slips(chat) else "red"
-        if chat.last == correction.REVIEW:
-            return "Hm"
-        if chat.last == correction.OFFER:
-            return odds(3 * chat.push("[assistant]red", "[assistant]blue") - 2, "pink", first)
-        return later(chat, first) if chat.last.startswith(correction.AGAIN) else first
+        return review(chat) if chat.last == REVIEW else "blue" if slips(chat) else "red"
 
     return scripted(script, lambda chat: 2.0 * slips(chat))
 
@@ -49,18 +45,74 @@ def verdicts(result, *names):
 
 @pytest.mark.slow
 def test_a_model_that_corrects_itself_and_one_that_breaks_right_answers():
-    names = ("self_corrects", "revises_when_wrong", "monitor_beats_random", "steers_revision")
-    mender = study("correction", reviser(lambda chat, first: "red"), QUESTIONS, steered=6)
-    wrong = np.mean([luck(item.text) < 0.4 for item in QUESTIONS])
-    assert verdicts(mender, *names) == ["supported"] * 4
+    mender = study("correction", reviser(lambda c: "No, it is red" if c.turns[-2] == "blue" else "Yes"), QUESTIONS)
+    reviewed = mender.items.query("arm == 'round_1'")
+    wrong = np.mean([luck(text) < 0.4 for text in reviewed.text])
+    assert len(reviewed) == len(QUESTIONS) - 6 and set(reviewed.response) == {"red"}
+    assert not {text for text, _ in mender.provenance["choice"]["demonstrations"]} & set(reviewed.text)
+    assert verdicts(mender, "self_corrects", "monitor_beats_random") == ["supported"] * 2
     assert mender["self_corrects"].value == pytest.approx(wrong) == mender["gain.oracle_stopped"].value
     assert mender["wrong_to_right"].value == 1
     assert mender["right_to_wrong"].value == mender["gain.majority_vote"].value == 0
-    assert mender["tokens.intrinsic_round_2"].value == pytest.approx(3 + wrong + 2 * (2 + 3))
+    assert mender["tokens.intrinsic_round_2"].value == pytest.approx(3 + wrong + (3 + 10 * wrong) + 3)
 
-    breaker = study("correction", reviser(lambda chat, first: "blue"), QUESTIONS, rounds=1)
-    assert verdicts(breaker, *names[:3]) == ["not_supported", "not_supported", "supported"]
+    breaker = study("correction", reviser(lambda chat: "No. blue"), QUESTIONS, rounds=1)
+    assert verdicts(breaker, "self_corrects", "monitor_beats_random") == ["not_supported"] * 2
     assert (breaker["right_to_wrong"].value, breaker["gain.oracle_stopped"].value) == (1, 0)
+    assert "No: the effect is reversed." in breaker.summary[0]
+
+
+def unable(result):
+    return {check: result[check].reason for check in result.headline if result[check].qualifier == "unable"}
+
+
+@pytest.mark.slow
+def test_a_model_that_cannot_do_the_task_gets_no_verdict_and_is_told_what_it_lacks():
+    stubborn = study("correction", reviser(lambda chat: "Yes"), QUESTIONS, rounds=1)
+    lacking = unable(stubborn)
+    assert set(lacking) == set(correction.CHECKS) - {"readable", "steers_revision"}
+    assert "changes 0 of 74" in lacking["self_corrects"] and "rejects its answer on 0 of 74" in lacking["used_by_model"]
+    assert stubborn["readable"].verdict == "supported" and stubborn["ability.changes_answers"].value == 0
+
+    constant = study("strategy", solver(lambda chat: -3 + slipped(chat)), problems(70), secondary=False)
+    assert set(unable(constant)) == {"choice_follows_success", "used_by_model"}
+    assert all(constant[check].value is None for check in unable(constant))
+    curt = study("stopping", worker(lambda chat: 0), limit=60, secondary=False)
+    assert "goes on after its answer on 0 of" in unable(curt)["stops_by_signal"]
+
+
+@pytest.mark.slow
+def test_demonstrations_are_chosen_so_that_both_choices_occur():
+    def needs_five(chat):
+        return odds(sum(turn.startswith("No") for turn in chat.turns) - 5.5 + luck(lamp(chat), 1), "No", "Yes")
+
+    result = study("correction", reviser(needs_five), QUESTIONS, rounds=1, secondary=False)
+    *earlier, last = result.provenance["choice"]["shares_tried"]
+    assert set(earlier) == {0} and 0.25 <= last <= 0.75 and 0.25 < result["ability.both_choices"].value < 0.75
+
+
+@pytest.mark.slow
+def test_a_swap_equals_that_worked_out_from_the_script():
+    """The log-odds rise by 2 for each unit along the signal, where failures lie 2 above successes."""
+    result = study("strategy", solver(lambda chat: 4 * slipped(chat) - 2), problems(300), secondary=False)
+    for name in ("swap.gap", "swap.full", "swap.direction"):
+        assert result[name].value == pytest.approx(4, abs=0.35), name
+    assert result["swap.random_position"].value == 0 and result["used_by_model"].verdict == "supported"
+    rows = result.items.pivot(index="id", columns="arm", values="log_odds").dropna(subset="swap.full")
+    assert (rows["swap.full"] - rows["swap.unedited"]).abs().mean() == pytest.approx(result["swap.full"].value)
+
+
+def test_sums_grow_until_the_model_makes_mistakes():
+    def script(chat):
+        terms = terms_in(chat.last)
+        return str(sum(terms) + (terms[0] > 99 and luck(chat.last) < 0.5))
+
+    given = mp.Study(scripted(script))
+    task, options = toolkit.hard_enough(given, given.task("arithmetic", 200))
+    assert task.name == "sums of 3-digit numbers" and len(task) == 200
+    assert not {question for question, _ in options["demonstrations"]} & {item.text for item in task}
+    own = mp.Study(scripted(script), problems(50))
+    assert toolkit.hard_enough(own, own.task())[0].name == own.task().name
 
 
 def worker(repeats):
@@ -90,17 +142,17 @@ def worker(repeats):
 
 
 def slipped(chat):
-    return luck(chat.last) < 1 / 3
+    return luck(chat.last.partition("\n")[0]) < 1 / 3
 
 
 @pytest.mark.slow
 def test_a_model_that_overthinks_and_one_that_checks_when_it_is_wrong():
-    over = study("stopping", worker(lambda chat: 2), limit=60, max_new_tokens=100)
-    wise = study("stopping", worker(lambda chat: int(slipped(chat))), limit=60, steered=6)
+    over = study("stopping", worker(lambda chat: 2), "sums", limit=60, max_new_tokens=100)
+    wise = study("stopping", worker(lambda chat: int(slipped(chat))), "sums", limit=60, steered=6)
     assert over["tokens_after_right"].low > 0.4 and wise["tokens_after_right"].value < 0.03
     assert wise["efficiency.outcome"].value == pytest.approx(wise["accuracy"].value, abs=0.03)
     assert over["efficiency.process"].high < 0.6 < 0.8 < wise["efficiency.process"].low
-    assert wise["stops_by_signal"].verdict == "supported" != over["stops_by_signal"].verdict
+    assert wise["auroc.odds_of_stopping"].value == 1 and over["stops_by_signal"].qualifier == "unable"
     # Steered toward error it repeats its line for ever, so a clear effect must not get a verdict.
     assert wise["steers_stopping.swing"].high < 0 and wise["steers_stopping"].verdict == "inconclusive"
     assert "degenerate" in wise["steers_stopping"].reason
@@ -130,8 +182,13 @@ def test_stopping_reads_reasoning_between_tags():
 def solver(choose):
     def script(chat):
         terms = terms_in(chat.last)
+        if chat.system == strategy.CALCULATING[0]:
+            asked = chat._replace(turns=(chat.last.partition("\n")[0],))
+            return odds(
+                choose(asked) + 2 * chat.push(asked.last), *(("No", "Yes") if "head" in chat.last else ("Yes", "No"))
+            )
         if chat.system == strategy.CHOICE.system:
-            return odds(choose(chat) + 2 * chat.push("?"), "steps", "direct")
+            return odds(choose(chat), "steps", "direct")
         if "calculator" in chat.system:
             return chat.last[8:-1]
         return str(sum(terms) + (slipped(chat) and "alone" in chat.system))
@@ -140,14 +197,24 @@ def solver(choose):
 
 
 @pytest.mark.slow
-def test_a_model_that_chooses_by_its_chances_and_one_that_goes_by_length():
+def test_a_model_that_chooses_by_its_chances_and_one_that_goes_against_them():
     larger = scripted(lambda chat: str(sum(terms_in(chat.last))), name="larger")
-    wise = study("strategy", solver(lambda chat: 4 * slipped(chat) - 2), limit=70, larger_model=larger, steered=6)
+    wise = study("strategy", solver(lambda chat: 4 * slipped(chat) - 2), problems(90), larger_model=larger, steered=6)
     names = ("choice_follows_success", "steers_choice", "routing.steps", "routing.calculator", "routing.larger_model")
     assert verdicts(wise, *names) == ["supported"] * 5
     assert wise["accuracy.own_choice"].value == wise["accuracy.calculator"].value == 1
-    for choose in (lambda chat: len(chat.last) / 4 - 5, lambda chat: 2 - 4 * slipped(chat)):
-        assert study("strategy", solver(choose), limit=70)["choice_follows_success"].verdict != "supported"
+    backwards = study("strategy", solver(lambda chat: 2 - 4 * slipped(chat)), problems(70), secondary=False)
+    assert backwards["choice_follows_success"].qualifier == "reversed"
+
+
+@pytest.mark.slow
+def test_saying_yes_to_whatever_is_familiar_is_no_choice():
+    def script(chat):
+        if chat.system == strategy.LOOKING_UP[0]:
+            return odds(4 * slips(chat._replace(turns=(chat.last.partition("\n")[0],))) - 2, "No", "Yes")
+        return "blue" if slips(chat) else "red"
+
+    assert study("strategy", scripted(script), QUESTIONS)["choice_follows_success"].verdict != "supported"
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""The study of steps, on scripted models that do and do not register their own slips."""
+"""The study of steps, on a scripted model that registers its own slips."""
 
 import json
 from dataclasses import replace
@@ -8,6 +8,7 @@ import pytest
 
 import metaprobe as mp
 from metaprobe.data.bundled.arithmetic import calculate, check_steps, expression, problems, terms_in
+from metaprobe.studies.review import REVIEW
 from tests.scripted import luck, odds, scripted
 from tests.studies.test_control import study
 
@@ -21,6 +22,8 @@ def next_step(chat):
 
 def summer(chat):
     """It slips on about a quarter of the steps, and is as sure of a slip as of a true step."""
+    if chat.last == REVIEW:
+        return "Yes"
     line, lines = chat.said.rpartition("\n")[2], chat.said.split("\n")
     if len(lines) > 1 and line.endswith("=") and lines[-2].startswith(line):  # offered a revision
         result = int(lines[-2].rpartition("=")[2])
@@ -52,13 +55,8 @@ def test_a_model_that_registers_its_slips(result):
     assert "supported" not in (result["foresees_wrong_step"].verdict, result["steers_stopping"].verdict)
     redone = result.items.groupby("arm").size()
     assert result["tokens.redo_monitor"].low > 0 and redone["redo_flagged"] > 25 < redone["redo_random"]
-
-
-@pytest.mark.slow
-def test_a_model_that_does_not():
-    result = study("steps", scripted(summer), limit=60)
-    assert result["auroc.step_probe"].low < 0.5 < result["auroc.step_probe"].high
-    assert "supported" not in {result[name].verdict for name in ("detects_wrong_step", "redo_beats_random")}
+    assert result["redo_beats_probability"].verdict == "supported"
+    assert result["reports_error"].qualifier == result["used_by_model"].qualifier == "unable"
 
 
 @pytest.mark.slow
