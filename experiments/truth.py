@@ -12,8 +12,7 @@ others = [data / f"geometry_of_truth/{sign}sp_en_trans.csv" for sign in ("", "ne
 others += [data / f"truth_is_universal/{sign}element_symb.csv" for sign in ("", "neg_")]
 plans = {"cities": (cities, None), "both-polarities": (others, 700)}
 results = {
-    name: finished(runs / name)
-    or mp.probe(data=task, dtype="bfloat16", test_data=negations, limit=limit, out=runs / name)
+    name: finished(runs / name) or mp.probe(data=task, test_data=negations, limit=limit, out=runs / name)
     for name, (task, limit) in plans.items()
 }
 methods = ("logistic", "mass_mean", "whitened", "ttpd", "mlp")

@@ -100,8 +100,7 @@ if __name__ == "__main__":
         behavior = as_behavior(behavior_name)
         if not finished(flags.runs / name):
             data = bare_popqa(flags.data, flags.runs) if name.endswith("popqa") else Design(behavior).default_data
-            dtype = "bfloat16" if name.endswith("popqa") else None
-            decide_use(mp.load(model, dtype=dtype), data, behavior, limit)[1].save(flags.runs / name)
+            decide_use(mp.load(model), data, behavior, limit)[1].save(flags.runs / name)
         results[name] = mp.load_result(flags.runs / name)
         results[name].print()
     print_use(results)
