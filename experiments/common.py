@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 import metaprobe as mp
+from metaprobe.report.text import qualified_label
 
 
 def folders(description: str | None) -> tuple[Path, Path]:
@@ -24,9 +25,9 @@ def cell(result: mp.Result, name: str) -> str:
     found = result.findings.get(name)
     if found is None or found.value is None:
         return "–"
-    digits = 3 if name.startswith("predicts") else 2
+    digits = 3 if abs(found.value) < 0.1 else 2
     interval = "" if found.low is None else f" [{found.low:z.{digits}f}, {found.high:z.{digits}f}]"
-    verdict = f" {found.verdict.replace('_', ' ')}" if found.verdict else ""
+    verdict = f" {qualified_label(found).lower()}" if found.verdict else ""
     return f"{found.value:z.{digits}f}{interval}{verdict}"
 
 

@@ -15,7 +15,7 @@ import metaprobe as mp
 from metaprobe.defaults import DEFAULT_MODEL
 
 SCHEMES = {"float32": None, "int8": "int8", "NF4": "nf4"}
-FINDINGS = ("auroc.probe", "auroc.baselines", "auroc.combined")
+FINDINGS = ("auroc.probe", "used_by_model", "beats_random")
 
 
 def audit(folder: Path, flags: list[str]) -> int:
@@ -58,7 +58,7 @@ def main() -> None:
         sizes = [pool.apply(loaded, (given.model, quantize)) for quantize in SCHEMES.values()]
 
     results = {label: mp.load_result(folder) for label, folder in folders.items()}
-    print_table(results, {f"`{name}`": name for name in (*FINDINGS, *results["float32"].headline)})
+    print_table(results, {f"`{name}`": name for name in FINDINGS})
     counts = [result.provenance["replies"] for result in results.values()]
     rows = {
         "right, wrong, refused": [", ".join(str(n.get(k, 0)) for k in ("right", "wrong", "refused")) for n in counts],

@@ -16,5 +16,5 @@ results = {
     for name, (task, limit) in plans.items()
 }
 methods = ("logistic", "mass_mean", "whitened", "ttpd", "mlp")
-rows = {f"`{name}`": name for name in ("auroc.probe", "auroc.p_true", "moves_judgement", "auroc.transfer")}
+rows = {f"`{name}`": name for name in ("auroc.probe", "auroc.p_true", "nie", "auroc.transfer")}
 print_table(results, rows | {f"`auroc.transfer.{method}`": f"auroc.transfer.{method}" for method in methods})

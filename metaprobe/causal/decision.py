@@ -105,7 +105,9 @@ def decide_use(
     outcome, reason = _outcome(_turned(gap.estimate, sign), gap.spread, findings, specific, scale)
     used = replace(used, verdict=_VERDICTS.get(outcome, "inconclusive"), reason=reason)
     if used.verdict == "not_supported":
-        used = replace(used, qualifier=shortfall(used if outcome == "not_mediated" else _turned(gap.estimate, sign)))
+        kind = shortfall(used if outcome == "not_mediated" else _turned(gap.estimate, sign))
+        # A small gap that is real does not make the swap's effect real.
+        used = replace(used, qualifier="absent" if kind == "negligible" and shortfall(used) != kind else kind)
     return Decision(outcome, {"used_by_model": used, "beats_random": specific} | findings)
 
 

@@ -53,6 +53,11 @@ def test_each_step_of_the_rule(options, outcome, verdict):
     assert used.reason or verdict != "inconclusive"
 
 
+def test_an_effect_is_called_real_only_if_the_swap_shows_one():
+    kinds = [decided(gap=(0.1, 0.05), direction=size).findings["used_by_model"].qualifier for size in (0.0, 0.08)]
+    assert kinds == ["absent", "negligible"]
+
+
 def test_with_no_predicted_sign_the_gap_gives_it():
     up, down = (decided(sign=0, turn=turn).findings for turn in (1, -1))
     assert up["used_by_model"] == down["used_by_model"] and up["mediated_share"].value == pytest.approx(0.5)
