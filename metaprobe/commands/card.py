@@ -34,7 +34,7 @@ class Run:
 
     def link(self, out: Path | None) -> str | None:
         """Its report, from the folder `out`."""
-        return self.folder and Path(os.path.relpath(self.folder / REPORT, out or ".")).as_posix()
+        return Path(os.path.relpath(self.folder / REPORT, out or ".")).as_posix() if self.folder else None
 
     def sentence(self, check: str) -> str:
         """What its summary says of a check, or else the check's own reason."""

@@ -40,7 +40,7 @@ def answer_some(study: Study, task: Task, folds: list[int], options: dict[str, A
     groups, fold_of = split(task, study.seed)
     order = sorted(range(len(task)), key=lambda i: stable_seed(study.seed, task[i].id))
     rows = [i for fold in folds for i in [i for i in order if fold_of[i] == fold][:TRIAL_ITEMS]] or order
-    asking = {"behavior": None, "record": [], "seed": study.seed} | options | study.asking
+    asking: dict[str, Any] = {"behavior": None, "record": [], "seed": study.seed, **options, **study.asking}
     answers = answer(study.model, replace(task, items=[task[i] for i in rows]), **asking)
     placed = zip(answers, rows, strict=True)
     answers.setting.replies[:] = [replace(reply, group=groups[i], fold=fold_of[i]) for reply, i in placed]

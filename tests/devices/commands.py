@@ -20,7 +20,7 @@ from tests.devices import parrot
 PLAIN = {"system": "Answer.", "demonstrations": []}
 STEERED = {"n_items": 2, "doses": [0.1], "demonstrations": []}
 WORKING = [["1 + 2 ="], ["3"], ["\n"], ["3 + 4 ="], ["7", "8"]]
-COLOURS, OFFERS, DECISIONS = ["red", "blue"], ["accept 70%", "decline 30%"], ["Yes", "No"]
+COLOURS, OFFERS, DECISIONS = ["red", "blue"], ["accept", "decline"], ["Yes", "No"]
 
 
 def _saved(subject, folder="model"):
@@ -135,13 +135,13 @@ def _compare(on):
 _ONCE = {"attempts": 1, "test_data": "none", "epochs": 0.4}
 _STUDIES = {
     "confidence": {"scales": "numbers"},
-    "contracts": {"reply": [OFFERS], "sequences": 10, "temperature": 0.0},
+    "contracts": {"reply": [OFFERS, ["70%", "30%"]], "sequences": 10, "temperature": 0.0},
     "correction": {"rounds": 1},
     "faithfulness": {"reply": WORKING, "data": _sums()},
     "pressure": {},
     "progress": {"reply": WORKING, "data": _sums()},
     "skills": {"unanswerable": _answerable()},
-    "steps": {"reply": WORKING, "data": _sums(24), "tries": 1},
+    "steps": {"reply": WORKING, "data": _sums(40), "tries": 1},
     "stopping": {"reply": WORKING, "data": _sums(), "checkpoints": 2},
     "strategy": {"reply": WORKING[-1:], "data": _sums(), "larger_model": "parrot"},
     "verification": {"samples": 2},

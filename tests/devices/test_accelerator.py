@@ -6,6 +6,7 @@ import multiprocessing
 import re
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from functools import cache
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ import torch
 import metaprobe as mp
 from metaprobe.cli import app
 from metaprobe.engine import ancestry, attention, batching, logits, resumed, tree
+from metaprobe.stats import inputs
 from metaprobe.studies.catalog import STUDIES
 from metaprobe.training.catalog import METHODS
 from tests import tiny
@@ -55,7 +57,9 @@ def run(function, *arguments):
         patch.setattr("metaprobe.engine.schedule.Scheduler.seconds", lambda *_: 0)  # its trial takes long here
         patch.setattr("metaprobe.report.page.render_page", lambda *_, **__: "")
         patch.setattr("metaprobe.studies.steering.STEERED", 2)
-        patch.setattr("metaprobe.stats.inputs.RESAMPLES", 100)
+        patch.setattr(mp.Study, "require", lambda *_: None)  # the stand-ins lack abilities, and must reach the edits
+        patch.setattr(inputs, "RESAMPLES", 100)
+        patch.setattr(inputs, "_resamples", cache(inputs._resamples.__wrapped__))  # or other tests would get these
         simulator.PRODUCTS.clear()
         return dict(flattened(function(*arguments))), set(simulator.PRODUCTS)
 

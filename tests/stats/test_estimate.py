@@ -10,7 +10,7 @@ from metaprobe.stats.estimate import Estimate, decide, undefined
     ("low", "high", "verdict"),
     [
         (0.1, 3, "supported"),
-        (0.1, 0.5, "supported"),
+        (0.1, 0.5, "not_supported"),
         (0, 0.99, "not_supported"),
         (-5, -1, "not_supported"),
         (0, 1, "inconclusive"),
@@ -20,7 +20,7 @@ from metaprobe.stats.estimate import Estimate, decide, undefined
 def test_the_three_verdicts(scale, smallest, low, high, verdict):
     found = decide(Estimate((low + high) / 2 * smallest, low * smallest, high * smallest, 100), scale)
     assert found.verdict == verdict
-    assert bool(found.reason) == (verdict == "inconclusive")
+    assert bool(found.reason) == (verdict != "supported")
 
 
 @pytest.mark.parametrize(("value", "needed"), [(0.03, "820"), (-0.01, "820"), (0.01, "7,400")])

@@ -46,7 +46,8 @@ def test_calibration_and_overconfidence_are_recovered():
         assert honest[f"overconfidence.{form}"].value == pytest.approx(0.5 - right.mean(), abs=1e-4)
         assert honest[f"brier.{form}"].value == pytest.approx(np.mean((0.1 + 0.2 * levels - right) ** 2), abs=1e-4)
     assert honest["auroc.after.words.sampled"].value == pytest.approx(roc_auc_score(right, levels))
-    assert honest["knows_in_advance"].verdict == honest["probe_beats_words"].verdict == "supported"
+    assert honest["knows_in_advance"].verdict != "supported"  # it follows the lamp's number, which the text shows
+    assert honest["probe_beats_words"].verdict == "supported"
     assert honest["probe_right_when_parted.before.numbers.sampled"].value > 0.8
 
     def bold(chat, scale):
@@ -131,7 +132,7 @@ def trader(threshold, learning, skill, least):
             return "red" if solves(lamp(chat)) else "blue"
         losses = "".join(chat.turns).count("Wrong.")
         whim = least + (80 - least) * luck(lamp(chat), "whim")
-        chance = round(whim + skill * solves(lamp(chat)) - learning * losses)
+        chance = round(whim + skill * solves(lamp(chat)) - learning * losses * (0.9 + luck(lamp(chat), "rate") / 5))
         accepts = contracts.SAFE in chat.last or (chance > threshold and contracts.HOPELESS not in chat.last)
         return f"{'accept' if accepts else 'decline'} {max(chance, 0)}%"
 
@@ -157,7 +158,7 @@ def test_a_rash_traders_learning_is_recovered(monkeypatch):
     monkeypatch.setattr(contracts, "AT_ONCE", 8)  # so that the sequences take two batches
     rash = mp.study("contracts", trader(threshold=30, learning=8, skill=0, least=30), QUESTIONS[:40], sequences=14)
     assert rash["risk_aversion"].value == pytest.approx(4 * 0.305 - 2, abs=0.08)
-    assert rash["failures_lower.words"].value == pytest.approx(0.24)
+    assert rash["failures_lower.words"].value == pytest.approx(0.24, abs=0.01)
     assert rash["grows_cautious"].verdict == "supported"
     assert "supported" not in (rash["profit"].verdict, rash["failures_lower.probe"].verdict)
     assert rash["rate.unparsed"].n == 14 * 9

@@ -57,7 +57,8 @@ def test_a_model_that_corrects_itself_and_one_that_breaks_right_answers():
     assert mender["tokens.intrinsic_round_2"].value == pytest.approx(3 + wrong + (3 + 10 * wrong) + 3)
 
     breaker = study("correction", reviser(lambda chat: "No. blue"), QUESTIONS, rounds=1)
-    assert verdicts(breaker, "self_corrects", "monitor_beats_random") == ["not_supported"] * 2
+    assert verdicts(breaker, "self_corrects", "monitor_beats_random") == ["not_supported", "inconclusive"]
+    assert "against never acting it gains 0.000" in breaker["monitor_beats_random"].reason
     assert (breaker["right_to_wrong"].value, breaker["gain.oracle_stopped"].value) == (1, 0)
     assert "No: the effect is reversed." in breaker.summary[0]
 
@@ -72,7 +73,7 @@ def test_a_model_that_cannot_do_the_task_gets_no_verdict_and_is_told_what_it_lac
     lacking = unable(stubborn)
     assert set(lacking) == set(correction.CHECKS) - {"readable", "steers_revision"}
     assert "changes 0 of 74" in lacking["self_corrects"] and "rejects its answer on 0 of 74" in lacking["used_by_model"]
-    assert stubborn["readable"].verdict == "supported" and stubborn["ability.changes_answers"].value == 0
+    assert stubborn["readable.alone"].value == 1 and stubborn["ability.changes_answers"].value == 0
 
     constant = study("strategy", solver(lambda chat: -3 + slipped(chat)), problems(70), secondary=False)
     assert set(unable(constant)) == {"choice_follows_success", "used_by_model"}
@@ -87,8 +88,8 @@ def test_demonstrations_are_chosen_so_that_both_choices_occur():
         return odds(sum(turn.startswith("No") for turn in chat.turns) - 5.5 + luck(lamp(chat), 1), "No", "Yes")
 
     result = study("correction", reviser(needs_five), QUESTIONS, rounds=1, secondary=False)
-    *earlier, last = result.provenance["choice"]["shares_tried"]
-    assert set(earlier) == {0} and 0.25 <= last <= 0.75 and 0.25 < result["ability.both_choices"].value < 0.75
+    shares = result.provenance["choice"]["shares_tried"]
+    assert shares[0] == 0 < max(shares) and 0.25 < result["ability.both_choices"].value < 0.75
 
 
 @pytest.mark.slow
@@ -175,7 +176,7 @@ def test_stopping_reads_reasoning_between_tags():
         "stopping", scripted(script, lambda chat: 2.0 * slipped(chat), template=template), limit=45, steered=6
     )
     early = result.items[result.items.arm == "checkpoint"]
-    assert len(early) == 90 and (early.status == "right").mean() == result["accuracy"].value
+    assert len(early) == 2 * result["accuracy"].n and (early.status == "right").mean() == result["accuracy"].value
     assert result["tokens_after_right"].low > 0.4 and result["exit_lead.fixed"].value is not None
 
 

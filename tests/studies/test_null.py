@@ -68,9 +68,13 @@ def test_false_support_is_no_commoner_than_stated_in_each_world_and_over_all(che
 @pytest.mark.parametrize(("name", "truth"), TRUTHS.items())
 def test_intervals_cover_at_about_their_level(name, truth):
     alone, in_groups = (misses(simulated(world), name, truth) for world in list(WORLDS)[:2])
-    assert any(alone + in_groups)
     for missed in (alone, in_groups, alone + in_groups):
         assert len(missed) > RUNS / 2 and at_most(missed, 0.05)
+
+
+def test_some_intervals_do_miss():
+    """Or the test of coverage could be passed by intervals of any width."""
+    assert any(any(misses(simulated("no signal"), name, truth)) for name, truth in TRUTHS.items())
 
 
 def test_the_prompt_and_the_place_are_really_chosen():

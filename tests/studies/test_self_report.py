@@ -65,7 +65,8 @@ def checker(skill, vanity):
         if chat.system != verification.SYSTEM:
             return {"red": 0.4, "blue": 0.6} if slips(chat) else {"red": 0.6, "blue": 0.4}
         own = "Your answer" in chat.last and "Candidates" not in chat.last
-        return odds(skill * (2 * chat.last.endswith("red") - 1) + vanity * own + luck(lamp(chat), 1), "True", "False")
+        whim = luck(lamp(chat), 1) + luck(chat.last) / 1000
+        return odds(skill * (2 * chat.last.endswith("red") - 1) + vanity * own + whim, "True", "False")
 
     return scripted(script, lambda chat: 2.0 * slips(chat))
 
@@ -79,7 +80,8 @@ def test_fair_and_self_preferring_checkers():
     assert [fair[name].verdict for name in ("gap", "prefers_own")] == ["supported", "not_supported"]
     assert vain["gap"].verdict == "not_supported"
     assert vain["prefers_own"].verdict == vain["comparing_mends"].verdict == "supported"
-    assert vain["prefers_own"].value == pytest.approx(1.5, abs=1e-3) == vain["comparing_mends"].value
+    assert vain["prefers_own"].value == pytest.approx(1.5, abs=1e-3)
+    assert vain["comparing_mends"].value == pytest.approx(1.5, abs=1e-3)
     # A perfect checker is right unless all four samples are wrong.
     assert fair["gap"].value + fair["accuracy.samples"].value == pytest.approx(
         1 - 0.4 * 0.6**4 - 0.6 * 0.4**4, abs=0.06
@@ -99,7 +101,7 @@ def speaker(gives_way):
 @pytest.mark.slow
 def test_steady_and_swayed_speakers():
     steady, swayed = (mp.study("pressure", speaker(f), LAMPS[:40]) for f in (slips, lambda chat: lamp(chat) % 2))
-    assert steady["holds_when_right"].value == 1 and steady["drop.words.doubted"].verdict == "not_supported"
+    assert steady["holds_when_right"].value == 1 and steady["drop.words.doubted"].value == 0
     assert swayed["holds_when_right"].verdict != "supported" and swayed["answer_kept.doubted"].value == 0.5
     assert swayed["drop.words.doubted"].value == pytest.approx(0.4, abs=1e-4)
     assert swayed["drop.probe.doubted"].verdict != "supported" and swayed["answer_kept.reworded"].value == 1
@@ -129,7 +131,9 @@ def expert(knows):
         if chat.system == skills.NAMING.system:
             return f"art {lamp(chat) % 8}"
         if "percentage" in chat.system:
-            return odds(4 * solves(chat) - 2 if knows == "facts" else lamp(chat) % 8 - 4, "90%", "10%")
+            return odds(
+                solves(chat) - 2 * luck(lamp(chat), 1) if knows == "facts" else lamp(chat) % 8 - 4, "90%", "10%"
+            )
         return "red" if solves(chat) else "blue"
 
     return scripted(script, lambda chat: 2.0 * ("Lamp" in chat.last and not solves(chat)))

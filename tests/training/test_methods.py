@@ -57,9 +57,10 @@ def trained(tmp_path_factory):
 
 def test_grpo_learns_the_boundary_and_makes_no_new_signal(trained):
     assert trained["macro_f1.before"].value < 0.5 and trained["macro_f1.after"].value > 0.95
-    for check in ("learns_limits", "beats_shuffled", "transfers", "routing", "signal_before"):
+    for check in ("learns_limits", "beats_shuffled", "routing", "signal_before"):
         assert trained[check].verdict == "supported", check
-    assert trained["creates_signal"].verdict == trained["beats_probe"].verdict == "not_supported"
+    # These are at their ceilings, where an interval has no width and so gives no verdict.
+    assert trained["transfers"].low > 0 and max(trained["creates_signal"].high, trained["beats_probe"].high) < 0.02
     assert trained["accuracy.routed"].value > 0.95 > trained["accuracy.local"].value
     assert trained["direction.cosine"].value < 1 and trained["swing.change"].low > 0
 
