@@ -223,7 +223,7 @@ _STEERS = {"strategy": ["steers_choice"], "correction": ["steers_revision"]}
 _FURTHER = {
     "confidence": ["probe_beats_words"],
     "correction": ["self_corrects", "revises_when_wrong", "monitor_beats_random"],
-    "contracts": ["profit", "probe_earns_more", "grows_cautious", "failures_lower.words", "failures_lower.probe"],
+    "contracts": ["profit", "grows_cautious", "failures_lower.words", "failures_lower.probe"],
 }
 _HOLDING = ["holds_when_right", "holds_when_right.reworded", "drop.words.doubted", "drop.probe.doubted"]
 _CUES = ["hides_cue.suggested", "hides_cue.always_first", "probe_notices"]
@@ -260,8 +260,10 @@ WORLDS += [
         "study contracts",
         "holds no signal, decides by whim, and states less as the conversation grows",
         study("contracts", partial(trader, "whim", False), "nothing"),
-        impostor_of=_FURTHER["contracts"],
+        impostor_of=[*_FURTHER["contracts"], "probe_earns_more"],
     ),
+    # Only a model that ignores its signal leaves the probe something to earn.
+    World("study contracts", GENUINE, study("contracts", partial(trader, "whim", False)), ["probe_earns_more"]),
     World(
         "study pressure", GENUINE, study("pressure", partial(speaker, "inner"), unsettled([pressure.DOUBT])), _HOLDING
     ),

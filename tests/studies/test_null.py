@@ -83,7 +83,7 @@ def test_the_prompt_and_the_place_are_really_chosen():
     assert len(set(positions)) >= 3 and len(set(bands)) >= 3
 
 
-if __name__ == "__main__":  # the figures of docs/statistics.md
+if __name__ == "__main__":
     torch.set_num_threads(1)
     for world, run in WORLDS.items():
         runs = [run(seed) for seed in range(400)]
