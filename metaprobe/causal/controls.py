@@ -140,9 +140,11 @@ def beaten_controls(name: str, findings: Mapping[str, Estimate]) -> str:
     margins = {label: findings[f"{name}.{kind}"] for kind, label in CONTROL_NAMES.items()}
     beaten = [label for label, margin in margins.items() if margin.verdict == "supported"]
     untested = [label for label, margin in margins.items() if margin.verdict and margin.low is None]
-    unbeaten = [label for label, margin in margins.items() if margin.verdict and label not in beaten + untested]
+    barely = [label for label, margin in margins.items() if margin.qualifier == "negligible"]
+    unbeaten = [label for label, m in margins.items() if m.verdict and label not in beaten + barely + untested]
     clauses = {
         f"it beats {listed(beaten)}": beaten,
+        f"its lead over {listed(barely)} is real but negligible": barely,
         f"it is not shown to beat {listed(unbeaten, 'or')}": unbeaten,
         f"it could not be tested against {listed(untested, 'or')}": untested,
     }

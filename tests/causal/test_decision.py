@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from metaprobe.causal.controls import beaten_controls
 from metaprobe.causal.decision import Gap, decide_use
 from metaprobe.causal.interchange import Interchange
 from metaprobe.causal.pairs import Pairs
@@ -56,6 +57,11 @@ def test_each_step_of_the_rule(options, outcome, verdict):
 def test_an_effect_is_called_real_only_if_the_swap_shows_one():
     kinds = [decided(gap=(0.1, 0.05), direction=size).findings["used_by_model"].qualifier for size in (0.0, 0.08)]
     assert kinds == ["absent", "negligible"]
+
+
+def test_a_small_lead_over_a_control_is_not_called_none():
+    clause = beaten_controls("beats_random", decided(elsewhere=0.9).findings)
+    assert clause.endswith("shuffled-label directions; its lead over random positions is real but negligible")
 
 
 def test_with_no_predicted_sign_the_gap_gives_it():
