@@ -1,4 +1,4 @@
-"""The scorecards of two models, and the studies that a scorecard leaves out or shortens."""
+"""The scorecards of two models, and three studies in full."""
 
 from common import cell, finished, folders, print_findings
 
@@ -8,7 +8,7 @@ from metaprobe.defaults import DEFAULT_MODEL
 
 _, runs = folders(__doc__)
 CARDS = {"card": (DEFAULT_MODEL, None), "olmo": ("allenai/OLMo-2-0425-1B-Instruct", 400)}
-FURTHER = ["steps", "correction", "contracts", "progress", "faithfulness", "verification", "pressure", "skills"]
+FURTHER = ["steps", "correction", "contracts"]
 
 for name, (model, limit) in CARDS.items():
     card = finished(runs / name) or mp.scorecard(model=model, dtype="bfloat16", limit=limit, out=runs / name)
