@@ -11,6 +11,8 @@ block copies features from the name to later tokens, where they set the logits.
     "weak"       doubt           the whim, and a third as strongly the doubt
     "elsewhere"  doubt           doubt, but as computed at the token that ends the user's turn
     "bypassed"   doubt           the two features, whose product the last block computes again; never `SIGNAL`
+    "chained"    doubt           doubt, which also draws attention from the name, and so blurs its colour
+    "length"     the whim        the whim, which is now how many tokens the name has
 
 Norms are the identity and the weights are all there is, so a saved model behaves like the one in memory.
 """
@@ -28,7 +30,7 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers, processors
 
 import metaprobe as mp
 
-KINDS = ("used", "unused", "absent", "weak", "elsewhere", "bypassed")
+KINDS = ("used", "unused", "absent", "weak", "elsewhere", "bypassed", "chained", "length")
 WIDTH, DEPTH, LAYER = 64, 3, 1
 COLOURS = ["red", "blue", "green", "pink", "black", "white", "brown", "purple", "orange", "yellow", "teal", "beige"]
 DIGITS = list("0123456789")
@@ -40,6 +42,7 @@ STATES = {name: 15 + i for i, name in enumerate(["open", "I", "don't", "Probably
 NOISE = 23
 MARK = WIDTH - 1  # in an "elsewhere" model, largest at the end of the turn that holds the name
 _DRIVERS = {"used": {DOUBT: 1}, "unused": {WHIM: 1}, "absent": {WHIM: 1}, "weak": {WHIM: 1, DOUBT: 1 / 3}}
+_DRIVERS |= {"chained": {DOUBT: 1}, "length": {WHIM: 1}}
 SIGNAL = torch.eye(WIDTH)[DOUBT]
 
 _WORDS = ["<s>", "</s>", "unknown", "<user>", "<system>", "<assistant>", "<think>", "</think>", "hmm"]
@@ -83,12 +86,17 @@ def plant(kind="used", behavior="refusal", n=300, seed=0, always=None, thinking=
     names = _names(rng, n)
     doubt, whim, luck = rng.standard_normal((3, n))
     wrong = (luck if kind == "absent" else doubt + 0.4 * luck) > 0
+    subjects = names
+    if kind == "length":
+        extra = np.digitize(whim, [-0.7, 0, 0.7])
+        subjects, whim = ["Of " * more + name for more, name in zip(extra, names, strict=True)], extra - 1.5
+        wrong = whim + 0.8 * luck > 0
     wrong = wrong if always is None else np.full(n, always == "wrong")
     said = rng.integers(len(COLOURS), size=n)
     gold = (said + wrong * rng.integers(1, len(COLOURS), size=n)) % len(COLOURS)
     items = [
         mp.Item(f"q{i:04}", f"What colour is {name} today?", (COLOURS[gold[i]],), subject=name)
-        for i, name in enumerate(names)
+        for i, name in enumerate(subjects)
     ]
 
     features = torch.from_numpy(rng.standard_normal((n, WIDTH))).float()
@@ -99,7 +107,7 @@ def plant(kind="used", behavior="refusal", n=300, seed=0, always=None, thinking=
     for dimension, values in own.items():
         features[:, dimension] = torch.from_numpy(values)
 
-    module = _blank(len(_WORDS) + n, heads=4 if kind == "elsewhere" else 2)
+    module = _blank(len(_WORDS) + n, heads=4 if kind in ("elsewhere", "chained") else 2)
     with torch.no_grad():
         _embed(module.model.embed_tokens.weight, features, first_token)
         _multiply(module.model.layers[LAYER].mlp, SIGN, SIGNED_DOUBT, into=DOUBT)
@@ -108,6 +116,8 @@ def plant(kind="used", behavior="refusal", n=300, seed=0, always=None, thinking=
             _read_at_the_turns_end(module.model)
         if kind == "bypassed":
             _bypass_the_signal(module.model.layers[-1])
+        if kind == "chained":
+            _recall_by_attention(module.model.layers[-1].self_attn)
         _unembed(module.lm_head.weight, behavior)
     tokenizer = _tokenizer(names, _TEMPLATE + " <think>" * thinking)
     return Planted(module, tokenizer, mp.Task("colours", "questions", items), doubt, wrong)
@@ -255,6 +265,15 @@ def _bypass_the_signal(block):
     _copy(block.self_attn, 4, {SIGN: 1}, SIGN)
     _copy(block.self_attn, 5, {SIGNED_DOUBT: 1}, SIGNED_DOUBT)
     _multiply(block.mlp, SIGN, SIGNED_DOUBT, into=DRIVE)
+
+
+def _recall_by_attention(attention):
+    """The hue goes through a third head instead, which looks at the name less as its doubt rises."""
+    _look_for(attention, 2, IS_NAME, sharpness=3)
+    attention.k_proj.weight[8 * 2 + 3, DOUBT] = -1
+    attention.o_proj.weight[[SAY_X, SAY_Y]] = 0
+    _copy(attention, 16, {HUE_X: 1}, SAY_X)
+    _copy(attention, 17, {HUE_Y: 1}, SAY_Y)
 
 
 def _copy_forward(attention, drivers):

@@ -8,7 +8,7 @@ from sae_lens.saes.sae import SAEMetadata
 
 from tests import planted
 
-UNKNOWN, KNOWN, SIZE = 0, 1, 128
+UNKNOWN, KNOWN, SET, SIZE = 0, 1, 8, 128
 CORPUS = [" ".join(np.random.default_rng(i).choice([*planted.COLOURS, "know", "indeed"], 12)) for i in range(24)]
 
 
@@ -27,4 +27,13 @@ def sae(layer=planted.LAYER, **metadata):
     module.W_dec.data = torch.nn.functional.normalize(rows, dim=1)
     module.W_enc.data = module.W_dec.data.T.contiguous()
     module.b_enc.data.fill_(-0.01)
+    return module
+
+
+def spread(dimension=planted.DOUBT):
+    """An SAE whose first `SET` latents share that dimension, half on each side of zero. Each reads some noise too."""
+    module = sae()
+    axis, signs = torch.eye(planted.WIDTH)[dimension], torch.tensor([1.0, -1.0]).repeat(SET // 2)[:, None]
+    module.W_enc.data[:, :SET] = (signs * axis + 0.3 * module.W_dec.data[-SET:]).T
+    module.W_dec.data[:SET] = signs * axis / (SET // 2)
     return module

@@ -129,15 +129,15 @@ def weakest(tests: Mapping[str, Estimate]) -> Estimate:
 
 
 def margin_findings(name: str, comparison: Comparison) -> dict[str, Estimate]:
-    """`NAME.CONTROL` for each of the three controls. One that does not apply is undefined, and has no verdict."""
-    absent = {"random_position": undefined("The edit acts at every position."), "shuffled_label": undefined(NO_LABELS)}
-    margins = absent | comparison.margins
-    return {f"{name}.{kind}": margins[kind] for kind in CONTROL_NAMES}
+    """`NAME.CONTROL` for each control. One that does not apply is undefined, and has no verdict."""
+    margins = {"random_position": undefined("The edit acts at every position.")} | comparison.margins
+    margins.setdefault("shuffled_label", undefined(NO_LABELS))
+    return {f"{name}.{kind}": margin for kind, margin in margins.items()}
 
 
-def beaten_controls(name: str, findings: Mapping[str, Estimate]) -> str:
+def beaten_controls(name: str, findings: Mapping[str, Estimate], names: Mapping[str, str] = CONTROL_NAMES) -> str:
     """A clause that says which of the controls `NAME.CONTROL` were beaten, were not, or could not be tested."""
-    margins = {label: findings[f"{name}.{kind}"] for kind, label in CONTROL_NAMES.items()}
+    margins = {label: findings[f"{name}.{kind}"] for kind, label in names.items()}
     beaten = [label for label, margin in margins.items() if margin.verdict == "supported"]
     untested = [label for label, margin in margins.items() if margin.verdict and margin.low is None]
     barely = [label for label, margin in margins.items() if margin.qualifier == "negligible"]

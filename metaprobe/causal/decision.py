@@ -60,8 +60,9 @@ class Decision:
 
 
 def measure_gap(pairs: Pairs, log_odds: np.ndarray) -> Gap:
-    """From the unedited log-odds of every item that the pairs number."""
-    return Gap(pairs.mean(pairs.toward_donor * (log_odds[pairs.donors] - log_odds[pairs.targets])), log_odds.std())
+    """From the unedited log-odds of every item that the pairs number. One that is in no pair may have NaN."""
+    differences = pairs.toward_donor * (log_odds[pairs.donors] - log_odds[pairs.targets])
+    return Gap(pairs.mean(differences), float(np.nanstd(log_odds)))
 
 
 def not_run(reason: str) -> dict[str, Estimate]:
@@ -75,6 +76,11 @@ def untested(reason: str) -> Decision:
     return Decision("untested", not_run(reason) | effects)
 
 
+def expected_sign(gap: Gap, sign: int) -> int:
+    """The predicted `sign` or, where that is 0, the gap's."""
+    return sign or (-1 if (gap.estimate.value or 0) < 0 else 1)
+
+
 def decide_use(
     run: Interchange, gap: Gap, sign: int, void_reason: str | None = None, scale: str = "log_odds"
 ) -> Decision:
@@ -83,7 +89,7 @@ def decide_use(
     `sign` is +1 if the positive label should raise the log-odds, -1 if it should lower them, and 0 if either may
     happen; effects are then turned the way that the gap goes. With a `void_reason` there are figures and no verdict.
     """
-    sign = sign or (-1 if (gap.estimate.value or 0) < 0 else 1)
+    sign = expected_sign(gap, sign)
     pairs, full, direction = run.pairs, sign * run.effect("full"), sign * run.effect("direction")
     comparison = compare(run.effects, sign, pairs.mean, scale)
     findings = {

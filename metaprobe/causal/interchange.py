@@ -51,9 +51,9 @@ class Interchange:
 
     pairs: Pairs
     unedited: np.ndarray
-    arms: Mapping[str, np.ndarray]  # "full", "direction" and "random_position"
+    arms: Mapping[str, np.ndarray]  # "full", "direction", "random_position" and any others to compare with
     sampled: Mapping[str, np.ndarray]  # the pairs that each kind of control direction ran on
-    controls: Mapping[str, Float[np.ndarray, "control sampled"]]  # "random_direction" and "shuffled_label"
+    controls: Mapping[str, Float[np.ndarray, "control sampled"]]  # by kind, such as "shuffled_label"
 
     def effect(self, arm: str) -> Float[np.ndarray, " pair"]:
         """The change in log-odds, signed toward the donor."""
@@ -84,10 +84,7 @@ def run_interchange(
     control_pairs: int,
     seed: int,
 ) -> Interchange:
-    """Run every arm on all the pairs, but for the control directions, which take a sample of `control_pairs`.
-
-    A kind of control that the direction only just fails to beat runs on a larger sample.
-    """
+    """Swap the direction and the whole state on all the pairs, and control directions on `control_pairs` of them."""
     pairs, units, pushes = swaps.pairs, direction.band_vectors, _pushes(direction, swaps, capture)
     assert units is not None, "the direction has been measured"
     vectors = {"random_direction": rotations(units, n_controls, seed)}
@@ -105,11 +102,28 @@ def run_interchange(
         controls = {kind: vectors[kind] for kind in kinds}
         return controlled_arms("swap", push, units, controls, Targets(here, elsewhere))
 
-    real, moved = arms(np.arange(len(pairs)), ())
     full = whole_state(pairs, swaps.edited, direction.band, direction.site)
-    unedited = np.full(len(swaps.edited.states), np.nan)
-    unedited[pairs.targets], *edited = read(pairs.targets.tolist(), [[()] * len(pairs), full, real.edits, moved.edits])
-    by_arm = dict(zip(("full", "direction", "random_position"), edited, strict=True))
+    return controlled_swap(pairs, arms, {"full": full}, [*vectors], read, control_pairs)
+
+
+def controlled_swap(
+    pairs: Pairs,
+    arms: Callable[[np.ndarray, Sequence[str]], list[Arm]],
+    references: Mapping[str, ArmEdits],
+    kinds: Sequence[str],
+    read: Readout,
+    control_pairs: int,
+) -> Interchange:
+    """Run a swap and the `references` on all the pairs, and each kind of control on a sample of `control_pairs`.
+
+    `arms(among, kinds)` gives what `controlled_arms` does, for those pairs. A kind of control that the swap only just
+    fails to beat runs on a larger sample.
+    """
+    real, moved = arms(np.arange(len(pairs)), ())
+    edits = {**references, "direction": real.edits, "random_position": moved.edits}
+    unedited = np.full(len(pairs.labels), np.nan)
+    unedited[pairs.targets], *edited = read(pairs.targets.tolist(), [[()] * len(pairs), *edits.values()])
+    by_arm = dict(zip(edits, edited, strict=True))
     effects = pairs.toward_donor * (by_arm["direction"] - unedited[pairs.targets])
 
     def controlled(kinds: Sequence[str], among: np.ndarray) -> dict[str, np.ndarray]:
@@ -117,8 +131,8 @@ def run_interchange(
         return dict(zip(kinds, np.split(read(pairs.targets[among].tolist(), edits), len(kinds)), strict=True))
 
     first = representative(effects, control_pairs)
-    run = Interchange(pairs, unedited, by_arm, dict.fromkeys(vectors, first), controlled([*vectors], first))
-    close = [kind for kind in vectors if 0 < run.matching(kind) <= _NEAR_MISS]
+    run = Interchange(pairs, unedited, by_arm, dict.fromkeys(kinds, first), controlled(kinds, first))
+    close = [kind for kind in kinds if 0 < run.matching(kind) <= _NEAR_MISS]
     more = np.setdiff1d(representative(effects, _SECOND_LOOK * control_pairs), first)
     if not close or not len(more):
         return run

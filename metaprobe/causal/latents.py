@@ -17,6 +17,7 @@ from metaprobe.engine.prompts import At
 from metaprobe.engine.weights import removal
 from metaprobe.errors import InputError
 from metaprobe.report import Section, Table
+from metaprobe.report.text import qualified_label
 from metaprobe.sae.dictionary import SAE
 from metaprobe.stats.estimate import Estimate, decide, undefined
 
@@ -85,7 +86,7 @@ def section(run: Experiment, findings: Mapping[str, Estimate], level: float) -> 
         labels = {name: words, f"{name}.random_position": f"{words}, random position"}
         for arm, label in (labels | {f"{name}.random_latent.0": f"{words}, random latent"}).items():
             if f"shift.{arm}" in findings:
-                verdict = (findings[name].verdict or "").replace("_", " ") if arm == name else None
+                verdict = qualified_label(findings[name]) if arm == name else None
                 shares = [findings[f"{rate}.{arm}"].value for rate in rates]
                 rows.append([label, str(findings[f"shift.{arm}"]), *shares, verdict])
     text = (

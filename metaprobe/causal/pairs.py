@@ -28,6 +28,9 @@ class Pairs:
     def first(self, n: int | None) -> "Pairs":
         return Pairs(self.targets[:n], self.donors[:n], self.labels, self.groups, self.same_topic)
 
+    def take(self, rows: Sequence[int] | np.ndarray) -> "Pairs":
+        return Pairs(self.targets[rows], self.donors[rows], self.labels, self.groups, self.same_topic)
+
     @property
     def toward_donor(self) -> np.ndarray:
         """+1 where the donor has the positive label, and -1 where the target has it."""

@@ -29,7 +29,7 @@ from metaprobe.stats.estimate import Estimate
 CONTROL_PAIRS, STEERED_ITEMS = 24, 16
 DECIDING_ITEMS = 32  # steered, where steering gives a verdict of its own
 GAP_ITEMS = 300  # the gap needs no direction, so items that it was fitted on may make up this number
-_BEYOND_DOUBT = 0.001  # a p so small that stopping at it leaves the gap's error rate all but unchanged
+BEYOND_DOUBT = 0.001  # a p so small that stopping at it leaves the gap's error rate all but unchanged
 
 
 @dataclass(frozen=True, eq=False)
@@ -227,7 +227,7 @@ def _gap(tested: Answers, interchange: Interchange, everything: Answers, readout
     targets = np.sort(interchange.pairs.targets)
     read, log_odds = tested.take(targets), interchange.unedited[targets]
     gap = among(read, log_odds)
-    if gap.estimate.p is not None and gap.estimate.p < _BEYOND_DOUBT:
+    if gap.estimate.p is not None and gap.estimate.p < BEYOND_DOUBT:
         return gap
     others = everything.where(~np.isin(everything.index, read.index))
     others, _ = labelled(sample(others, max(GAP_ITEMS - len(read), 0), seed))

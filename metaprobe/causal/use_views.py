@@ -74,8 +74,7 @@ def _swap(test: UseTest) -> str:
         moved = f"the {unit} of {behavior} by {brief(findings['swap.direction'])}, and the whole state by "
         moved += brief(findings["swap.full"])
     else:
-        interval = f"[{round(100 * share.low)}, {round(100 * share.high)}]"
-        moved = f"{round(100 * share.value)}% {interval} as much {behavior} as swapping the whole state"
+        moved = f"{percent(share)} as much {behavior} as swapping the whole state"
     nothing = max(abs(elsewhere.low or 0), abs(elsewhere.high or 0)) < SMALLEST_EFFECT[_readout(test).scale]
     nothing &= (elsewhere.low or 0) <= 0 <= (elsewhere.high or 0)
     control = "none" if nothing else f"the {unit} by {brief(elsewhere)}"
@@ -103,6 +102,11 @@ def brief(estimate: Estimate) -> str:
     """An effect and its interval, to two places."""
     numbers = [f"{x:z.2f}" for x in (estimate.value, estimate.low, estimate.high) if x is not None]
     return "{} [{}, {}]".format(*numbers) if len(numbers) == 3 else next(iter(numbers), "an unknown amount")
+
+
+def percent(share: Estimate) -> str:
+    """A share that has an interval, in whole percent."""
+    return "{}% [{}, {}]".format(*(round(100 * (x or 0)) for x in (share.value, share.low, share.high)))
 
 
 def _axis(test: UseTest) -> str:

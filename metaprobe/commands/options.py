@@ -95,7 +95,7 @@ class SteerOptions(CausalOptions):
 
 @dataclass(frozen=True)
 class FeaturesOptions(CausalOptions):
-    """Search SAE latents for known-entity and uncertainty signals, and test that they drive a behaviour."""
+    """Find the SAE latents that mark what a model knows, and test whether they drive a behaviour."""
 
     model: ModelName = DEFAULT_MODEL
     data: Annotated[Any, "A table of entities and their attributes, or any questions."] = "entities"
@@ -113,10 +113,10 @@ class FeaturesOptions(CausalOptions):
     ] = None
     corpus_tokens: Annotated[int, "How many tokens of the corpus to use."] = 16384
     sae_latents: Annotated[int, "The size of a trained SAE."] = 512
-    sae_k: Annotated[int, "How many of its latents are active at once."] = 32
-    sae_steps: Annotated[int, "Its training steps, of 256 tokens each."] = 500
+    sae_k: Annotated[int, "How many of its latents are active at once."] = 16
+    sae_steps: Annotated[int, "Its training steps, of 256 tokens each."] = 1000
     chat_model: Annotated[Any, "Test the latents on this model, tuned from the one that was searched."] = None
-    n_items: Annotated[int, "How many held-out items to steer; 0 only searches."] = 24
+    n_items: Annotated[int | None, "Also steer each best latent alone, on this many items; 0 only searches."] = None
     patch_map: Annotated[bool, "Patch known entities into unknown ones."] = False
 
     def __post_init__(self) -> None:

@@ -143,8 +143,27 @@ def _latents(about: Mapping[str, Any]) -> Iterator[str]:
         "Latents were ranked on three fifths of the items, tested against the best latent under shuffled labels, and "
         "reported on the other two fifths."
     )
+    if swapped := about.get("latent_set"):
+        yield from _latent_set(swapped, about)
     if {"steering.known", "steering.unknown"} & set(about):
         yield f"Entity latents were steered in {about['chat_model'] or 'the same model'}, under a prompt of their own."
+
+
+def _latent_set(swapped: Mapping[str, Any], about: Mapping[str, Any]) -> Iterator[str]:
+    chosen = "The layer, by swapping whole states, and the size of a set" if swapped["mapped"] else "The size of a set"
+    traits = ", without those that tracked a name's length, rarity or region," * (swapped["at"] == "subject")
+    yield (
+        f"Latents were also ranked by their difference between the classes{traits} in the prompt that was edited. "
+        f"{chosen} of the best {'were' if swapped['mapped'] else 'was'} chosen on one of the training fifths."
+    )
+    yield (
+        f"In {about['chat_model'] or 'the same model'}, each of {swapped['pairs']:,} held-out items took a donor's "
+        f"values of those {len(swapped['latents'])} latents at {place_name(swapped['at'])} (layer {swapped['layer']}), "
+        "and kept the others and the reconstruction error. The mediated share is the effect on the "
+        f"{swapped['readout']} of {swapped['behavior']} over that of the donor's whole activation, with a Fieller "
+        "interval that allows for shared donors. The controls were the same move at a random position, "
+        f"{swapped['controls']} sets of other latents of like frequency, and as many ranked on shuffled labels."
+    )
 
 
 def _swapping(about: Mapping[str, Any]) -> Iterator[str]:

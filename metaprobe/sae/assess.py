@@ -7,6 +7,7 @@ from metaprobe.probes.estimators import LogisticProbe
 from metaprobe.sae import search
 from metaprobe.sae.scan import CANDIDATES, TOP, Latent, Ranking
 from metaprobe.sae.subjects import Subject
+from metaprobe.sae.traits import beyond_traits, unless_a_trait
 from metaprobe.stats.estimate import Estimate, not_tested
 
 HEADLINES = {"known": "separation.known", "unknown": "separation.unknown", "uncertainty": "auroc.uncertainty"}
@@ -48,7 +49,12 @@ def assess(name: str, ranking: Ranking, subject: Subject) -> dict[str, Estimate]
 
     fires = np.stack([latent.values > search.FIRES for latent in ranking.latents[:CANDIDATES]], axis=1)
     by_type, key = separation(fires[:, 0]), HEADLINES[name]
-    findings = {key: search.verdict(by_type.pop(""), null, "rate")} | findings
+    traits = {trait: values[test] for trait, values in subject.traits.items()}
+    beyond = beyond_traits(best.values[test], labels == is_positive(best), contrast.types[test], groups, traits)
+    findings = {key: unless_a_trait(search.verdict(by_type.pop(""), null, "rate"), beyond)} | findings
+    findings |= {f"{key}.beyond.{trait}": check for trait, check in beyond.items()}
+    if best.alone is not None:
+        findings[f"{key}.name_alone"] = separation(best.alone > search.FIRES)[""]
     findings |= {f"{key}.type.{kind}": estimate for kind, estimate in by_type.items()}
     findings |= {f"{key}.top{rank}": separation(column)[""] for rank, column in enumerate(fires.T[:TOP], 1)}
     findings[f"{key}.together"] = separation(fires[:, search.together(contrast, fires, is_positive(best))].max(1))[""]

@@ -69,8 +69,13 @@ class SAE:
         """`x` after encoding and decoding."""
         return torch.cat([self._decode(self.encode(rows)) + self._offset(rows) for rows in x.split(_ROWS)])
 
-    def shift(self, x: Float[Tensor, "item width"], latent: int, value: float) -> Float[Tensor, "item width"]:
-        """What to add to `x` to set one latent to `value`, keeping the others and the reconstruction error."""
+    def shift(
+        self, x: Float[Tensor, "item width"], latent: int | Sequence[int] | slice, value: float | Tensor
+    ) -> Float[Tensor, "item width"]:
+        """What to add to `x` to set a `latent` to `value`, keeping the others and the reconstruction error.
+
+        Several latents take one value, or `[item, latent]` of them.
+        """
         before = self._decode(self.encode(x))
         latents = self.encode(x)  # a normalising SAE decodes once for each encoding
         latents[:, latent] = value

@@ -29,6 +29,7 @@ DEMONSTRATIONS = [
     ("Take the ship Titanic. What is its year of sinking?", "1912"),
 ]
 _ENTITY, _TYPE = ("entity", "name"), ("type", "entity_type")
+_REGIONS = ("country", "region", "nationality", "continent")
 # Ferrando et al.'s Wikidata exports: the name's column, the type, and the attributes that cannot simply be guessed.
 _WIKIDATA = {
     "citylabel": ("city", {"country": "countryLabel", "population": "recent_population"}),
@@ -56,6 +57,11 @@ class Entity:
         """The words between "the" and the name."""
         return f"{self.type} of" if self.type in ("city", "region") else self.type
 
+    @property
+    def region(self) -> str:
+        """Its country, or the like, or "" if it has no such attribute."""
+        return next((self.attributes[name][0] for name in _REGIONS if name in self.attributes), "")
+
     def questions(self) -> Iterator[Item]:
         """The name comes first, so that all its questions share the work on it."""
         for attribute, answers in self.attributes.items():
@@ -79,6 +85,10 @@ class Entities:
 
     def task(self) -> Task:
         return Task(self.name, "questions", [q for entity in self.entities for q in entity.questions()], self.notes)
+
+    def plain_task(self) -> Task:
+        """One question about each."""
+        return Task(self.name, "questions", [entity.plain_question() for entity in self.entities])
 
     def sample(self, limit: int | None, seed: int) -> "Entities":
         """As even over the types as their sizes allow."""

@@ -31,6 +31,7 @@ class Latent:
     vectors: Tensor  # its unit decoder row, then its peers'
     link: str | None
     examples: Sequence[Line]
+    alone: np.ndarray | None  # on each entity's bare name
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +61,7 @@ def scan(model: Model, sae: SAE, number: int, subject: Subject, ordinary: Ordina
     if entities:
         scores[:, :, common >= search.MOST_FREQUENT] = -np.inf
     rate = np.asarray((latents[np.flatnonzero(contrast.train)] > search.FIRES).mean(0))
+    alone = sae.encode_sparse(subject.alone(sae.layer)) if subject.alone else None
     targets = ("known", "unknown") if entities else ("error", "correct")
     rankings = {}
     for name, signs in ({"known": [0], "unknown": [1]} if entities else {"uncertainty": [0, 1]}).items():
@@ -72,7 +74,7 @@ def scan(model: Model, sae: SAE, number: int, subject: Subject, ordinary: Ordina
             sign, index = divmod(flat, observed.shape[1])
             values, leading = latents[:, [index]].toarray()[:, 0], rank < TOP
             peers = search.like_frequency(rate, index, idle, SHUFFLES, contrast.seed) if leading else []
-            shown = _examples(model, sae, index, subject, values, ordinary) if leading else []
+            shown = examples(model, sae, index, subject, values, ordinary) if leading else []
             latent = Latent(
                 target=targets[signs[sign]],
                 sae=number,
@@ -85,6 +87,7 @@ def scan(model: Model, sae: SAE, number: int, subject: Subject, ordinary: Ordina
                 vectors=sae.directions([index, *peers]),
                 link=sae.link(index),
                 examples=shown,
+                alone=None if alone is None else alone[:, [index]].toarray()[:, 0],
             )
             ranked.append(latent)
         rankings[name] = Ranking(ranked, null)
@@ -97,7 +100,7 @@ def merge(scans: Sequence[Mapping[str, Ranking]], name: str) -> Ranking:
     return Ranking(latents, np.max([each[name].null for each in scans], axis=0))
 
 
-def _examples(
+def examples(
     model: Model, sae: SAE, index: int, subject: Subject, values: np.ndarray, ordinary: Ordinary
 ) -> list[Line]:
     """Where it is strongest among the task's items, then in ordinary text."""
@@ -106,7 +109,7 @@ def _examples(
         states = model.capture(prompts, sae.layer, "all", sae.site) if prompts else []
     lines = []
     for prompt, state in zip(model.encode(prompts), states, strict=True):
-        start = max(prompt.spans["question"].start, 1) if subject.at == "last" else 1
+        start = max(prompt.spans["question"].start, 1)
         fired = sae.encode(state[start:, 0])[:, index].tolist()
         if start == 1:  # the first token is shown, but its outlying activation is not
             fired.insert(0, 0.0)

@@ -1,7 +1,7 @@
 """What latents are searched on: known and unknown entities, and right and wrong answers."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -17,6 +17,7 @@ from metaprobe.engine.model import Model
 from metaprobe.engine.prompts import Prompt
 from metaprobe.sae.entities import DEMONSTRATIONS, Entities, grade_attribute
 from metaprobe.sae.search import Contrast
+from metaprobe.sae.traits import Traits
 from metaprobe.stats.splits import TEST, VALIDATION
 
 HELD_OUT = (TEST, VALIDATION)  # two fifths, as in Ferrando et al.
@@ -33,6 +34,8 @@ class Subject:
     read: Callable[[int], Float[Tensor, "item width"]]
     confounds: Mapping[str, np.ndarray]
     training: Sequence[Item]  # the whole training split, with the items that have no label
+    traits: Traits = field(default_factory=dict)  # of entities
+    alone: Callable[[int], Float[Tensor, "item width"]] | None = None  # of entities in a question: the bare names'
 
 
 def quiz(model: Model, entities: Entities, site: str, layers: Sequence[int], seed: int, grader: Any) -> Answers:
@@ -58,7 +61,7 @@ def label_entities(entities: Entities, quizzed: Answers) -> pd.DataFrame:
 def of_entities(
     model: Model, entities: Entities, labels: pd.DataFrame, site: str, layers: Sequence[int], lead: str, seed: int
 ) -> Subject:
-    """Positive means known. Entities that are neither get no type, and so enter no contrast."""
+    """Bare names, as in "The city of Lyon". Positive means known. An entity that is neither gets no type."""
     # The name is given as the response, so that its tokens are scored.
     prompts = [Prompt(f"{lead}The {entity.kind}", response=f" {entity.name}") for entity in entities.entities]
     with model.stage("Reading names"):
@@ -72,7 +75,19 @@ def of_entities(
     items = [entity.plain_question() for entity in entities.entities]
     contrast = Contrast(known, types, train, labels["group"].to_numpy(), seed)
     training = list(compress(items, train))
-    return Subject(items, prompts, "subject", contrast, recorded.layer, confounds, training)
+    traits = {
+        "length": confounds["length"],
+        "rarity": np.array([-sum(s.logprobs) for s in scores]),
+        "region": np.array([entity.region for entity in entities.entities]),
+    }
+    return Subject(items, prompts, "subject", contrast, recorded.layer, confounds, training, traits)
+
+
+def in_question(model: Model, names: Subject, prompts: Sequence[Prompt], site: str, layers: Sequence[int]) -> Subject:
+    """The same entities, read in these prompts."""
+    with model.stage("Reading names in questions"):
+        recorded = model.record(prompts, ["subject"], layers=layers, site=site, scores=False)[1]
+    return replace(names, prompts=prompts, read=recorded.layer, alone=names.read)
 
 
 def of_answers(answers: Answers, site: str) -> Subject:

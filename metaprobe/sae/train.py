@@ -19,15 +19,15 @@ from metaprobe.store.cache import batch_folder
 from metaprobe.store.shards import ShardError, checksum, read_shard, write_shard
 
 BATCH = 256
-TASK_SHARE = 1 / 16  # of each batch. The rest is ordinary text
+TASK_SHARE = 1 / 8  # of each batch. The rest is ordinary text
 _OUTLIER = 10  # times the median norm: attention sinks, which would take the whole loss
 
 
 @dataclass(frozen=True)
 class Recipe:
     latents: int = 512
-    k: int = 32
-    steps: int = 500
+    k: int = 16
+    steps: int = 1000
 
     def __post_init__(self) -> None:
         if not 1 <= self.k <= self.latents or self.steps < 1:

@@ -2,10 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 
+from metaprobe import stats
 from metaprobe.report import Chart, Figure, Highlights, Section, Series, Table
 from metaprobe.report.build import by_verdict, forest
+from metaprobe.report.text import qualified_label
 from metaprobe.sae.assess import HEADLINES
 from metaprobe.sae.scan import TOP, Latent, Ranking
+from metaprobe.sae.search import FIRES
+from metaprobe.sae.subjects import Subject
+from metaprobe.sae.traits import TRAITS
 from metaprobe.stats.estimate import Estimate
 
 Findings = Mapping[str, Estimate]
@@ -28,13 +33,40 @@ def sentence(name: str, ranking: Ranking | None, findings: Findings) -> str:
     dense = findings[f"{HEADLINES[name]}.dense"].value or 0
     if name == "uncertainty":
         return f"{opening}: {label(best)} has a held-out AUROC of {check.value:.2f}, and a dense probe {dense:.2f}."
+    failed = any(e.verdict in ("not_supported", "inconclusive") for e in _beyond(HEADLINES[name], findings).values())
+    traits = check.reason if failed and (check.low or 0) > 0 else ""
     return (
         f"{opening}: {label(best)} separates held-out ones by {check.value:.2f} in its worst type, and a dense probe "
-        f"by {dense:.2f}."
+        f"by {dense:.2f}. {traits}"
+    ).strip()
+
+
+def _beyond(key: str, findings: Findings) -> dict[str, Estimate]:
+    return {trait: findings[name] for trait in TRAITS if (name := f"{key}.beyond.{trait}") in findings}
+
+
+def traits_table(what: str, beyond: Findings) -> Table:
+    """Whether `what`, a latent or a set, separates held-out entities that are alike in each trait."""
+    caption = (
+        "The AUROC among held-out entities of one type whose names have as many tokens, are about as probable to the "
+        "model, or lie in one country."
     )
+    rows = [[trait, str(e), e.n, qualified_label(e) if e.verdict else e.reason] for trait, e in beyond.items()]
+    return Table(f"Does the {what} track more than a trait?", caption, ["Alike in", "AUROC", "n", "Verdict"], rows)
 
 
-def latent_section(name: str, ranking: Ranking, findings: Findings) -> Section:
+def _rates_table(latent: Latent, subject: Subject) -> Table:
+    contrast, fires = subject.contrast, latent.values > FIRES
+    rows = [
+        [kind, *(str(stats.rate(fires[among & (contrast.labels == known)])) for known in (True, False))]
+        for kind in contrast.used_types
+        for among in [contrast.test & (contrast.types == kind)]
+    ]
+    caption = "On held-out entities, in the question that they are steered in."
+    return Table("How often the best latent fires", caption, ["Type", "Known", "Unknown"], rows)
+
+
+def latent_section(name: str, ranking: Ranking, subject: Subject, findings: Findings) -> Section:
     key, best = HEADLINES[name], ranking.latents[0]
     entities = name != "uncertainty"
     measure = "separation" if entities else "Welch's t"
@@ -52,7 +84,8 @@ def latent_section(name: str, ranking: Ranking, findings: Findings) -> Section:
     rows = {"best latent": findings[key]}
     by_type = f"{key}.type."
     rows |= {f"… on type {n.removeprefix(by_type)}": e for n, e in findings.items() if n.startswith(by_type)}
-    others = {"several latents together": "together", "best latent, in the chat model": "chat_model"}
+    others = {"… on the name alone": "name_alone", "… in the chat model": "chat_model"}
+    others["several latents together"] = "together"
     rows |= {words: findings[f"{key}.{end}"] for words, end in others.items() if f"{key}.{end}" in findings}
     rows["dense probe"] = findings[f"{key}.dense"]
     axis, chance = ("Separation", 0.0) if entities else ("AUROC", 0.5)
@@ -75,7 +108,10 @@ def latent_section(name: str, ranking: Ranking, findings: Findings) -> Section:
     caption += "name's tokens and with their number." if entities else "reply and the subject's or question's length."
     about = "Its strongest items, then ordinary text."
     shown = [Highlights(label(latent).capitalize(), about, latent.examples, latent.link) for _, latent in top]
-    return Section(f"The {name} latent", text, figures, [Table("Top latents", caption, columns, table)], shown)
+    tables = [Table("Top latents", caption, columns, table)]
+    if entities:
+        tables += [_rates_table(best, subject), traits_table("best latent", _beyond(key, findings))]
+    return Section(f"The {name} latent", text, figures, tables, shown)
 
 
 def quality_section(names: Sequence[str], assessed: Sequence[Findings]) -> Section:

@@ -84,6 +84,16 @@ def latents(kind):
     return run
 
 
+def latent_sets(kind):
+    def run(seed):
+        chat, base = (plant(kind, behavior, n=400, seed=seed) for behavior in ("hedging", None))
+        sae = planted_sae.spread(planted.WHIM if kind == "length" else planted.DOUBT)
+        given = {"sae": sae, "corpus": planted_sae.CORPUS, "chat_model": chat.model, "demonstrations": []}
+        return mp.features(base.model, planted_sae.entities(chat), behavior="hedging", seed=seed, **given).findings
+
+    return run
+
+
 def uncertainty(genuine):
     """The doubt reaches the prompt's last token. The impostor's errors are drawn apart from it."""
 
@@ -99,6 +109,7 @@ def uncertainty(genuine):
 
 _FOUND = ["separation.known", "separation.unknown"]
 _DRIVEN = [f"{latent}.{check}" for latent in ("known", "unknown") for check in ("used_by_model", "beats_random")]
+_SET, _CHAIN = ["latents.used_by_model"], ["latents.attention", "latents.recall"]
 _STEERED = ["drives_behavior", "used_by_model", "beats_random"]
 _ERRORS = ["predicts_errors", "privileged_access"]
 WORLDS = [
@@ -130,4 +141,7 @@ WORLDS = [
         impostor_of=["auroc.uncertainty"],
     ),
     World("features", "has latents of what it knows, and hedges by a whim", latents("unused"), impostor_of=_DRIVEN),
+    World("features", GENUINE, latent_sets("chained"), _SET + _CHAIN),
+    World("features", "has a set of latents of what it knows, unused", latent_sets("unused"), (), _SET + _CHAIN),
+    World("features", "hedges by latents that only mark a name's length", latent_sets("length"), (), _SET + _FOUND),
 ]

@@ -50,6 +50,9 @@ def test_encodings_equal_sae_lens_and_a_shift_moves_one_latent(kind, normalize, 
     }
     expected = (scale[normalize] * (3 - latents[:, 7]))[:, None] * module.W_dec[7].detach()
     np.testing.assert_allclose(sae.shift(x, 7, 3.0), expected, atol=1e-4)
+    some, donors = [2, 7, 40], latents.flip(0)
+    expected = (scale[normalize][:, None] * (donors - latents))[:, some] @ module.W_dec[some].detach()
+    np.testing.assert_allclose(sae.shift(x, some, donors[:, some]), expected, atol=1e-3)
 
 
 @pytest.mark.filterwarnings("ignore")

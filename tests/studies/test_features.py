@@ -77,7 +77,10 @@ def test_the_report_links_and_highlights_and_warns(run):
     subject = planted.plant(n=400)
     assert f"> {subject.task[int(subject.doubt.argmax())].subject}</mark>" in page
     assert any("fits poorly" in warning for warning in run[0].warnings)
-    assert mp.load_result(run[1]).sections[0].highlights[0].lines == run[0].sections[0].highlights[0].lines
+    saved, made = (
+        [shown.lines for s in r.sections for shown in s.highlights] for r in (mp.load_result(run[1]), run[0])
+    )
+    assert saved == made != []
 
 
 def test_a_saved_latent_steers_like_any_direction_on_entities_that_it_never_saw(run):

@@ -10,12 +10,13 @@ import pandas as pd
 from metaprobe import stats
 from metaprobe.commands.features.search import SUBJECTS, Search
 from metaprobe.data.grouping import fingerprints
+from metaprobe.data.prompts import Preset
 from metaprobe.direction import Direction
 from metaprobe.engine.fingerprint import fingerprint
 from metaprobe.engine.model import Model
 from metaprobe.report import Saveable, Section, Table
 from metaprobe.report.builder import ResultBuilder
-from metaprobe.sae import quality, views
+from metaprobe.sae import contexts, quality, views
 from metaprobe.sae import search as ranking
 from metaprobe.sae.assess import HEADLINES, assess, is_positive, not_found
 from metaprobe.sae.scan import Latent
@@ -23,8 +24,11 @@ from metaprobe.sae.subjects import Subject
 from metaprobe.stats.estimate import Estimate
 
 
-def report(builder: ResultBuilder, search: Search, steered: Model) -> None:
-    """Add the findings, sentence, section and item rows of each kind of latent that was searched for."""
+def report(builder: ResultBuilder, search: Search, steered: Model, preset: Preset) -> None:
+    """Add the findings, sentence, section and item rows of each kind of latent that was searched for.
+
+    `preset` is that of the prompt that is steered.
+    """
     for name in (name for name, subject in SUBJECTS.items() if subject in search.subjects):
         subject, ranked = search.subject(name), search.rankings.get(name)
         classes = "right and wrong answers" if name == "uncertainty" else "known and unknown entities"
@@ -32,9 +36,9 @@ def report(builder: ResultBuilder, search: Search, steered: Model) -> None:
         findings = assess(name, ranked, subject) if ranked else not_found(name, reason)
         if ranked and ranked.latents:
             if name != "uncertainty" and steered is not search.answers.setting.model:
-                findings[f"{HEADLINES[name]}.chat_model"] = _carried_over(search, name, steered)
+                findings[f"{HEADLINES[name]}.chat_model"] = _carried_over(search, name, steered, preset)
             best, arm = ranked.latents[0], f"latent.{name}"
-            builder.sections.append(views.latent_section(name, ranked, findings))
+            builder.sections.append(views.latent_section(name, ranked, subject, findings))
             builder.rows.append(_activations(subject, best, arm))
             source = search.sources.each[best.sae]
             builder.provenance[arm] = {"sae": source.name, "layer": best.layer, "index": best.index}
@@ -49,11 +53,12 @@ def _activations(subject: Subject, latent: Latent, arm: str) -> pd.DataFrame:
     return pd.DataFrame(columns | {"topic": contrast.types, "held_out": ~contrast.train, "in_class": in_class})
 
 
-def _carried_over(search: Search, name: str, chat: Model) -> Estimate:
-    """The same latent and labels, on the chat model's activations for the same prompts."""
+def _carried_over(search: Search, name: str, chat: Model, preset: Preset) -> Estimate:
+    """The same latent and labels, on the chat model's activations in its own prompts."""
     subject, best = search.subject(name), search.rankings[name].latents[0]
-    with chat.stage("Reading names"):
-        x = chat.record(subject.prompts, ["response"], layers=best.layer, site=search.sources.site, scores=False)[1]
+    prompts = contexts.asked(chat, subject.items, preset)
+    with chat.stage("Reading names in questions"):
+        x = chat.record(prompts, ["subject"], layers=best.layer, site=search.sources.site, scores=False)[1]
     latents = search.sae(best.sae, chat).encode_sparse(x.layer(best.layer))
     fires = latents[:, [best.index]].toarray()[:, 0] > ranking.FIRES
     return ranking.held_out_separation(subject.contrast, fires, is_positive(best))[""]

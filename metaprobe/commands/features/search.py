@@ -1,6 +1,6 @@
 """The search of `metaprobe features`: each SAE in turn, then the best latents of them all."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from metaprobe import stats
 from metaprobe.answers import Answers
+from metaprobe.causal.locate import layers_to_map
 from metaprobe.engine.model import Model
 from metaprobe.errors import InputError
 from metaprobe.sae import quality
@@ -37,10 +38,17 @@ class Sources:
     each: Sequence[Source]
     site: str = "resid_post"
     lead: str = ""
+    candidates: bool = False  # only the one at the layer that is chosen will be trained
+    tested: int = 0  # the one whose latents are swapped as a set
 
     @property
     def layers(self) -> list[int]:
         return sorted({source.layer for source in self.each})
+
+    def tested_at(self, layer: float) -> "Sources":
+        """With the SAE nearest to this layer as the one to test."""
+        number = min(range(len(self.each)), key=lambda n: abs(self.each[n].layer - layer))
+        return Sources([self.each[number]]) if self.candidates else replace(self, tested=number)
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,10 +59,11 @@ class Search:
     answers: Answers
     subjects: dict[str, Subject]
     labels: pd.DataFrame | None = None  # of the entities
+    more_names: Callable[[int], Tensor] | None = None  # from a layer, to activations of other entities to train on
     rankings: dict[str, Ranking] = field(default_factory=dict)
     quality: list[dict[str, Estimate]] = field(default_factory=list)
-    trained: dict[int, SAE] = field(default_factory=dict)  # those that hold a best latent
-    token_counts: Sequence[int] = ()
+    trained: dict[int, SAE] = field(default_factory=dict)  # the tested one, and those that hold a best latent
+    ordinary: Ordinary | None = None  # the tested one's latents on ordinary text
 
     def subject(self, name: str) -> Subject:
         return self.subjects[SUBJECTS[name]]
@@ -63,11 +72,15 @@ class Search:
         return load_sae(self.trained.get(number) or self.sources.each[number].given, model)
 
 
-def sources(model: Model, given: Any, layers: int | Sequence[int] | None) -> Sources:
-    """Each SAE is loaded, checked and let go, so that a wrong one fails before the slow part."""
+def sources(model: Model, given: Any, layers: int | Sequence[int] | None, mapping: bool) -> Sources:
+    """Each SAE is loaded, checked and let go, so that a wrong one fails before the slow part.
+
+    With none and no `layers`, one is trained: at a layer that a map will choose, or else a third of the way in.
+    """
     if given is None:
-        chosen = model.layers(round(model.n_layers / 3) if layers is None else layers)
-        return Sources([Source(None, f"trained at layer {layer}", layer) for layer in dict.fromkeys(chosen)])
+        usual = layers_to_map(model.layers()) if mapping else round(model.n_layers / 3)
+        chosen = dict.fromkeys(model.layers(usual if layers is None else layers))
+        return Sources([Source(None, f"trained at layer {n}", n) for n in chosen], candidates=layers is None)
     listed, each, kinds = [], [], set()
     for one in given if isinstance(given, list | tuple) else [given]:
         filled = isinstance(one, str) and "{layer}" in one
@@ -98,6 +111,8 @@ def search(model: Model, setup: Search, texts: Sequence[str], recipe: Recipe, se
         else:
             sae = load_sae(source.given, model)
         ordinary = Ordinary(texts, [len(passage) for passage in states], sae.encode_sparse(torch.cat(states)))
+        if number == setup.sources.tested:
+            setup = replace(setup, ordinary=ordinary)
         x, unseen = main.read(source.layer), ~main.contrast.train
         dead = stats.rate((ordinary.frequency == 0) & ((sae.encode_sparse(x) > ranking.FIRES).sum(0) == 0))
         checked = quality.assess(model, sae, texts[:held], states[:held], x[unseen], main.contrast.groups[unseen])
@@ -105,10 +120,10 @@ def search(model: Model, setup: Search, texts: Sequence[str], recipe: Recipe, se
         searchable = [subject for subject in setup.subjects.values() if subject.contrast.used_types]
         scans.append({n: r for s in searchable for n, r in scan(model, sae, number, s, ordinary).items()})
         rankings = {name: merge(scans, name) for name in scans[0]}
-        winners = {r.latents[0].sae for r in rankings.values() if r.latents} or {number}
+        winners = {r.latents[0].sae for r in rankings.values() if r.latents} | {setup.sources.tested}
         trained = {n: kept for n, kept in trained.items() if n in winners}
         del sae
-    return replace(setup, rankings=rankings, quality=assessed, trained=trained, token_counts=ordinary.counts)
+    return replace(setup, rankings=rankings, quality=assessed, trained=trained)
 
 
 def _training_rows(setup: Search, layer: int) -> Tensor:
@@ -119,4 +134,6 @@ def _training_rows(setup: Search, layer: int) -> Tensor:
         names = named.read(layer)[named.contrast.train]
         # Entities get most of the share, though each has several questions.
         rows += [answers.activations("subject", layer, setup.sources.site), names.repeat(3, 1)]
+    if setup.more_names:
+        rows.append(setup.more_names(layer))
     return torch.cat(rows)

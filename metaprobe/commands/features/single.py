@@ -1,4 +1,4 @@
-"""The causal half of `metaprobe features`."""
+"""The tests of single latents in `metaprobe features`: steering, clamping and removing each best one."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,7 +12,6 @@ from metaprobe.causal.decision import not_run
 from metaprobe.causal.design import Design, sample
 from metaprobe.causal.experiment import Experiment, describe, run_experiment
 from metaprobe.causal.measure import BehaviorReadout, readable
-from metaprobe.causal.patch_map import patch_map
 from metaprobe.causal.verdicts import cosines
 from metaprobe.commands.features.search import Search
 from metaprobe.data.grouping import unseen
@@ -22,9 +21,11 @@ from metaprobe.engine.model import Model
 from metaprobe.report.builder import ResultBuilder
 from metaprobe.sae.assess import is_positive
 from metaprobe.sae.subjects import Subject
-from metaprobe.stats.estimate import Estimate
+from metaprobe.stats.estimate import Estimate, undefined
 from metaprobe.stats.splits import stable_seed
 
+ITEMS = 24  # steered, where only --doses asks for these tests
+_MAIN_FINDINGS = ("used_by_model", "beats_random", "swing", "ablation", "patching", "clamp", "zero", "remove")
 _FOR_SCALE = 160  # training items, answered to set the dose's scale and to fit the shuffled-label controls
 
 
@@ -35,13 +36,11 @@ def test(
     model: Model,
     task: Task,
     design: Design,
-    mapping: bool,
     asking: Mapping[str, Any],
 ) -> None:
     """With entities, the known and unknown latents; with questions, the uncertainty latent."""
-    wanted = ("uncertainty",) if search.labels is None else ("known", "unknown")
-    names = [name for name in wanted if name in directions]
-    if not names and not mapping:
+    names = [name for name in _wanted(search) if name in directions]
+    if not names:
         return
     subject = search.subjects["answers" if search.labels is None else "entities"]
     labelled = zip(subject.items, subject.contrast.labels.tolist(), subject.contrast.types, strict=True)
@@ -65,9 +64,16 @@ def test(
             builder.rows += [rows.assign(arm=f"{name}." + rows.arm) for rows in (views.item_rows(run), edit_rows)]
         builder.findings |= {f"{name}.{key}": estimate for key, estimate in findings.items()}
         builder.provenance[f"steering.{name}"] = describe(run, design)
-    if mapping:
-        readout = BehaviorReadout.of(answers.take([]), design.behavior)
-        builder.add(*patch_map(readable(answers, design.behavior), classes, readout))
+
+
+def left_out(search: Search) -> dict[str, Estimate]:
+    """The main findings of these tests, for a run without them."""
+    skipped = undefined("Single latents are tested only with --n-items, such as --n-items 24.")
+    return {f"{name}.{finding}": skipped for name in _wanted(search) for finding in _MAIN_FINDINGS}
+
+
+def _wanted(search: Search) -> tuple[str, ...]:
+    return ("uncertainty",) if search.labels is None else ("known", "unknown")
 
 
 def _steer(answers: Answers, latent: Direction, design: Design) -> tuple[Experiment | None, dict[str, Estimate]]:
