@@ -1,4 +1,4 @@
-"""Known-entity latents: on the bundled entities at three seeds, from a base model to its chat model, and on Wikidata."""
+"""Known-entity latents: on the bundled entities at three seeds, from base model to chat model, and on Wikidata."""
 
 from dataclasses import replace
 

@@ -4,15 +4,16 @@ import numpy as np
 import torch
 
 from metaprobe.answers import Answers
-from metaprobe.causal.latent_sets import CHOOSING, Labelled, LatentSwap, SetTest
+from metaprobe.causal.controls import Comparison
+from metaprobe.causal.latent_sets import CHOOSING, MAP_PAIRS, Labelled, LatentSwap, SetTest
 from metaprobe.causal.pairs import Pairs
 from metaprobe.engine.patterns import attention_to
 from metaprobe.engine.sites import ModelLayout
 from metaprobe.errors import InputError
-from metaprobe.stats.estimate import Estimate, decide, not_tested, provided
+from metaprobe.stats.estimate import Estimate, decide, not_tested
 from metaprobe.stats.inputs import FEWEST_GROUPS
 
-PAIRS, HEADS = 48, 5
+PAIRS, HEADS = 96, 5
 
 
 def attention(items: Labelled, test: SetTest, seed: int) -> tuple[dict[str, Estimate], list[str]]:
@@ -30,7 +31,7 @@ def attention(items: Labelled, test: SetTest, seed: int) -> tuple[dict[str, Esti
     def weights(rows: np.ndarray, pushes: torch.Tensor) -> np.ndarray:
         return attention_to(layout, [prompts[i] for i in rows], items.at, pushes, sae.layer, sae.site).numpy()
 
-    validation = items.pairs(items.folds == CHOOSING, seed).first(PAIRS)
+    validation = items.pairs(items.folds == CHOOSING, seed).first(MAP_PAIRS)
     rows, unmoved = np.union1d(validation.targets, validation.donors), torch.zeros(len(prompts), model.width)
     try:
         seen = weights(rows, unmoved[rows])[:, first:]
@@ -80,9 +81,7 @@ def _against(
     pairs: Pairs, name: str, effect: np.ndarray, controls: dict[str, np.ndarray], scale: str
 ) -> dict[str, Estimate]:
     """The effect, supported only if it also exceeds each control's on the same pairs."""
-    findings = {name: decide(pairs.mean(effect), scale, exact=True)}
-    for kind, control in controls.items():
-        margin = decide(pairs.mean(effect - control), scale, exact=True)
-        findings |= {f"{name}.{kind}": pairs.mean(control), f"{name}.beats.{kind}": margin}
-        findings[name] = provided(findings[name], margin, "It is not shown to exceed that of every control.")
-    return findings
+    margins = {kind: decide(pairs.mean(effect - control), scale, exact=True) for kind, control in controls.items()}
+    findings = {name: Comparison(1, decide(pairs.mean(effect), scale, exact=True), margins, {}).verdict}
+    findings |= {f"{name}.{kind}": pairs.mean(control) for kind, control in controls.items()}
+    return findings | {f"{name}.beats.{kind}": margin for kind, margin in margins.items()}

@@ -7,10 +7,11 @@ from metaprobe.causal.decision import SMALLEST_SHARE
 from metaprobe.causal.latent_sets import ENOUGH, Labelled, SetTest
 from metaprobe.causal.locate import SwapMap
 from metaprobe.causal.use_views import brief, percent
+from metaprobe.data.readers.records import counted
 from metaprobe.engine.model import Model
 from metaprobe.report import Chart, Section, Series, Table
 from metaprobe.report.build import by_verdict, estimate_series, forest, level_line
-from metaprobe.report.text import place_name
+from metaprobe.report.text import listed, place_name
 from metaprobe.sae.views import traits_table
 from metaprobe.stats.estimate import Estimate
 
@@ -20,21 +21,22 @@ _CONTROLS = {
     "random_latents": "sets of like frequency",
     "shuffled_label": "sets ranked on shuffled labels",
 }
-_BESIDE = {"dense": "dense direction", "dictionary": "all latents", "error": "reconstruction error"}
+_BESIDE = {"dense": "dense direction", "dictionary": "whole dictionary", "error": "reconstruction error"}
 
 
 def sentences(test: SetTest, findings: Findings, items: Labelled, chat_model: Model | None) -> dict[str, str]:
-    """For `used_by_model`, and for each link of the chain that was tested."""
+    """For `used_by_model`, for the share if it has an interval, and for each link of the chain that was tested."""
     said = {"used_by_model": _use(test, items, "the chat model" if chat_model else "the model")}
+    if findings["mediated_share"].low is not None:
+        said["mediated_share"] = _share(test)
     links = {
         "attention": ("draw attention to a known entity", "moves the last token's attention to the name by"),
         "recall": ("govern the recall of attributes", "lowers a right answer's log-probability by"),
     }
     for name, (does, moves) in links.items():
         if name in findings and (check := findings[name]).value is not None:
-            opening = by_verdict(
-                check, f"These latents {does}", f"These latents do not {does}", f"It is unclear whether they {does}"
-            )
+            denied = f"These latents do not {does} more than their controls do"
+            opening = by_verdict(check, f"These latents {does}", denied, f"It is unclear whether these latents {does}")
             controls = f"{brief(findings[f'{name}.random_latents'])} for other latents"
             if name == "recall":
                 controls += f" and {brief(findings['recall.known_donor'])} for another known entity's"
@@ -59,11 +61,18 @@ def _use(test: SetTest, items: Labelled, model: str) -> str:
     )
     if outcome in ("no_gap", "reversed_gap"):
         return f"{opening}. {used.reason} The gap is {brief(findings['swap.gap'])} in {items.readout.unit}."
-    moved = f"the {items.readout.unit} by {brief(findings['swap.direction'])}"
-    if (share := findings["mediated_share"]).low is not None:
-        moved += f", which is {percent(share)} of what the whole state moves"
-    swapped = f"Swapping {test.k} of layer {test.swap.sae.layer} between {_classes(items)} moves {moved}"
+    swapped = (
+        f"Swapping {counted(test.k, 'latent')} of layer {test.swap.sae.layer} between {_classes(items)} moves the "
+        f"{items.readout.unit} by {brief(findings['swap.direction'])}"
+    )
     return f"{opening}. {swapped}; {beaten_controls('beats_random', findings, _CONTROLS)}. {used.reason or ''}".strip()
+
+
+def _share(test: SetTest) -> str:
+    findings, others = test.findings, {"top1": "best latent alone"} | _BESIDE
+    beside = [f"{round(100 * (findings[f'share.{arm}'].value or 0))}% for the {label}" for arm, label in others.items()]
+    share = percent(findings["mediated_share"])
+    return f"The set carries {share} of the whole state's effect, against {listed(beside)}."
 
 
 def sections(
@@ -85,14 +94,14 @@ def _swap_section(test: SetTest, items: Labelled, axis: str) -> Section:
     text = (
         f"Each of {len(run.pairs)} held-out items was paired with a donor of the other class"
         f"{' and the same type' if run.pairs.same_topic else ''}. At {place_name(items.at)}, in layer {sae.layer} "
-        f"({sae.site}), it took the donor's values of {test.k} latents, and kept its other latents and the SAE's "
+        f"({sae.site}), it took the donor's values of {counted(test.k, 'latent')}, and kept the others and the SAE's "
         f"reconstruction error. An effect is the change toward the donor in {items.readout}. Unedited, "
         f"{_classes(items)} differ by {brief(findings['swap.gap'])}.\n\n"
         f"The set is the smallest with {ENOUGH:.0%} of the best size's effect on validation items. Its mediated share "
         f"is its effect over the whole state's: {findings['mediated_share']}. The model counts as using the set if "
         f"that share is above {SMALLEST_SHARE:.0%} and the set beats every control."
     )
-    rows = {"whole state": findings["swap.full"], f"the {test.k} latents": findings["swap.direction"]}
+    rows = {"whole state": findings["swap.full"], "the set": findings["swap.direction"]}
     rows |= {label: findings[f"swap.{arm}"] for arm, label in _BESIDE.items()}
     controls = {label: findings[f"swap.{kind}"] for kind, label in _CONTROLS.items()}
     caption = (

@@ -7,8 +7,8 @@ from metaprobe.probes.estimators import LogisticProbe
 from metaprobe.sae import search
 from metaprobe.sae.scan import CANDIDATES, TOP, Latent, Ranking
 from metaprobe.sae.subjects import Subject
-from metaprobe.sae.traits import beyond_traits, unless_a_trait
-from metaprobe.stats.estimate import Estimate, not_tested
+from metaprobe.sae.traits import Traits, beyond_traits, tracking, unless_a_trait
+from metaprobe.stats.estimate import Estimate, not_tested, provided
 
 HEADLINES = {"known": "separation.known", "unknown": "separation.unknown", "uncertainty": "auroc.uncertainty"}
 
@@ -49,8 +49,7 @@ def assess(name: str, ranking: Ranking, subject: Subject) -> dict[str, Estimate]
 
     fires = np.stack([latent.values > search.FIRES for latent in ranking.latents[:CANDIDATES]], axis=1)
     by_type, key = separation(fires[:, 0]), HEADLINES[name]
-    traits = {trait: values[test] for trait, values in subject.traits.items()}
-    beyond = beyond_traits(best.values[test], labels == is_positive(best), contrast.types[test], groups, traits)
+    beyond = _beyond_traits(best, subject)
     findings = {key: unless_a_trait(search.verdict(by_type.pop(""), null, "rate"), beyond)} | findings
     findings |= {f"{key}.beyond.{trait}": check for trait, check in beyond.items()}
     if best.alone is not None:
@@ -59,6 +58,23 @@ def assess(name: str, ranking: Ranking, subject: Subject) -> dict[str, Estimate]
     findings |= {f"{key}.top{rank}": separation(column)[""] for rank, column in enumerate(fires.T[:TOP], 1)}
     findings[f"{key}.together"] = separation(fires[:, search.together(contrast, fires, is_positive(best))].max(1))[""]
     return findings | {f"{key}.dense": separation((dense > 0) == is_positive(best))[""]}
+
+
+def _beyond_traits(latent: Latent, subject: Subject) -> dict[str, Estimate]:
+    """The held-out checks. One that the latent fails on training items, as keeps it out of a set, is not passed."""
+    contrast = subject.contrast
+
+    def among(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, Traits]:
+        traits = {trait: values[rows] for trait, values in subject.traits.items()}
+        return contrast.labels[rows] == is_positive(latent), contrast.types[rows], traits
+
+    test, train = contrast.test, contrast.train & (contrast.types != "")
+    labels, types, traits = among(test)
+    checks = beyond_traits(latent.values[test], labels, types, contrast.groups[test], traits)
+    for trait, (tracks,) in tracking(latent.values[train, None], *among(train)).items():
+        reason = f"On training entities, most of its separation is that of {trait}."
+        checks[trait] = provided(checks[trait], not tracks, reason)
+    return checks
 
 
 def _dense(subject: Subject, layer: int) -> np.ndarray:

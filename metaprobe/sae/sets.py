@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float, Int
 from scipy import sparse
 
 from metaprobe.sae.search import FIRES
-from metaprobe.sae.traits import FEWEST_MATCHED, KEPT, Traits, matched, strata
+from metaprobe.sae.traits import Traits, contrast_within, tracking
 
 LEAST_Z = 2.0
 LARGEST_SET = 128
@@ -77,28 +77,9 @@ def rank(
             permuted[kinds == kind] = rng.permutation(labels[kinds == kind])
         shuffled.append(contrast_within(x, permuted, kinds)[1])
 
-    separates, tracks = np.abs(z) >= LEAST_Z, {}
-    for trait, values in traits.items():
-        stratum = strata(trait, values, types)
-        if np.bincount(labels[matched(labels, stratum)], minlength=2).min() >= FEWEST_MATCHED:
-            plain = contrast_within(x, labels, np.where(stratum < 0, -1, kinds))[0]
-            kept = np.sign(difference) * contrast_within(x, labels, stratum)[0]
-            tracks[trait] = separates & (kept < KEPT * np.abs(plain))
+    separates = np.abs(z) >= LEAST_Z
+    tracks = {trait: separates & mostly for trait, mostly in tracking(x, labels, types, traits).items()}
     beyond = separates & ~np.any([*tracks.values()], axis=0)
     eligible = np.flatnonzero(beyond if beyond.any() else separates)
     order = eligible[np.argsort(-np.abs(z[eligible]), kind="stable")]
     return SetRanking(active, firings[active] / len(labels), difference, z, np.array(shuffled), tracks, order)
-
-
-def contrast_within(
-    x: Float[np.ndarray, "item latent"], labels: np.ndarray, stratum: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The difference of class means within strata, and its z under permutation of the labels within them."""
-    total, variance, weight = np.zeros(x.shape[1]), np.zeros(x.shape[1]), 0.0
-    for rows in (stratum == one for one in np.unique(stratum[matched(labels, stratum)])):
-        centred = labels[rows] - labels[rows].mean()
-        total += centred @ x[rows]
-        variance += (centred @ centred) * x[rows].var(0, ddof=1)
-        weight += centred @ centred
-    # The floor keeps a constant latent's rounding error from scoring.
-    return total / (weight or 1), total / np.sqrt(variance + 1e-12 * weight * np.square(x).mean(0) + 1e-300)

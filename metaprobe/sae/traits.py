@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 
 from metaprobe import stats
 from metaprobe.report.text import listed
@@ -29,6 +30,34 @@ def strata(trait: str, values: np.ndarray, types: np.ndarray) -> np.ndarray:
 def matched(labels: np.ndarray, stratum: np.ndarray) -> np.ndarray:
     """The items whose stratum holds both classes."""
     return np.isin(stratum, np.intersect1d(stratum[labels], stratum[~labels])) & (stratum >= 0)
+
+
+def contrast_within(
+    x: Float[np.ndarray, "item latent"], labels: np.ndarray, stratum: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The difference of class means within strata, and its z under permutation of the labels within them."""
+    total, variance, weight = np.zeros(x.shape[1]), np.zeros(x.shape[1]), 0.0
+    for rows in (stratum == one for one in np.unique(stratum[matched(labels, stratum)])):
+        centred = labels[rows] - labels[rows].mean()
+        total += centred @ x[rows]
+        variance += (centred @ centred) * x[rows].var(0, ddof=1)
+        weight += centred @ centred
+    # The floor keeps a constant latent's rounding error from scoring.
+    return total / (weight or 1), total / np.sqrt(variance + 1e-12 * weight * np.square(x).mean(0) + 1e-300)
+
+
+def tracking(
+    x: Float[np.ndarray, "item latent"], labels: np.ndarray, types: np.ndarray, traits: Traits
+) -> dict[str, np.ndarray]:
+    """For each trait that enough items share, the latents that separate the classes mostly through it."""
+    kinds, tracks = np.unique(types, return_inverse=True)[1], {}
+    sign = np.sign(contrast_within(x, labels, kinds)[0])
+    for trait, values in traits.items():
+        stratum = strata(trait, values, types)
+        if np.bincount(labels[matched(labels, stratum)], minlength=2).min() >= FEWEST_MATCHED:
+            plain = contrast_within(x, labels, np.where(stratum < 0, -1, kinds))[0]
+            tracks[trait] = sign * contrast_within(x, labels, stratum)[0] < KEPT * np.abs(plain)
+    return tracks
 
 
 def beyond_traits(

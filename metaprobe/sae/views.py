@@ -51,8 +51,9 @@ def traits_table(what: str, beyond: Findings) -> Table:
         "The AUROC among held-out entities of one type whose names have as many tokens, are about as probable to the "
         "model, or lie in one country."
     )
-    rows = [[trait, str(e), e.n, qualified_label(e) if e.verdict else e.reason] for trait, e in beyond.items()]
-    return Table(f"Does the {what} track more than a trait?", caption, ["Alike in", "AUROC", "n", "Verdict"], rows)
+    rows = [[trait, str(e), e.n, e.verdict and qualified_label(e), e.reason] for trait, e in beyond.items()]
+    columns = ["Alike in", "AUROC", "n", "Verdict", "Why"]
+    return Table(f"Does the {what} track more than a trait?", caption, columns, rows)
 
 
 def _rates_table(latent: Latent, subject: Subject) -> Table:

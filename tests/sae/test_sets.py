@@ -31,11 +31,11 @@ def test_z_is_the_difference_over_its_spread_under_shuffles_within_strata():
     rng = np.random.default_rng(0)
     stratum, x = np.repeat([0, 1, 2], [10, 20, 30]), rng.exponential(size=(60, 3))
     labels = rng.random(60) < 0.2 + 0.2 * stratum
-    difference, z = sets.contrast_within(x, labels, stratum)
+    difference, z = traits.contrast_within(x, labels, stratum)
     regressors = np.column_stack([labels, np.eye(3)[stratum]])
     np.testing.assert_allclose(difference, np.linalg.lstsq(regressors, x)[0][0])
     shuffles = [np.concatenate([rng.permutation(labels[stratum == s]) for s in range(3)]) for _ in range(3000)]
-    spread = np.std([sets.contrast_within(x, shuffled, stratum)[0] for shuffled in shuffles], axis=0)
+    spread = np.std([traits.contrast_within(x, shuffled, stratum)[0] for shuffled in shuffles], axis=0)
     np.testing.assert_allclose(z, difference / spread, rtol=0.05)
 
 

@@ -24,8 +24,8 @@ def run():
 def test_the_planted_set_is_found_at_its_layer_and_each_latent_carries_its_part(run):
     chosen = run.provenance["latent_set"]
     assert (chosen["layer"], sorted(chosen["latents"])) == (planted.LAYER, [*range(SET)])
-    assert run.headline[:3] == ["latents.used_by_model", "latents.attention", "latents.recall"]
-    assert {run[name].verdict for name in run.headline[:3]} == {"supported"}
+    assert run.headline[:4] == [f"latents.{x}" for x in ("used_by_model", "mediated_share", "attention", "recall")]
+    assert [run[name].verdict for name in run.headline[:4]] == ["supported", None, "supported", "supported"]
     for k in (1, 4, SET):
         assert run[f"latents.share.top{k}"].value == pytest.approx(k / SET, abs=0.08)
     assert run["latents.mediated_share"] == run[f"latents.share.top{SET}"]
