@@ -24,7 +24,8 @@ for name, options in plans.items():
     folder = runs / f"latents-{name.lower().replace(' ', '-')}"
     results[name] = finished(folder) or mp.features(out=folder, **options)
 
-swap = ["used_by_model", "mediated_share", "swap.gap", "swap.full", "share.top1", "share.dense", "share.error"]
+swap = ["used_by_model", "mediated_share", "swap.gap", "swap.full", "swap.random_latents", "swap.shuffled_label"]
+swap += [f"share.{arm}" for arm in ("top1", "tracking", "dense", "dictionary", "error")]
 names = [f"latents.{name}" for name in (*swap, "attention", "recall")]
 names += ["separation.known", "separation.unknown", "separation.unknown.dense", "auroc.uncertainty"]
 print_table(results, {f"`{name}`": name for name in (*names, "sae.variance_explained.task")})

@@ -176,7 +176,7 @@ def run_set_test(
 
 def _no_set_reason(ranking: sets.SetRanking) -> str:
     if len(ranking.order):
-        return "Too few latents fire at this token for other sets to serve as controls."
+        return "Too few other latents fire at this token to serve as controls."
     return "No latent separates the training items that the model knows from the others."
 
 
@@ -225,6 +225,8 @@ def _interchange(
     unit = torch.nn.functional.normalize(mean_difference(swap.x[training], items.unknown[training]), dim=0)
     beside = {f"top{n}": swap.pushes(pairs, ranking.top(n)) for n in _DRAWN_SIZES if n != k and n in ranking.sizes}
     beside |= {"dense": (whole @ unit)[:, None] * unit, "dictionary": swap.pushes(pairs, slice(None))}
+    if len(ranking.tracking):
+        beside["tracking"] = swap.pushes(pairs, ranking.latents[ranking.tracking].tolist())
     beside["error"] = whole - beside["dictionary"]
     full = whole_state(pairs, Tokens(_positions(items), swap.x[:, None]), [swap.sae.layer], swap.sae.site)
     references = {"full": full} | {name: swap.arm(pushes) for name, pushes in beside.items()}

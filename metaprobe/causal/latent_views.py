@@ -21,7 +21,16 @@ _CONTROLS = {
     "random_latents": "sets of like frequency",
     "shuffled_label": "sets ranked on shuffled labels",
 }
-_BESIDE = {"dense": "dense direction", "dictionary": "whole dictionary", "error": "reconstruction error"}
+_BESIDE = {
+    "tracking": "latents that track a trait",
+    "dense": "dense direction",
+    "dictionary": "whole dictionary",
+    "error": "reconstruction error",
+}
+
+
+def _beside(test: SetTest) -> dict[str, str]:
+    return {arm: label for arm, label in _BESIDE.items() if f"swap.{arm}" in test.findings}
 
 
 def sentences(test: SetTest, findings: Findings, items: Labelled, chat_model: Model | None) -> dict[str, str]:
@@ -69,7 +78,7 @@ def _use(test: SetTest, items: Labelled, model: str) -> str:
 
 
 def _share(test: SetTest) -> str:
-    findings, others = test.findings, {"top1": "best latent alone"} | _BESIDE
+    findings, others = test.findings, {"top1": "best latent alone"} | _beside(test)
     beside = [f"{round(100 * (findings[f'share.{arm}'].value or 0))}% for the {label}" for arm, label in others.items()]
     share = percent(findings["mediated_share"])
     return f"The set carries {share} of the whole state's effect, against {listed(beside)}."
@@ -102,7 +111,7 @@ def _swap_section(test: SetTest, items: Labelled, axis: str) -> Section:
         f"that share is above {SMALLEST_SHARE:.0%} and the set beats every control."
     )
     rows = {"whole state": findings["swap.full"], "the set": findings["swap.direction"]}
-    rows |= {label: findings[f"swap.{arm}"] for arm, label in _BESIDE.items()}
+    rows |= {label: findings[f"swap.{arm}"] for arm, label in _beside(test).items()}
     controls = {label: findings[f"swap.{kind}"] for kind, label in _CONTROLS.items()}
     caption = (
         f"95% intervals that allow for shared donors; n = {len(run.pairs)}. For control sets, the median and range of "
@@ -131,7 +140,8 @@ def _share_figure(test: SetTest) -> Chart:
     series = [estimate_series("best k latents", sizes, [findings[f"share.top{k}"] for k in sizes])]
     series.append(estimate_series("the k that was chosen", [test.k], [findings["mediated_share"]], kind="points"))
     ends = [0, max(sizes)]
-    series += [level_line(label, ends, findings[f"share.{arm}"].value, "control") for arm, label in _BESIDE.items()]
+    for arm, label in _beside(test).items():
+        series.append(level_line(label, ends, findings[f"share.{arm}"].value, "control"))
     series.append(level_line("whole state", ends, 1.0))
     caption = "On held-out pairs, with Fieller's 95% intervals. Those of the level lines are in the findings."
     return Chart("The share against k", caption, "Latents swapped, k", "Share of the whole state's effect", series)

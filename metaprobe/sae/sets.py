@@ -29,9 +29,20 @@ class SetRanking:
     order: Int[np.ndarray, " eligible"]  # places in `latents`, the best first
 
     @property
+    def idle(self) -> np.ndarray:
+        """The places of the latents that do not separate the classes."""
+        return np.flatnonzero(np.abs(self.z) < LEAST_Z)
+
+    @property
+    def tracking(self) -> np.ndarray:
+        """The places of those that separate them through some trait, the best first."""
+        places = np.flatnonzero(np.any([*self.tracks.values()], axis=0))
+        return places[np.argsort(-np.abs(self.z[places]), kind="stable")]
+
+    @property
     def sizes(self) -> list[int]:
-        """The sizes to try. A set leaves two thirds of the active latents for its controls."""
-        most = min(len(self.order), len(self.latents) // 3, LARGEST_SET)
+        """The sizes to try. Its controls need twice as many idle latents as a set holds."""
+        most = min(len(self.order), len(self.idle) // 2, LARGEST_SET)
         return sorted({min(2**power, most) for power in range(LARGEST_SET.bit_length())} - {0})
 
     def top(self, k: int) -> list[int]:
@@ -43,11 +54,15 @@ class SetRanking:
         return np.asarray(latents[:, self.top(k)] @ self.difference[self.order[:k]])
 
     def controls(self, k: int, seed: int) -> dict[str, list[list[int]]]:
-        """Sets of `k` other latents: each member like one of the best in frequency, or the best under a shuffle."""
+        """Sets of `k` other latents: each member like one of the best in frequency, or the best under a shuffle.
+
+        The first kind is drawn from the idle latents. Few latents fire often, so its draws would otherwise be all the
+        remaining ones that separate the classes, which hold the same signal and are no control for it.
+        """
         rng, others = np.random.default_rng([seed, 9]), np.setdiff1d(np.arange(len(self.latents)), self.order[:k])
         alike = []
         for _ in self.shuffled:
-            free, drawn = rng.permutation(others), []
+            free, drawn = rng.permutation(self.idle), []
             for member in rng.permutation(self.order[:k]):
                 distances = np.abs(np.log(self.frequency[free] / self.frequency[member]))
                 pick = rng.choice(np.argsort(distances, kind="stable")[:_NEAREST])

@@ -57,6 +57,7 @@ def test_control_sets_are_as_large_share_no_latent_with_the_set_and_fire_about_a
         assert len(each) == 19
         assert len({frozenset(one) for one in each}) > 15
         assert {len(set(one) - set(ranking.top(k))) for one in each} == {k}
+    assert np.abs(ranking.z[np.searchsorted(ranking.latents, controls["random_latents"])]).max() < sets.LEAST_Z
     own, alike = (np.mean([frequency[i] for i in np.ravel(x)]) for x in (ranking.top(k), controls["random_latents"]))
     assert alike == pytest.approx(own, rel=0.2)
 

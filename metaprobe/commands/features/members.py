@@ -50,15 +50,15 @@ def section(search: Search, test: SetTest, items: Labelled, searched: Tensor, ro
         )
         for latent, fired in zip(leading, on_subject, strict=True)
     ]
-    tracked = {int(place) for tracks in ranking.tracks.values() for place in np.flatnonzero(tracks)}
+    tracked = ranking.tracking
     text = (
         f"Of {len(ranking.latents):,} latents that fire on training items at this token, "
-        f"{(np.abs(ranking.z) >= LEAST_Z).sum():,} separate the two classes with |z| ≥ {LEAST_Z:g}"
+        f"{len(ranking.latents) - len(ranking.idle):,} separate the two classes with |z| ≥ {LEAST_Z:g}"
         f"{f', {len(tracked)} of them through the length, rarity or region of names' if named else ''}. The set is the "
-        f"best {test.k}{' of the others' if tracked and ranking.order[0] not in tracked else ''}, of which "
+        f"best {test.k}{' of the others' if len(tracked) and ranking.order[0] not in tracked else ''}, of which "
         f"{fires[held_out].any(0).sum()} fire on some held-out item in the edited prompt."
     )
-    tables = [Table("The set, best first", caption, columns, table), *_tracking(ranking, tracked, sae, searched, names)]
+    tables = [Table("The set, best first", caption, columns, table), *_tracking(ranking, sae, searched, names)]
     return Section("What the latents of the set are", text, (), tables, highlights)
 
 
@@ -70,10 +70,9 @@ def _strongest(values: np.ndarray, names: list[str]) -> str:
     return "; ".join(names[i] for i in np.argsort(-values, kind="stable")[:_STRONGEST] if values[i] > FIRES)
 
 
-def _tracking(ranking: SetRanking, tracked: set[int], sae: SAE, searched: Tensor, names: list[str]) -> list[Table]:
+def _tracking(ranking: SetRanking, sae: SAE, searched: Tensor, names: list[str]) -> list[Table]:
     """The best of the latents that separate the classes through a trait."""
-    places = np.array(sorted(tracked), dtype=int)
-    shown = places[np.argsort(-np.abs(ranking.z[places]), kind="stable")[:_TRACKING]]
+    shown = ranking.tracking[:_TRACKING]
     values = sae.encode_sparse(searched)[:, ranking.latents[shown]].toarray()
     rows = [
         [
@@ -85,8 +84,8 @@ def _tracking(ranking: SetRanking, tracked: set[int], sae: SAE, searched: Tensor
         for i, place in enumerate(shown)
     ]
     caption = (
-        f"{len(shown)} of the {len(places)} latents that keep under a third of their difference between the classes "
-        "among training entities that are alike in a trait. They do not count as known-entity latents."
+        f"{len(shown)} of the {len(ranking.tracking)} latents that keep under a third of their difference between the "
+        "classes among training entities that are alike in a trait. They do not count as known-entity latents."
     )
     columns = ["Latent", "Higher on", "Tracks", "Strongest on"]
     return [Table("Latents that track a trait", caption, columns, rows)] if rows else []
