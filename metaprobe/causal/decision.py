@@ -143,11 +143,12 @@ def _outcome(
     if excess_high < 0:
         return "not_mediated", None
     if excess_low > 0 and not beaten:
-        return "controls_not_beaten", f"The swap does not beat every control. {specific.reason or ''}".strip()
+        why = "Some have as large an effect, or nearly." if specific.verdict == "not_supported" else specific.reason
+        return "controls_not_beaten", f"The swap does not beat every control. {why or ''}".strip()
     if full_low <= 0:
         return "unclear_share", (
             "The whole state here is not shown to move the behaviour, so no share of it can be measured. Give more "
-            "items, or try another position with --at."
+            "items, or try another position or layer."
         )
     needed = items_needed(findings["swap.excess"], abs(excess))
     return "unclear_share", (

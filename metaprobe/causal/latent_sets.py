@@ -144,7 +144,9 @@ def run_set_test(
     validation, pairs = items.pairs(choosing, seed).first(SIZE_PAIRS), items.pairs(held_out, seed).first(TEST_PAIRS)
     if min(len(validation), len(pairs)) < FEWEST_GROUPS:
         known, unknown = np.bincount(items.unknown, minlength=2)
-        reason = f"The model knows {known:,} of the items and not {unknown:,}, which leaves too few pairs. Give more."
+        reason = (
+            f"{known:,} items are known to the model and {unknown:,} unknown, which leaves too few pairs. Give more."
+        )
         return SetTest(untested(reason), swap)
     latents = sae.encode_sparse(searched)
 

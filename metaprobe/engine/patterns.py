@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from metaprobe.engine.prompts import Encoded
 from metaprobe.engine.sites import Hooks, ModelLayout, inference
+from metaprobe.errors import InputError, first_line
 
 _BATCH = 16
 
@@ -24,29 +25,38 @@ def attention_to(
     """
     keys, ends = (torch.tensor([prompt.positions(place)[0] for prompt in prompts]) for place in (at, "last"))
     shared = next((i for i in range(keys.min()) if len({prompt.ids[i] for prompt in prompts}) > 1), int(keys.min()))
-    decoder, weights = layout.module.base_model, []
+    decoder, batches = layout.module.base_model, torch.arange(len(prompts)).split(_BATCH)
+
+    def weights(batch: Tensor, skipped: int = 0, opening: Any = None) -> Tensor:
+        """`opening` is the cache of the `skipped` tokens. Padding follows the last token, which cannot see it."""
+        rest = [torch.tensor(prompts[i].ids[skipped : prompts[i].n_prompt]) for i in batch.tolist()]
+        ids, rows = torch.nn.utils.rnn.pad_sequence(rest, batch_first=True), torch.arange(len(batch))
+        added = torch.zeros(*ids.shape, layout.width)
+        added[rows, keys[batch] - skipped] = pushes[batch]
+        if (past := copy.deepcopy(opening)) is not None:
+            past.reorder_cache(torch.zeros_like(rows))
+        with _adding(layout, added, layer, site):
+            output = decoder(ids.to(layout.device), past_key_values=past, use_cache=skipped > 0, output_attentions=True)
+        patterns = [pattern for pattern in getattr(output, "attentions", None) or () if pattern is not None]
+        shapes = {pattern.shape[:-1] for pattern in patterns}
+        if len(patterns) != len(layout.blocks) or [shape[::2] for shape in shapes] != [ids.shape]:
+            raise ValueError("its blocks do not all give them, for as many heads")
+        # Keys count from the end, since a sliding window drops the first ones.
+        queries, back = ends[batch] - skipped, keys[batch] - skipped - ids.shape[1]
+        return torch.stack([pattern.cpu()[rows, :, queries, back].float() for pattern in patterns], dim=1)
+
     with inference(layout.module), _eager(layout.config):
-        opening = torch.tensor([prompts[0].ids[:shared]], device=layout.device)
-        remembered = getattr(decoder(opening, use_cache=True), "past_key_values", None) if shared else None
-        if remembered is None:
-            shared = 0
-        for batch in torch.arange(len(prompts)).split(_BATCH):
-            # Padding follows the last token, which therefore cannot see it.
-            rest = [torch.tensor(prompts[i].ids[shared : prompts[i].n_prompt]) for i in batch.tolist()]
-            ids, rows = torch.nn.utils.rnn.pad_sequence(rest, batch_first=True), torch.arange(len(batch))
-            added = torch.zeros(*ids.shape, layout.width)
-            added[rows, keys[batch] - shared] = pushes[batch]
-            if (past := copy.deepcopy(remembered)) is not None:
-                past.reorder_cache(torch.zeros_like(rows))
-            with _adding(layout, added, layer, site):
-                output = decoder(ids.to(layout.device), past_key_values=past, output_attentions=True)
-            patterns = [pattern for pattern in getattr(output, "attentions", None) or () if pattern is not None]
-            if len(patterns) != len(layout.blocks) or len({pattern.shape[1] for pattern in patterns}) != 1:
-                raise layout.refusal("its blocks do not all give attention weights for as many heads")
-            # Keys count from the end, since a sliding window drops the first ones.
-            queries, back = ends[batch] - shared, keys[batch] - shared - ids.shape[1]
-            weights.append(torch.stack([p.cpu()[rows, :, queries, back].float() for p in patterns], dim=1))
-    return torch.cat(weights)
+        try:
+            alone = weights(batches[0][:1])
+        except Exception as error:  # architectures fail in many ways
+            raise InputError(f"This model's attention weights cannot be read: {first_line(error)}") from error
+        with suppress(Exception):  # some have no cache, or a wrong one, and are read whole
+            ids = torch.tensor([prompts[0].ids[:shared]], device=layout.device)
+            opening = decoder(ids, use_cache=True).past_key_values
+            cached = torch.cat([weights(batch, shared, opening) for batch in batches])
+            if torch.allclose(cached[:1], alone, atol=max(1e-3, 8 * torch.finfo(layout.module.dtype).eps)):
+                return cached
+        return torch.cat([weights(batch) for batch in batches])
 
 
 @contextmanager

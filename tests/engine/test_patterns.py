@@ -30,6 +30,21 @@ def test_weights_equal_those_of_one_whole_prompt_at_a_time(kind, layer, site):
         torch.testing.assert_close(found, torch.stack([p[0, :, -1, key] for p in whole]), atol=1e-4, rtol=1e-3)
 
 
+def test_a_model_whose_cache_is_wrong_is_read_without_it(monkeypatch):
+    model = tiny.model("gptj")
+    layout, prompts = ModelLayout(model.module), model.encode(PROMPTS)
+    expected, forward = (
+        attention_to(layout, prompts, "subject", PUSHES, 1, "resid_post"),
+        model.module.base_model.forward,
+    )
+
+    def forgetful(ids, **rest):
+        return forward(ids, position_ids=torch.arange(ids.shape[1])[None], **rest)
+
+    monkeypatch.setattr(model.module.base_model, "forward", forgetful)
+    torch.testing.assert_close(attention_to(layout, prompts, "subject", PUSHES, 1, "resid_post"), expected)
+
+
 @pytest.mark.parametrize("kind", ["mamba", "lfm2", "qwen3_5_text"])
 def test_a_model_with_blocks_that_do_not_attend_is_refused(kind):
     model = tiny.model(kind)
