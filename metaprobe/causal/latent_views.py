@@ -44,7 +44,7 @@ def sentences(test: SetTest, findings: Findings, items: Labelled, chat_model: Mo
     }
     for name, (does, moves) in links.items():
         if name in findings and (check := findings[name]).value is not None:
-            denied = f"These latents do not {does} more than their controls do"
+            denied = f"These latents do not {does}{'' if check.qualifier else ' more than their controls do'}"
             opening = by_verdict(check, f"These latents {does}", denied, f"It is unclear whether these latents {does}")
             controls = f"{brief(findings[f'{name}.random_latents'])} for other latents"
             if name == "recall":
