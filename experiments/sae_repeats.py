@@ -1,6 +1,7 @@
 """How far a trained SAE repeats when only rounding changes, as it does between CPUs. The seed stays the same."""
 
 from dataclasses import replace
+from itertools import product
 
 import torch
 
@@ -11,36 +12,41 @@ from metaprobe.defaults import DEFAULT_MODEL, N_CONTROLS
 from metaprobe.grading.behaviors import REFUSAL
 from metaprobe.sae.assess import assess
 from metaprobe.sae.corpus import passages
-from metaprobe.sae.train import Recipe
+from metaprobe.sae.quality import read_passages
+from metaprobe.sae.train import Recipe, train_sae
 
-ROUNDING, REPEATS, SEED = 1e-6, 2, 0
+ROUNDING = 1e-6  # about how far two sets of CPU kernels differ on these activations
+REPEATS, SEED = 2, 0
 
 model, entities = mp.load(DEFAULT_MODEL), mp.read_entities("entities")
 with model.stage("Finding features"):
     sources, asking = search.sources(model, None, None, mapping=True), {"behavior": REFUSAL, "seed": SEED}
     made = setup.on_entities(model, model, entities, [], entities.plain_task(), sources, asking)
-    corpus, items, named = passages(model, None, 16384, SEED), made.labelled, made.search.subjects["entities"]
-    (layer,) = made.search.sources.layers
-    names, labelled = made.search.more_names(layer), named.contrast.types != ""
+    corpus, named = passages(model, None, 16384, SEED), made.search.subjects["entities"]
+    (layer,), labelled = made.search.sources.layers, named.contrast.types != ""
     traits = {trait: values[labelled] for trait, values in named.traits.items()}
+    text = torch.cat(read_passages(model, corpus, "resid_post", layer)[search.held_out_passages(corpus) :])
+    pools = (text, search.training_rows(made.search, layer))
 
-    print("| training rows | decoder rows within 0.99 | known | unknown | k | share | verdict |\n" + "|---" * 7 + "|")
-    first = None
-    for repeat in range(1 + REPEATS):
-        noise = torch.randn(names.shape, generator=torch.Generator().manual_seed(repeat))
-        rounded = names * (1 + ROUNDING * noise) if repeat else names
-        found = search.search(model, replace(made.search, more_names=lambda _, x=rounded: x), corpus, Recipe(), SEED)
-        sae = found.sae(0, model)
+    print(
+        "| k, steps | rows | decoder rows within 0.99 | known | unknown | set | share | verdict |\n" + "|---" * 8 + "|"
+    )
+    for recipe, repeat in product([Recipe(k=32, steps=500), Recipe()], range(1 + REPEATS)):
+        torch.manual_seed(repeat)
+        rounded = [x * (1 + ROUNDING * torch.randn_like(x)) if repeat else x for x in pools]
+        sae = train_sae(model, "resid_post", layer, *rounded, recipe, SEED)
+        found = search.search(
+            model, replace(made.search, sources=search.sources(model, sae, None, False)), corpus, recipe, SEED
+        )
         rows = sae.directions(range(sae.size))
-        first = rows if first is None else first
-        alike = ((first @ rows.T).max(1).values > 0.99).float().mean()
-        cells = [assess(side, found.rankings[side], named)[f"separation.{side}"] for side in ("known", "unknown")]
-        test = run_set_test(items, sae, named.read(layer)[labelled], traits, N_CONTROLS, SEED)
-        cells += [test.k, test.findings["mediated_share"], test.findings["used_by_model"].verdict]
-        print("|", "rounded" if repeat else "as read", f"| {alike:.0%} |", " | ".join(map(str, cells)), "|", flush=True)
-
-# The batch's size changes the order of sums, and so stands in for another CPU.
-openings = [text[:12] for text in corpus[:64]]
-written = [model.generate(openings, 64, temperature=1.0, seed=SEED, stop_ids=[], batch_size=size) for size in (64, 16)]
-differing = sum(a.token_ids != b.token_ids for a, b in zip(*written, strict=True))
-print(f"\n{differing} of {len(openings)} sampled passages differ between two batch sizes.")
+        if not repeat:
+            first = rows
+        cells = [f"{recipe.k}, {recipe.steps}", "rounded" if repeat else "as read"]
+        cells.append(f"{((first @ rows.T).max(1).values > 0.99).float().mean():.0%}")
+        cells += [assess(side, found.rankings[side], named)[f"separation.{side}"] for side in ("known", "unknown")]
+        if recipe == Recipe():
+            test = run_set_test(made.labelled, sae, named.read(layer)[labelled], traits, N_CONTROLS, SEED)
+            cells += [test.k, test.findings["mediated_share"], test.findings["used_by_model"].verdict]
+        else:
+            cells += ["–"] * 3
+        print("|", " | ".join(map(str, cells)), "|", flush=True)

@@ -10,7 +10,7 @@ from metaprobe.causal.pairs import Pairs
 from metaprobe.engine.patterns import attention_to
 from metaprobe.engine.sites import ModelLayout
 from metaprobe.errors import InputError
-from metaprobe.stats.estimate import Estimate, decide, not_tested
+from metaprobe.stats.estimate import Estimate, decide, inconclusive, not_tested
 from metaprobe.stats.inputs import FEWEST_GROUPS
 
 PAIRS, HEADS = 96, 5
@@ -82,6 +82,10 @@ def _against(
 ) -> dict[str, Estimate]:
     """The effect, supported only if it also exceeds each control's on the same pairs."""
     margins = {kind: decide(pairs.mean(effect - control), scale, exact=True) for kind, control in controls.items()}
-    findings = {name: Comparison(1, decide(pairs.mean(effect), scale, exact=True), margins, {}).verdict}
+    size = decide(pairs.mean(effect), scale, exact=True)
+    check = Comparison(1, size, margins, {}).verdict
+    if (size.verdict, check.verdict) == ("supported", "inconclusive"):
+        check = inconclusive(check, "The effect is real, but is not shown to exceed that of every control.")
+    findings = {name: check}
     findings |= {f"{name}.{kind}": pairs.mean(control) for kind, control in controls.items()}
     return findings | {f"{name}.beats.{kind}": margin for kind, margin in margins.items()}

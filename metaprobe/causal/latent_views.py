@@ -108,7 +108,8 @@ def _swap_section(test: SetTest, items: Labelled, axis: str) -> Section:
         f"{_classes(items)} differ by {brief(findings['swap.gap'])}.\n\n"
         f"The set is the smallest with {ENOUGH:.0%} of the best size's effect on validation items. Its mediated share "
         f"is its effect over the whole state's: {findings['mediated_share']}. The model counts as using the set if "
-        f"that share is above {SMALLEST_SHARE:.0%} and the set beats every control."
+        f"that share is above {SMALLEST_SHARE:.0%} and the set beats every control"
+        f"{', and tracks more than the traits below' if items.at == 'subject' else ''}."
     )
     rows = {"whole state": findings["swap.full"], "the set": findings["swap.direction"]}
     rows |= {label: findings[f"swap.{arm}"] for arm, label in _beside(test).items()}
@@ -124,7 +125,7 @@ def _swap_section(test: SetTest, items: Labelled, axis: str) -> Section:
     ]
     caption = (
         "For positions the margin is paired. For sets it is over the median control, with a rank interval. The size of "
-        "an edit is its mean length over that of the whole state's."
+        "an edit is its mean length over that of the whole state's; the first is also the set's own."
     )
     columns = ["Control", "Margin", "Pairs", "p", "Size of the edit", "Beaten"]
     tables = [Table("The set's margin over each control", caption, columns, margins)]

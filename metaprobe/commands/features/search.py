@@ -101,12 +101,12 @@ def search(model: Model, setup: Search, texts: Sequence[str], recipe: Recipe, se
     scans, assessed = [], []
     trained: dict[int, SAE] = {}
     site = setup.sources.site
-    held = max(len(texts) // 8, 8)
+    held = held_out_passages(texts)
     main = next(iter(setup.subjects.values()))
     for number, source in enumerate(setup.sources.each):
         states = quality.read_passages(model, texts, site, source.layer)
         if source.given is None:
-            text, task = torch.cat(states[held:]), _training_rows(setup, source.layer)
+            text, task = torch.cat(states[held:]), training_rows(setup, source.layer)
             sae = trained[number] = train_sae(model, site, source.layer, text, task, recipe=recipe, seed=seed)
         else:
             sae = load_sae(source.given, model)
@@ -126,7 +126,12 @@ def search(model: Model, setup: Search, texts: Sequence[str], recipe: Recipe, se
     return replace(setup, rankings=rankings, quality=assessed, trained=trained)
 
 
-def _training_rows(setup: Search, layer: int) -> Tensor:
+def held_out_passages(texts: Sequence[str]) -> int:
+    """How many of the first passages check an SAE, and do not train it."""
+    return max(len(texts) // 8, 8)
+
+
+def training_rows(setup: Search, layer: int) -> Tensor:
     """The task's own activations, outside the held-out groups. No label is used."""
     answers = setup.answers.where(~np.isin(setup.answers.folds, HELD_OUT))
     rows = [answers.activations("last", layer, setup.sources.site)]
