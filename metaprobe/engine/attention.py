@@ -171,11 +171,21 @@ def attending(config: Any, memory: Memory) -> Iterator[None]:
     from transformers import AttentionInterface
 
     AttentionInterface.register(NAME, _attend)
-    before, token = config._attn_implementation, _current.set(memory)
+    token = _current.set(memory)
     memory.calls = 0
     try:
-        config._attn_implementation = {"": NAME}
+        with implementation(config, NAME):
+            yield
+    finally:
+        _current.reset(token)
+
+
+@contextmanager
+def implementation(config: Any, name: str) -> Iterator[None]:
+    """Use the attention that transformers knows by this name, and then the model's own again."""
+    before = config._attn_implementation
+    try:
+        config._attn_implementation = {"": name}
         yield
     finally:
         config._attn_implementation = {"": before}
-        _current.reset(token)

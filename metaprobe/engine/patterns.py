@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from metaprobe.engine.attention import implementation
 from metaprobe.engine.prompts import Encoded
 from metaprobe.engine.sites import Hooks, ModelLayout, inference
 from metaprobe.errors import InputError, first_line
@@ -45,7 +46,7 @@ def attention_to(
         queries, back = ends[batch] - skipped, keys[batch] - skipped - ids.shape[1]
         return torch.stack([pattern.cpu()[rows, :, queries, back].float() for pattern in patterns], dim=1)
 
-    with inference(layout.module), _eager(layout.config):
+    with inference(layout.module), implementation(layout.config, "eager"):
         try:
             alone = weights(batches[0][:1])
         except Exception as error:  # architectures fail in many ways
@@ -65,13 +66,3 @@ def _adding(layout: ModelLayout, added: Tensor, layer: int, site: str) -> Iterat
     with Hooks() as hook:
         (hook.before if site == "resid_pre" else hook.after)(part, lambda x: x + added.to(x).view_as(x))
         yield
-
-
-@contextmanager
-def _eager(config: Any) -> Iterator[None]:
-    before = config._attn_implementation
-    try:
-        config._attn_implementation = {"": "eager"}
-        yield
-    finally:
-        config._attn_implementation = {"": before}

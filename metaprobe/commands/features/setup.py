@@ -102,8 +102,10 @@ def _readable(answers: Answers) -> Answers:
     return measure.readable(measure.up_to_readout(answers, behavior), behavior)
 
 
-def _with_readout(answers: Answers, at: str, *columns: np.ndarray) -> Labelled | None:
-    (unknown, types, folds, groups), behavior = columns, answers.setting.invited
+def _with_readout(
+    answers: Answers, at: str, unknown: np.ndarray, types: np.ndarray, folds: np.ndarray, groups: np.ndarray
+) -> Labelled | None:
+    behavior = answers.setting.invited
     assert behavior
     readout = measure.BehaviorReadout.of(answers.where(np.isin(folds, HELD_OUT)), behavior)
     return Labelled(answers, unknown, types.astype(str), folds, groups, at, readout) if len(answers) else None
