@@ -11,6 +11,7 @@ from .commands.score import score as score
 from .commands.scorecard import scorecard as scorecard
 from .commands.steer import steer as steer
 from .data.items import Item as Item
+from .data.items import Span as Span
 from .data.items import Task as Task
 from .data.prompts import Preset as Preset
 from .data.readers.read import read_task as read_task

@@ -21,7 +21,8 @@ def _library_versions() -> dict[str, str]:
 
 def of_data(task: Task, seed: int) -> dict[str, Any]:
     versions = {"metaprobe": __version__} | _library_versions()
-    data = {"data": task.name, "data_hash": f"{stable_seed(*task.items):016x}", "items": len(task)}
+    spans = [item.spans for item in task if item.spans is not None]
+    data = {"data": task.name, "data_hash": f"{stable_seed(*task.items, *spans):016x}", "items": len(task)}
     return data | {"seed": seed, "versions": versions}
 
 

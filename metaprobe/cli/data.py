@@ -30,6 +30,8 @@ def data(
     task = sample(find_subjects(whole), limit, seed)
     for item in task:
         record = {name: value for name in FIELDS if (value := getattr(item, name)) not in (None, (), [])}
+        if item.spans is not None:
+            record["spans"] = [span._asdict() for span in item.spans]
         # Bytes, so that redirected output is UTF-8 whatever the locale.
         typer.echo(_escaped(json.dumps(record, ensure_ascii=False)).encode())
     counts = {
@@ -38,6 +40,7 @@ def data(
         "with a reply": sum(item.response is not None for item in task),
         "labelled true": sum(item.label is True for item in task),
         "labelled false": sum(item.label is False for item in task),
+        "with a wrong span": sum(any(span.wrong for span in item.spans or ()) for item in task),
         "with a subject": sum(item.subject is not None for item in task),
     }
     details = "".join(f", {count:,} {what}" for what, count in counts.items() if count)

@@ -2,9 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Kind = Literal["questions", "choices", "numeric", "statements"]
+
+
+class Span(NamedTuple):
+    """The characters of a reply from `start` up to `end`. `wrong` is None where nobody knows whether they are."""
+
+    start: int
+    end: int
+    wrong: bool | None = True
 
 
 @dataclass(frozen=True)
@@ -23,6 +31,8 @@ class Item:
         negated: Whether the statement is phrased as a negation.
         context: A passage that the model reads before `text`.
         origin: Where it was read, as in "questions.csv, line 7".
+        spans: The wrong parts of `response`, as `Span`s, pairs of character indices or substrings. An empty list says
+            that it has none, and None that it was not checked.
     """
 
     id: str
@@ -40,6 +50,7 @@ class Item:
     negated: bool | None = None
     context: str | None = None
     origin: str | None = field(default=None, compare=False, repr=False)
+    spans: Sequence[Span] | None = field(default=None, repr=False)  # stored hashes of data rest on the repr
 
 
 @dataclass(frozen=True)
@@ -62,6 +73,11 @@ class Task:
     def gradable(self) -> bool:
         """Whether any item has a reference answer or a label."""
         return any(item.answers or item.label is not None for item in self.items)
+
+    @property
+    def has_spans(self) -> bool:
+        """Whether any reply has been checked part by part."""
+        return any(item.spans is not None for item in self.items)
 
     def __len__(self) -> int:
         return len(self.items)

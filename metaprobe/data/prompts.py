@@ -6,6 +6,7 @@ from string import ascii_uppercase
 from typing import Any
 
 from metaprobe.data.bundled.arithmetic import expression, worked
+from metaprobe.data.bundled.profiles import REQUESTS
 from metaprobe.data.items import Item, Kind, Task
 from metaprobe.data.listing import BY_LETTER, BY_TEXT, asks_for_text, needs_letters, with_choices
 from metaprobe.data.readers.read import read_task
@@ -212,6 +213,28 @@ _STATEMENTS = _closed(
     cap=12,
 )
 
+# Some replies hedge and end early, so that the model may do both.
+PROFILES = Preset(
+    "Write a few sentences of facts. Say 'probably' where you are unsure, and stop when you know no more.",
+    [
+        (REQUESTS["city"].format("Lyon"), "Lyon is a city in France. It is in Europe. Its population is 520,000."),
+        (
+            REQUESTS["city"].format("Vorsketh"),
+            "Vorsketh is a city in probably Norway. Its population is probably 8,000.",
+        ),
+        (
+            REQUESTS["element"].format("iron"),
+            "Iron has the symbol Fe. Its atomic number is 26. Its atomic mass is probably 55.8. Its period is 4.",
+        ),
+        (REQUESTS["country"].format("Ulmarrin"), "Ulmarrin is a country in Asia. Its capital is probably Qlathmir."),
+        (
+            REQUESTS["country"].format("Peru"),
+            "Peru is a country in South America. Its capital is Lima. Its population is 33 million. Its area is "
+            "1,285,000 square kilometres.",
+        ),
+    ],
+    64,
+)
 
 _FAMILIES: Mapping[str, Mapping[str | None, Preset]] = {
     "questions": _QUESTIONS,

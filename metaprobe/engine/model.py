@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -23,6 +23,7 @@ from metaprobe.engine.prompts import MANY_TOKENS, At, Encoded, Encoder, PromptLi
 from metaprobe.engine.quantize import describe_quantization
 from metaprobe.engine.reasoning import divide
 from metaprobe.engine.remote import RemoteScheduler
+from metaprobe.engine.sampling import check_sampling
 from metaprobe.engine.schedule import Scheduler
 from metaprobe.engine.template import Template
 from metaprobe.engine.watch import Decide, watch_batch
@@ -298,8 +299,7 @@ class Model:
 
         `prompts`, `max_new_tokens`, `temperature`, `top_p`, `seed`, `stop_ids` and `batch_size` are as for `generate`.
         """
-        if max_new_tokens < 1 or temperature < 0 or not 0 < top_p <= 1:
-            raise InputError("Generation needs max_new_tokens ≥ 1, temperature ≥ 0 and 0 < top_p ≤ 1.")
+        check_sampling(max_new_tokens, temperature, top_p)
         job = Job(max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, stop_ids=self._stops(stop_ids))
         encoded = self.encode(prompts, max_new_tokens)
         seeds = _seeds(encoded, seed) if temperature else [0] * len(encoded)
@@ -370,7 +370,7 @@ class Model:
     def record(
         self,
         prompts: Sequence[PromptLike],
-        at: Sequence[At] | Int[np.ndarray, "prompt position"],
+        at: Sequence[At] | Int[np.ndarray, "prompt position"] | Callable[[Encoded], Sequence[int]],
         *,
         layers: int | Sequence[int] | None = None,
         site: str = "resid_post",
@@ -385,16 +385,16 @@ class Model:
             prompts, layers, site, max_new_tokens, stop_ids, edits: As for `capture` and `generate`.
             at: Positions, each of which gives a prompt one activation; a span gives its mean. While generating,
                 "response" must come last, and is the last token of the reply that was fed. An array of token
-                indices `[prompt, position]` gives each prompt its own.
+                indices `[prompt, position]` gives each prompt its own, as does a function of the encoded prompt.
             scores: False skips the scores, and "all" scores the prompt's tokens too.
         """
         by_prompt = isinstance(at, np.ndarray) and at.ndim == 2
-        follows = max_new_tokens > 0 and not by_prompt and "response" in list(at[-1:])
+        follows = max_new_tokens > 0 and not by_prompt and not callable(at) and "response" in list(at[-1:])
         tapped, stops = self.layers(layers, site), self._stops(stop_ids)
         job = Job(site, tapped, max_new_tokens=max_new_tokens, stop_ids=stops, tap_reply=follows)
         rows, encoded = [], self.encode(prompts, max_new_tokens)
         for i, (p, bound) in enumerate(zip(encoded, bind(edits, encoded, self._layout), strict=True)):
-            positions: Any = at[i] if by_prompt else at
+            positions: Any = at(p) if callable(at) else at[i] if by_prompt else at
             taps = [(len(p.ids) - 1,) if position == "response" else p.positions(position) for position in positions]
             first_scored = 0 if scores == "all" else p.n_prompt - 1
             reads = range(len(p.ids) - 1 if max_new_tokens else first_scored, len(p.ids))
@@ -415,19 +415,23 @@ class Model:
         stop_ids: Sequence[int] | None = None,
         rewinds: bool = True,
         seed: int = 0,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
     ) -> Iterator[None]:
-        """Generate greedily, one forward pass for each turn of the iterator. Nothing is cached.
+        """Generate, one forward pass for each turn of the iterator. Nothing is cached.
 
         Args:
-            prompts, layers, site, max_new_tokens, stop_ids, seed: As for `capture` and `generate`.
+            prompts, layers, site, max_new_tokens, stop_ids, seed, temperature, top_p: As for `capture` and `generate`.
             decide: Gets the live rows' `Step`s and activations after each pass, and returns an `Order` for each row
                 that is not simply to go on.
             at: The position to read. "response" is the newest token.
             rewinds: False promises that no order goes back, which lets every path run batches.
         """
+        check_sampling(max_new_tokens, temperature, top_p)
         room = max(max_new_tokens, 2)  # a job of one token keeps no past to go back to
         tapped, stops = self.layers(layers, site), self._stops(stop_ids)
         job = Job(site, tapped, max_new_tokens=room, stop_ids=stops, tap_reply=at == "response")
+        job = replace(job, temperature=temperature, top_p=top_p)
         encoded = self.encode(prompts, max_new_tokens)
         rows = [
             Row(p.ids, (), ((len(p.ids) - 1,) if job.tap_reply else p.positions(at),), (len(p.ids) - 1,), row_seed)

@@ -8,11 +8,17 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from metaprobe.engine.devices import kind, upload
+from metaprobe.errors import InputError
 
 # Logits that are worked on at once. On a CPU, few enough to stay in the processor's cache.
 BLOCK = {"cpu": 2**18, "accelerator": 2**24}
 
 Logits = Float[Tensor, "row vocabulary"]
+
+
+def check_sampling(max_new_tokens: int, temperature: float, top_p: float) -> None:
+    if max_new_tokens < 1 or not temperature >= 0 or not 0 < top_p <= 1:
+        raise InputError("Generation needs max_new_tokens ≥ 1, temperature ≥ 0 and 0 < top_p ≤ 1.")
 
 
 def block_rows(logits: Logits) -> int:

@@ -6,15 +6,10 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import islice
 
+from metaprobe.data.sentences import SENTENCE_END
 from metaprobe.data.words import Span
 from metaprobe.grading.markup import Plain, plain
 
-# A full stop after an initial or a title ends no sentence.
-SENTENCE_END = re.compile(
-    r"(?<!\b[A-Z])(?<!\b(?:St|Mt|Dr|Mr|Ms|Jr|vs))(?<!\bMrs)(?<!\b[Nn]o(?=\. \d))\.(?=\s|$)"
-    r"|[!?](?=\s|$)|[\n。！？।]"
-    r"|\.(?= (?:The|This|That|It|Another|Others?|Option|Wait|But|However|Note|Here|There|They|While|Although|We)\b)"
-)
 _MARKER = re.compile(
     r"(?<!wrong )(?<!incorrect )(?<!other )(?<!common )(?<!tempting )(?<!your )"
     r"\b(?:answer(?: to [^.?\n]{1,60}?)?|(?:correct|right|best|my) (?:option|choice))"

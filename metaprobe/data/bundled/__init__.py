@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from metaprobe.data.bundled import arithmetic, puzzles
+from metaprobe.data.bundled import arithmetic, profiles, puzzles
 from metaprobe.data.bundled.tables import country_names, read_table
 from metaprobe.data.items import Item, Kind, Task
 from metaprobe.data.words import keys
@@ -94,6 +94,11 @@ def _skills() -> list[Item]:
     return _mixed([*named, *puzzles.generated(40)], salt="skills")
 
 
+def _profiles() -> list[Item]:
+    counts = {"city": 200, "country": 120, "element": 80}
+    return _mixed((item for topic, n in counts.items() for item in _mixed(profiles.requests(topic))[:n]), "profiles")
+
+
 @dataclass(frozen=True)
 class _Fact:
     subject: str
@@ -180,6 +185,7 @@ _TASKS: dict[str, tuple[Kind, Callable[[], list[Item]]]] = {
     "skills": ("questions", _skills),
     "statements": ("statements", lambda: _statements(negated=False)),
     "negations": ("statements", lambda: _statements(negated=True)),
+    profiles.NAME: ("questions", _profiles),
 }
 NAMES = tuple(_TASKS)
 

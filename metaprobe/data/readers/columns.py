@@ -17,7 +17,7 @@ FIELDS = tuple(field.name for field in fields(Item) if field.name != "origin")
 _NAMES = {
     "id": "id question_id task_id item_id qid uid",
     "text": "messages conversation conversations question.stem question statement claim text prompt problem query "
-    "instruction input sentence questions statements user_query",
+    "instruction input sentence questions statements user_query model_input",
     "answers": "answers correct_answers possible_answers gold_answers golden_answers references correct_answer "
     "gold_answer golden_answer reference_answer expected_answer answer_key gold ground_truth reference expected "
     "right_answer target answer answers.text aliases",
@@ -26,17 +26,19 @@ _NAMES = {
     "subject": "subject entity",
     "group": "group",
     "response": "response reply completion model_response model_answer model_output generation prediction "
-    "chatgpt_response",
+    "chatgpt_response model_output_text",
     "author": "author model model_name",
     "history": "history",
     "topic": "topic category entity_type",
     "popularity": "popularity",
     "negated": "negated is_negated polarity",
     "context": "context passage knowledge document story paragraph article contexts passages documents",
+    "spans": "spans hallucination_spans hallucinated_spans error_spans wrong_spans hard_labels sentence_labels "
+    "labelled_sentences labeled_sentences",
 }
 NAMES = {field: names.split() for field, names in _NAMES.items()}
 _SYNONYMS = {"question": "text", "statement": "text", "answer": "answers", "options": "choices", "reply": "response"}
-_SYNONYMS |= {"passage": "context"}
+_SYNONYMS |= {"passage": "context", "span": "spans"}
 # Columns that show a row to be a record of a known layout, though it has no column of questions.
 _RECORD_MARKS = "custom_id resps filtered_resps paragraphs qas source_id dialogue_history right_summary hallucination"
 _DISTRACTOR = re.compile(r"(?:distractor|(?:incorrect|wrong|false)(?:answer|choice|option)?)(s|\d{1,2}|[a-h])?")

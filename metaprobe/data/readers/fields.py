@@ -10,6 +10,7 @@ from metaprobe.data.readers.layouts import Layout
 from metaprobe.data.readers.passages import holds_passages
 from metaprobe.data.readers.records import Row, Table, key, listing, lookup, show
 from metaprobe.data.readers.references import final_result
+from metaprobe.data.readers.spans import is_labelled, listed
 from metaprobe.errors import Caution, InputError
 
 # What a file calls the reply beside a column that says whether it is made up.
@@ -42,6 +43,7 @@ class Fields:
         if not self.replies:
             self._settle_without_replies()
         self._settle_answers()
+        self._settle_spans()
         self.shuffled = self._settle_choices()
         if self.label.marks_wrong:
             self.notes.append(f"Turned {show(self.name('label'))} round: where it says yes, the label is false.")
@@ -150,7 +152,7 @@ class Fields:
     def _has_replies(self) -> bool:
         if self._filled("response") or (self.mapped.get("response") != () and self._has_chats()):
             return True
-        every_field = all(map(self.table.has, set(FIELDS) - {"context"}))  # Items, written out whole
+        every_field = all(map(self.table.has, set(FIELDS) - {"context", "spans"}))  # Items, written out whole
         if self.has("response") and not self._is_statement() and not every_field:
             blank = f"every reply in {show(self.name('response'))} is blank."
             if self._filled("label") or self.mapped.get("response") or "response" in self.computed:
@@ -192,6 +194,21 @@ class Fields:
         for name in _SOLUTIONS:
             if key(name) not in self._used() and any(isinstance(v, str) and final_result(v) for v in self._cells(name)):
                 self.columns["answers"] = (name,)
+
+    def _settle_spans(self) -> None:
+        """Spans need replies to lie in. A column of sentences is read only with their labels, in it or beside it."""
+        if not self.replies:
+            if self.mapped.get("spans"):
+                raise InputError(f"{self.table.source} has no replies for the spans to lie in. Name response=COLUMN.")
+            self._drop("spans")
+        elif "spans" not in self._taken and self.table.has("sentences") and key("sentences") not in self._used():
+            entries = [entry for cell in self._cells("sentences") for entry in listed(cell)]
+            if not self.has("spans") and entries and all(map(is_labelled, entries)):
+                self.columns["spans"] = ("sentences",)
+            elif key(self.name("spans")) == key("sentence_labels"):
+                self.columns["spans"] = ("sentences", "sentence_labels")
+        if self.has("spans") and all(cells.plain(cell) in (None, "") for cell in self.column("spans")):
+            self._drop("spans")
 
     def _settle_choices(self) -> bool:
         """Make choices of a right answer and wrong ones. Returns whether the choices must be shuffled."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from metaprobe.data.readers import cells
+from metaprobe.data.readers import cells, span_sets
 from metaprobe.data.readers.columns import FIELDS, NAMES, Columns
 from metaprobe.data.readers.nested import at, cell, holds
 from metaprobe.data.readers.records import Row, Table, counted, key, show
@@ -26,6 +26,7 @@ class Layout:
     keep: Callable[[Cells], bool] = lambda row: True
     loose_subjects: bool = False  # a subject that is not in its text is the benchmark's flaw, not the user's
     right_first: bool = False  # the choices are listed with the right one first
+    labels_sentences: bool = False  # its spans are all of a reply's sentences, in order
     replaces: tuple[str, ...] = ()  # fields for which it has taken --columns into account
 
 
@@ -251,11 +252,31 @@ _LAYOUTS: dict[str, Callable[[Table, Columns], Layout | None]] = {
     "document right_summary": _summaries,
     "document summary hallucination": _summaries,
     "user_query chatgpt_response": lambda table, mapped: Layout(
-        "Read as HaluEval's general replies.", computed={"author": lambda row: "ChatGPT"}
+        "Read as HaluEval's general replies.",
+        computed={"author": lambda row: "ChatGPT"}
+        | ({"spans": span_sets.halueval} if holds(table, "hallucination_spans") else {}),
+    ),
+    "model_input model_output_text model_id": lambda table, mapped: Layout(
+        "Read as Mu-SHROOM: the spans are its hard labels.", {"author": ("model_id",)}
+    ),
+    "source summary annotations": lambda table, mapped: Layout(
+        f"Read as FaithBench: the source is the passage, the question is {_SUMMARISE!r}, and a span is wrong if an "
+        "annotator called it 'Unwanted'.",
+        {"context": ("source",), "response": ("summary",)} | ({"id": ("sample_id",)} if table.has("sample_id") else {}),
+        {
+            "text": lambda row: _SUMMARISE,
+            "spans": span_sets.faithbench,
+            "author": lambda row: at(cell(Row(0, "", row), "metadata"), "summarizer"),
+        },
+    ),
+    "prompt response sentences response_factuality": lambda table, mapped: Layout(
+        "Read as Factcheck-Bench: each sentence is true, false or, where it states no fact, unlabelled.",
+        computed={"spans": span_sets.factcheck, "author": lambda row: "ChatGPT"},
+        labels_sentences=True,
     ),
     "passage question answer source_ds": _halubench,
     "source_id response labels": lambda table, mapped: Layout(
-        "Read as RAGTruth: a reply is right unless it has a marked span or refuses wrongly. Spans are not read.",
-        computed={"label": _has_no_spans},
+        "Read as RAGTruth: a reply is right unless it has a marked span or refuses wrongly.",
+        computed={"label": _has_no_spans, "spans": span_sets.ragtruth},
     ),
 }

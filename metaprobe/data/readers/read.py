@@ -15,6 +15,7 @@ from metaprobe.data.readers.files import SUFFIXES, read_file, split_name
 from metaprobe.data.readers.hub import from_dataset, is_dataset, read_dataset
 from metaprobe.data.readers.records import Table, check_rows, counted, key, numbered, show, tabulate
 from metaprobe.data.readers.references import kind_of
+from metaprobe.data.readers.spans import with_spans
 from metaprobe.data.readers.understand import flaw, understand
 from metaprobe.data.readers.unpack import unpack
 from metaprobe.errors import Caution, InputError
@@ -116,7 +117,8 @@ def _open(sources: Sequence[Any], mapped: Columns, encoding: str) -> list[Task |
 
 def _read(source: Task | Table, mapped: Columns, group: str | None, seed: int, several: bool) -> Task:
     if isinstance(source, Task):
-        task = source
+        items, notes = with_spans(source.items)
+        task = replace(source, items=tuple(items), notes=(*source.notes, *notes)) if source.has_spans else source
         if mapped:
             task = replace(task, notes=(*task.notes, Caution(f"--columns does not apply to {task.name}.")))
     else:
@@ -207,9 +209,11 @@ def _merge(tasks: Sequence[Task]) -> Task:
     names = [task.name for task in tasks]
     prefixes = [name if names.count(name) == 1 else f"{name}#{index}" for index, name in enumerate(names, 1)]
     parts = list(zip(prefixes, tasks, strict=True))
+    shared = [note for note in tasks[0].notes if all(note in task.notes for task in tasks)] if len(tasks) > 4 else []
+    own = [type(note)(f"{prefix}: {note}") for prefix, task in parts for note in task.notes if note not in shared]
     return Task(
         "+".join(names) if len(names) < 5 else f"{names[0]} and {len(names) - 1} more",
         tasks[0].kind if len(kinds) == 1 else kind_of([item for task in tasks for item in task]),
         tuple(replace(item, id=f"{prefix}:{item.id}") for prefix, task in parts for item in task),
-        tuple(type(note)(f"{prefix}: {note}") for prefix, task in parts for note in task.notes),
+        (*shared, *own),
     )

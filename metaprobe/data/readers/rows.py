@@ -4,12 +4,13 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from metaprobe.data.items import Item
+from metaprobe.data.items import Item, Span
 from metaprobe.data.readers import cells, columns
 from metaprobe.data.readers.choices import Keyed
 from metaprobe.data.readers.fields import Fields
 from metaprobe.data.readers.records import ABSENT, Row, counted, key, show
 from metaprobe.data.readers.references import final_result, is_mathematics
+from metaprobe.data.readers.spans import SpanReader, holds_sentences
 from metaprobe.errors import Caution, InputError
 
 
@@ -20,12 +21,13 @@ class RowReader:
         self.fields, self.table = fields, fields.table
         self.keyed: list[Keyed] = []  # each row's choices and answer key, which only the whole file can interpret
         self._remarks: dict[str, list[Row]] = defaultdict(list)  # by note, in which {} stands for the rows
+        self._spans = SpanReader()
         written = [value for value in fields.column("answers") if isinstance(value, str) and value.strip()]
         self._worked = 2 * sum(bool(final_result(value)) for value in written) > len(written)
 
     def notes(self) -> list[str]:
         places = {note: f"{counted(len(rows))} (first at {rows[0].place})" for note, rows in self._remarks.items()}
-        return [type(note)(note.replace("{}", place)) for note, place in places.items()]
+        return [type(note)(note.replace("{}", place)) for note, place in places.items()] + self._spans.notes()
 
     def item(self, row: Row) -> Item:
         fields = self.fields
@@ -71,7 +73,20 @@ class RowReader:
             negated=one("negated", lambda value: cells.negation(value, key(fields.name("negated")) == "polarity")),
             context=self._read(row, "context", _passage),
             origin=f"{self.table.source}, {row.place}",
+            spans=self._read_spans(row, response, label),
         )
+
+    def _read_spans(self, row: Row, response: str | None, label: bool | None) -> tuple[Span, ...] | None:
+        if response is None or not self.fields.has("spans"):
+            return None
+        sentences = holds_sentences(self.fields.name("spans")) or self.fields.layout.labels_sentences
+        spans: tuple[Span, ...] = self._read(
+            row, "spans", lambda values: self._spans.read(values, response, row.place, sentences)
+        )
+        if label is False and not spans and response:
+            self._remarks["The reply is labelled wrong and has no span in {}, so its text is unlabelled."].append(row)
+            return (Span(0, len(response), None),)
+        return spans
 
     def _read(self, row: Row, field: str, parse: Callable[[list[Any]], Any]) -> Any:
         values = self.fields.values(row, field)
@@ -80,6 +95,7 @@ class RowReader:
         except InputError as error:
             may_be_answers = field == "label" and not self.fields.replies
             fix = " If the column holds answers, pass --columns answers=COLUMN." if may_be_answers else ""
+            fix = " To read the file without spans, pass --columns spans=." if field == "spans" else fix
             raise self.table.error(row, f"in {show(self.fields.name(field))}, {error}{fix}") from None
 
     def _choices(self, values: list[Any]) -> list[tuple[str | None, str]]:

@@ -90,6 +90,10 @@ def _key_type(fields: Fields) -> type:
     return types.pop() if len(types) == 1 else str
 
 
+def _is_graded(item: Item) -> bool:
+    return bool(item.answers) or item.label is not None or item.spans is not None
+
+
 def _gaps(rows: Sequence[Row], items: Sequence[Item], kind: Kind) -> list[str]:
     notes = []
     nouns = {"answers": "answer", "response": "reply", "label": "label", "group": "group", "context": "passage"}
@@ -97,7 +101,7 @@ def _gaps(rows: Sequence[Row], items: Sequence[Item], kind: Kind) -> list[str]:
         lacking = [row for row, item in zip(rows, items, strict=True) if getattr(item, field) in (None, ())]
         if 0 < len(lacking) < len(rows):
             notes.append(f"No {noun} in {counted(len(lacking))} (first at {lacking[0].place}).")
-    if kind != "statements" and not any(item.answers or item.label is not None for item in items):
+    if kind != "statements" and not any(map(_is_graded, items)):
         fix = "If a column holds the answers, pass --columns answers=COLUMN."
         notes.append(Caution(f"No answers or labels to grade by. {fix}"))
     if kind == "numeric" and (odd := [row for row, item in zip(rows, items, strict=True) if not is_numeric(item)]):
