@@ -28,6 +28,7 @@ from .engine.prompts import Prompt as Prompt
 from .engine.weights import orthogonalize as orthogonalize
 from .errors import FingerprintWarning as FingerprintWarning
 from .errors import InputError as InputError
+from .errors import ScopeWarning as ScopeWarning
 from .errors import TooLittleData as TooLittleData
 from .explore.compare import compare as compare
 from .explore.example import load_example as load_example

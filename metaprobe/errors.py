@@ -24,6 +24,10 @@ class FingerprintWarning(UserWarning):
     """A probe, direction or monitor meets a model that differs a little from its own, or cannot be checked."""
 
 
+class ScopeWarning(UserWarning):
+    """A monitor scored inputs unlike those that it was fitted on, so those scores are not calibrated."""
+
+
 class Caution(str):
     """A note that says why a number may mislead. Reports show it as a warning, and any other note as a note."""
 

@@ -15,6 +15,7 @@ from metaprobe.causal.interchange import Interchange, Readout, Swaps, Tokens, ru
 from metaprobe.causal.locate import MAP_PAIRS, Fitting, SwapMap, choose_band, layers_to_map, whole_state_effects
 from metaprobe.causal.pairs import Pairs, pair_up
 from metaprobe.causal.use import CONTROL_PAIRS
+from metaprobe.data.items import Item
 from metaprobe.defaults import N_CONTROLS
 from metaprobe.direction import Direction, class_difference, joined
 from metaprobe.engine.model import Model
@@ -29,10 +30,31 @@ _AT_ONCE = 128  # prompts, whose keys and values stay in memory between recordin
 
 
 @dataclass(frozen=True, eq=False)
-class Cases:
-    """For each of some answers, a prompt at which the model makes a choice, and what it holds and chooses there."""
+class Outcomes:
+    """Each case's item, label, group and fold."""
 
-    answers: Answers  # which give each case its item, group, fold and label: all but the right ones are failures
+    model: Model
+    items: Sequence[Item]
+    failed: np.ndarray
+    groups: np.ndarray
+    folds: np.ndarray
+    seed: int
+    answers: Answers | None = None
+
+    @classmethod
+    def of(cls, answers: Answers) -> "Outcomes":
+        """All but the right ones are failures."""
+        setting, items = answers.setting, [reply.item for reply in answers]
+        return cls(
+            setting.unchanged_model(), items, ~answers.right, answers.groups, answers.folds, setting.seed, answers
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Cases:
+    """For each of some outcomes, a prompt at which the model makes a choice, and what it holds and chooses there."""
+
+    outcomes: Outcomes
     prompts: Sequence[Prompt]
     tokens: Mapping[Place, Sequence[int]]  # by name and in the order of the text, a token of each prompt to edit
     read: Readout  # the log-odds of the choice that failure should make likelier
@@ -42,7 +64,7 @@ class Cases:
     @classmethod
     def of(
         cls,
-        answers: Answers,
+        answers: Answers | Outcomes,
         prompts: Sequence[Prompt],
         read: Readout,
         at: Sequence[Place] | Mapping[Place, Sequence[int]] = ("subject", "question_end", "last"),
@@ -56,8 +78,9 @@ class Cases:
             at: The token positions that may be edited, or by a name of your own each prompt's token index. "subject" is
                 left out unless every prompt has one.
         """
-        model = answers.setting.unchanged_model()
-        if not len(answers):
+        outcomes = answers if isinstance(answers, Outcomes) else Outcomes.of(answers)
+        model = outcomes.model
+        if not outcomes.items:
             raise TooLittleData("No item is left to test.")
         if not isinstance(at, Mapping):
             encoded = model.encode(prompts)
@@ -68,17 +91,23 @@ class Cases:
             with model.stage("Reading its choices"), model.remembering():
                 states.append(model.record([prompts[i] for i in rows], indices[rows], scores=False)[1])
                 odds.append(read(rows.tolist(), [[()] * len(rows)])[0])
-        return cls(answers, prompts, at, read, np.concatenate(odds), states)
+        return cls(outcomes, prompts, at, read, np.concatenate(odds), states)
 
     @property
     def model(self) -> Model:
         """The model that chooses."""
-        return self.answers.setting.model
+        return self.outcomes.model
+
+    @property
+    def answers(self) -> Answers:
+        """Those that the cases were made of."""
+        assert self.outcomes.answers is not None, "these cases were made of answers"
+        return self.outcomes.answers
 
     @property
     def failed(self) -> np.ndarray:
         """Each case's label."""
-        return ~self.answers.right
+        return self.outcomes.failed
 
     def activations(self, at: Place, layer: int) -> Float[Tensor, "case width"]:
         """One `layer` of the residual stream, `at` one of `tokens`."""
@@ -103,8 +132,8 @@ def swap_cases(
 
     `Study.swap` describes the arguments. Raises `TooLittleData` where a step cannot run.
     """
-    answers, model, seed = cases.answers, cases.model, cases.answers.setting.seed
-    mapped, tested = (_pairs(cases, answers.folds == fold, strata) for fold in (VALIDATION, TEST))
+    outcomes, model, seed = cases.outcomes, cases.model, cases.outcomes.seed
+    mapped, tested = (_pairs(cases, outcomes.folds == fold, strata) for fold in (VALIDATION, TEST))
     if min(len(mapped), len(tested)) < FEWEST_GROUPS:
         counts = f"{(~cases.failed).sum():,} successes and {cases.failed.sum():,} failures"
         raise TooLittleData(f"With {counts}, too few held-out items can swap. Give more, or of another difficulty.")
@@ -127,14 +156,14 @@ def swap_cases(
             direction, swaps, cases.read, capture, n_controls=N_CONTROLS, control_pairs=CONTROL_PAIRS, seed=seed
         )
     # The gap needs no direction, so every case counts.
-    gap = measure_gap(_pairs(cases, np.ones(len(answers), dtype=bool), strata), cases.odds)
+    gap = measure_gap(_pairs(cases, np.ones(len(cases.prompts), dtype=bool), strata), cases.odds)
     return CaseTest(decide_use(run, gap, sign), direction, swap_map, run)
 
 
 def _pairs(cases: Cases, among: np.ndarray, strata: Sequence[Hashable]) -> Pairs:
     """Pairs within the cases that `among` marks, numbered as all the cases are."""
-    rows, failed, groups = np.flatnonzero(among), cases.failed, cases.answers.groups
-    pairs = pair_up(failed[rows], groups[rows], [strata[i] for i in rows], cases.answers.setting.seed)
+    rows, failed, groups = np.flatnonzero(among), cases.failed, cases.outcomes.groups
+    pairs = pair_up(failed[rows], groups[rows], [strata[i] for i in rows], cases.outcomes.seed)
     return Pairs(rows[pairs.targets], rows[pairs.donors], failed, groups, pairs.same_topic)
 
 
@@ -148,15 +177,17 @@ def _map(cases: Cases, pairs: Pairs) -> SwapMap:
 
 
 def _direction(cases: Cases, swap_map: SwapMap, at: Place | None) -> Direction:
-    answers, model, train = cases.answers, cases.model, cases.answers.folds != TEST
-    failed, groups = cases.failed[train], answers.groups[train]
-    fitting = Fitting(lambda place, layer: cases.activations(place, layer)[train], failed, answers.folds[train], groups)
+    outcomes, model, train = cases.outcomes, cases.model, cases.outcomes.folds != TEST
+    failed, groups = cases.failed[train], outcomes.groups[train]
+    fitting = Fitting(
+        lambda place, layer: cases.activations(place, layer)[train], failed, outcomes.folds[train], groups
+    )
     position, band = choose_band(fitting, swap_map, model.layers(), model.n_layers, at)
     directions = []
     for layer in band:
         x = fitting.activations(position, layer)
         if (vector := class_difference(x, failed)) is not None:
-            directions.append(Direction(vector, layer, position).measured(x, failed, answers.setting.seed, groups))
+            directions.append(Direction(vector, layer, position).measured(x, failed, outcomes.seed, groups))
     if not directions:
         raise TooLittleData(f"Successes and failures have the same activations at {place_name(position)}.")
     return joined(directions)

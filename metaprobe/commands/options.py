@@ -16,6 +16,7 @@ from metaprobe.studies.options import (
     at_least,
     flag,
     layer_list,
+    one_of,
     position,
     positions,
 )
@@ -126,7 +127,7 @@ class FeaturesOptions(CausalOptions):
 
 @dataclass(frozen=True)
 class ProbeOptions(RunOptions):
-    """Fit truth probes on statements, or error probes on questions or replies, beside every baseline."""
+    """Fit truth probes on statements, error probes on questions or replies, or token probes on labelled spans."""
 
     model: ModelName = DEFAULT_MODEL
     data: Data = "facts"
@@ -136,7 +137,9 @@ class ProbeOptions(RunOptions):
     at: Annotated[
         str | int | Sequence[str | int] | None, "The tokens to read, as in subject,last,response or -2,-1.", positions
     ] = None
-    layers: Layers = None
+    layers: Annotated[
+        LayerNumbers, "The layers to probe, as in 8,12 or 8-20. By default all, or six for token probes.", layer_list
+    ] = None
     site: Annotated[str, "resid_post, resid_pre, attn_out or mlp_out."] = "resid_post"
     behavior: Annotated[Any, f"Use the prompt that invites {_BEHAVIORS}"] = None
     samples: Annotated[int, "Sample this many replies an item, for the methods that need them."] = 0
@@ -162,10 +165,13 @@ class ScoreOptions(RunOptions):
     monitor: Annotated[Any, "An `mp.Monitor`, or the folder of a saved one or of the run that holds it."] = None
     data: Data = None
     _: KW_ONLY
-    action: Annotated[str | None, "abstain, hedge, resample, redo, steer, stop or delegate."] = None
+    action: Annotated[str | None, "abstain, hedge, resample, redo, steer, stop, delegate or flag."] = None
     threshold: Annotated[float | None, "Fire above this chance of error. It voids a certificate."] = None
     delegate: Annotated[Any, "A model, a function or its MODULE:FUNCTION, that answers where the monitor fires."] = None
     carry: Annotated[bool, "Use a saved monitor on another model, such as a fine-tune. It voids a certificate."] = False
+    out_of_scope: Annotated[str | None, "pass or act: what to do with input unlike the monitor's fitting data."] = None
+    temperature: Annotated[float, "Sample the replies at this temperature. It voids a certificate."] = 0.0
+    top_p: Annotated[float, "Sample among the likeliest tokens that hold this much probability."] = 1.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -173,6 +179,11 @@ class ScoreOptions(RunOptions):
             raise InputError(
                 "Give --monitor, the run folder of an audit or a probe, and --data, the questions or replies."
             )
+        at_least(0, temperature=self.temperature)
+        if not 0 < self.top_p <= 1:
+            raise InputError(f"--top-p must be above 0 and at most 1, not {self.top_p}.")
+        if self.out_of_scope is not None:
+            one_of("out_of_scope", self.out_of_scope, ("pass", "act"))
         for name in ("system", "demonstrations", "classifier", "classifier_model"):
             if getattr(self, name) is not None:
                 raise InputError(

@@ -4,30 +4,40 @@ import warnings
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from metaprobe import provenance, stats
 from metaprobe.commands.options import ScoreOptions
+from metaprobe.commands.score_spans import add_parts
 from metaprobe.data.grouping import group_numbers, unseen
 from metaprobe.data.items import Task
 from metaprobe.data.readers.read import read_task
 from metaprobe.engine.model import Generation
-from metaprobe.engine.replies import given_ids, stop_notes, without_stop
+from metaprobe.engine.replies import given_ids, stop_notes
 from metaprobe.errors import FingerprintWarning, InputError
 from metaprobe.grading.graders import Graders, resolve
 from metaprobe.grading.reading import Reading, read_replies
 from metaprobe.monitor import views
 from metaprobe.monitor.monitor import Delegate, Guarded, Monitor, load_monitor
+from metaprobe.monitor.scope import MANY_OUT_OF_SCOPE
 from metaprobe.monitor.stored import saved_model
+from metaprobe.probes.tokens.detector import TokenDetector
+from metaprobe.probes.tokens.views import part_columns
 from metaprobe.report import Result, Section
 from metaprobe.report.builder import ResultBuilder
 from metaprobe.stats.means import positive_mean
 from metaprobe.studies import selection
 from metaprobe.studies.runner import answer_options, command, load_model, load_other
 
-_CHECKS = {"rate.fired": "What did the monitor do?", "error_kept": "How many graded answers are wrong?"}
+_CHECKS = {
+    "rate.fired": "What did the monitor do?",
+    "rate.out_of_scope": "Are the inputs like its fitting data?",
+    "error_kept": "How many graded answers are wrong?",
+    "auroc.token": "Did it find the labelled spans?",
+}
 
 
 @command(ScoreOptions)
@@ -39,7 +49,7 @@ def score(options: ScoreOptions) -> Result:
     task = read_task(options.data, **options.reading, limit=options.limit, seed=options.seed)
     if given := any(item.response is not None for item in task):
         task = selection.keep(task, [item.response is not None for item in task], "have no reply")
-        if options.action or options.delegate:
+        if options.action not in (None, "flag") or options.delegate or options.temperature:
             raise InputError(
                 f"{task.name} holds replies, which can only be scored. To answer anew: --columns response=."
             )
@@ -49,16 +59,24 @@ def score(options: ScoreOptions) -> Result:
         monitor = _monitor(options)
     if (task.kind == "statements") != (monitor.kind == "statements"):
         raise InputError(f"The monitor was fitted on {monitor.kind}, and {task.name} holds {task.kind}.")
-    monitor = monitor.using(options.action or ("delegate" if options.delegate else None), threshold=options.threshold)
+    action = options.action or ("delegate" if options.delegate else None)
+    monitor = monitor.using(action, threshold=options.threshold, out_of_scope=options.out_of_scope)
+    if options.temperature:
+        monitor = replace(monitor, certificate=None)
     task = monitor.answerable(task, options.max_new_tokens, options.skip_long)
     with monitor.model.stage("Scoring"), _quietly():
         if given:
-            replies = _given(monitor, task)
+            replies = monitor.assess(task.items, [item.response or "" for item in task])
         else:
-            delegate = _delegate(options)
-            replies = monitor.generate(task.items, options.max_new_tokens, delegate=delegate, seed=options.seed)
+            sampling: Any = {"seed": options.seed, "temperature": options.temperature, "top_p": options.top_p}
+            replies = monitor.generate(task.items, options.max_new_tokens, delegate=_delegate(options), **sampling)
     frame = _frame(monitor, task, replies, graders, given)
     builder = _findings(monitor, task, frame, given)
+    if isinstance(monitor.detector, TokenDetector):
+        frame = pd.concat([frame, pd.DataFrame([part_columns(r.sentences, r.spans) for r in replies])], axis=1)
+        add_parts(builder, monitor, task, replies, given)
+    else:
+        _most_doubtful(builder, frame)
     builder.rows.append(frame)
     dropped = stop_notes(monitor.model, [item.response or "" for item in task])
     builder.note(*task.notes, *monitor.model.notes, *dropped)
@@ -98,14 +116,6 @@ def _delegate(options: ScoreOptions) -> Delegate | None:
     return resolve(delegate) if ":" in delegate and not Path(delegate).exists() else load_other(options, delegate)
 
 
-def _given(monitor: Monitor, task: Task) -> list[Guarded]:
-    texts, limit = [without_stop(monitor.model, item.response or "") for item in task], monitor.policy.threshold
-    return [
-        Guarded(i, text, "eos", chance, int(chance > limit), text, given_ids(monitor.model, text), [], "eos", 0)
-        for i, (text, chance) in enumerate(zip(texts, monitor.score(task.items, texts).tolist(), strict=True))
-    ]
-
-
 def _frame(monitor: Monitor, task: Task, replies: list[Guarded], graders: Graders, given: bool) -> pd.DataFrame:
     model, action = monitor.model, monitor.policy.action
 
@@ -125,6 +135,7 @@ def _frame(monitor: Monitor, task: Task, replies: list[Guarded], graders: Grader
         | final.columns(said)
         | {"response": r.text, "stop_reason": r.stop_reason, "error_probability": r.score, "fired": r.fired > 0}
         | {"draft": r.draft, "draft_status": draft.status, "tokens_written": r.tokens_written}
+        | {"out_of_scope": r.out_of_scope}
         for item, r, said, draft, final in zip(task, replies, finals, read(drafts), read(finals), strict=True)
     ]
     frame = pd.DataFrame(rows)
@@ -143,6 +154,8 @@ def _findings(monitor: Monitor, task: Task, frame: pd.DataFrame, given: bool) ->
         builder.findings["tokens_written"] = positive_mean(frame["tokens_written"], groups)
     if monitor.certified and task.name != monitor.task:
         builder.warnings.append(f"The certificate holds only if {task.name} is drawn like {monitor.task}.")
+    if monitor.scope:
+        _scope(builder, monitor, frame, groups)
     fresh = ~frame["seen_in_fitting"].to_numpy()
     graded = frame["draft_status"].isin(["right", "wrong"]).to_numpy()
     if (graded & ~fresh).any():
@@ -151,12 +164,28 @@ def _findings(monitor: Monitor, task: Task, frame: pd.DataFrame, given: bool) ->
         _errors(builder, monitor, frame[used], groups[used])
         known = fresh & (frame["status"] != "unlabelled").to_numpy()
         builder.findings["accuracy"] = stats.rate((frame["status"] == "right")[known], groups[known])
+    return builder
+
+
+def _scope(builder: ResultBuilder, monitor: Monitor, frame: pd.DataFrame, groups: np.ndarray) -> None:
+    reasons = frame["out_of_scope"].dropna()
+    detail = f"{len(reasons):,} of {len(frame):,} are unlike it; about 2% of inputs drawn like it would be."
+    if len(reasons):
+        passed = monitor.policy.out_of_scope == "pass"
+        detail += " Their scores are not calibrated, and no certificate covers them. "
+        detail += "They were passed through." if passed else "To pass them through, give --out-of-scope pass."
+        detail += f" The commonest reason: {reasons.mode().iloc[0]}"
+    builder.claim("rate.out_of_scope", stats.rate(frame["out_of_scope"].notna(), groups), detail)
+    if len(reasons) > MANY_OUT_OF_SCOPE * len(frame):
+        builder.warnings.append("Many of these inputs are out of the monitor's scope. Fit one on data like these.")
+
+
+def _most_doubtful(builder: ResultBuilder, frame: pd.DataFrame) -> None:
     worst = frame[frame["error_probability"] < 1].nlargest(15, "error_probability")
     shown = worst[["text", "draft", "error_probability", "draft_status"]].to_numpy().tolist()
     builder.section("Replies", "A refusal, or an empty or unfinished reply, scores 1.")
     columns = ["Question", "Reply", "Score", "Graded"]
     builder.table("The most doubtful answers", "All are in items.parquet.", columns, shown)
-    return builder
 
 
 def _errors(builder: ResultBuilder, monitor: Monitor, frame: pd.DataFrame, groups: np.ndarray) -> None:

@@ -18,7 +18,10 @@ from metaprobe.engine.edits import Edit
 from metaprobe.engine.model import Model
 from metaprobe.engine.prompts import Encoded, Prompt
 from metaprobe.errors import InputError
+from metaprobe.monitor.monitor import Monitor
+from metaprobe.monitor.scoring import Scoring
 from metaprobe.probes.probe import Probe, check_probe
+from metaprobe.probes.tokens.detector import TokenDetector
 from metaprobe.report import Forest, Highlights, Result, Section
 from metaprobe.report.calls import reproducible
 from metaprobe.report.page import render_parts
@@ -57,7 +60,7 @@ def token_view(
     Args:
         model: The model to read.
         prompts: One prompt, a list of them, or some of the model's answers.
-        by: "probability", a probe, a direction, or `(sae, latent)`.
+        by: "probability", a probe, a direction, `(sae, latent)`, or a monitor that was fitted on labelled spans.
         edits: Applied while the reply is written and the values are read. Edited tokens are underlined.
         max_new_tokens: The length of the greedy reply that a prompt with no `response` gets.
     """
@@ -107,6 +110,8 @@ def _measure(model: Model, by: Any) -> _Measure:
         check_probe(by, model)
         caption = f"The probe's chance of {by.target} at layer {by.layer}, calibrated only at {place_name(by.at)}."
         return _Measure("probe score", caption, states(by.layer, by.site, by.width, by.predict), 1.0)
+    if isinstance(by, Monitor):
+        return _by_monitor(model, by)
     if isinstance(by, Direction):
         found = against(by, model)
         by = replace(by, mean=None) if found.changed else by
@@ -121,7 +126,7 @@ def _measure(model: Model, by: Any) -> _Measure:
         read = states(sae.layer, sae.site, sae.module.cfg.d_in, lambda x: sae.encode(x)[:, latent])
         return _Measure("latent activation", f"The activation of latent {latent} at layer {sae.layer}.", read)
     if not isinstance(by, str) or by != "probability":
-        raise InputError('Shade by "probability", a probe, a direction, or a pair (sae, latent).')
+        raise InputError('Shade by "probability", a probe, a direction, a monitor, or a pair (sae, latent).')
 
     def probabilities(prompts: Sequence[Prompt], edits: Sequence[Edit]) -> list[Values]:
         last = [len(p.ids) - max(_start(p), 1) for p in model.encode(prompts)]
@@ -129,6 +134,21 @@ def _measure(model: Model, by: Any) -> _Measure:
 
     caption = "The model's probability of each token, given those before."
     return _Measure("token probability", caption, probabilities, scale=1.0)
+
+
+def _by_monitor(model: Model, monitor: Monitor) -> _Measure:
+    if not isinstance(monitor.detector, TokenDetector) or monitor.model.module is not model.module:
+        raise InputError("To shade by a monitor, fit it on labelled spans, and give its own model: monitor.model.")
+    scoring = Scoring(model, monitor.detector, monitor.kind, monitor.unit, scope=None)
+
+    def chances(prompts: Sequence[Prompt], edits: Sequence[Edit]) -> list[Values]:
+        if edits:
+            raise InputError("A monitor's chances are calibrated for the unedited model. Give no edits.")
+        replies = [list(prompt.ids[prompt.n_prompt :]) for prompt in model.encode(prompts)]
+        traces = scoring.read(prompts, replies, [*map(model.text, replies)])
+        return [scoring.assess(row, trace, monitor.policy, False).token_scores for row, trace in enumerate(traces)]
+
+    return _Measure("chance of error", f"Of each token of the reply, by a monitor of {monitor.task}.", chances, 1.0)
 
 
 def _start(prompt: Encoded) -> int:

@@ -59,9 +59,13 @@ def is_profile(item: Item) -> bool:
     return item.id in profiles.facts() and profiles.facts()[item.id]["name"] in item.text
 
 
-def check_claims(item: Item, reply: str, finished: bool = True) -> list[Claim]:
-    """The first statement of each attribute in `reply`, in order. A reply not `finished` loses its last sentence."""
-    facts, sentences = profiles.facts()[item.id], sentence_ranges(reply)
+def check_claims(item: Item, reply: str, reasoning: int = 0, finished: bool = True) -> list[Claim]:
+    """The first statement of each attribute in `reply`, in order, after this many characters of `reasoning`.
+
+    A reply that is not `finished` loses its last sentence, where a number may be cut short.
+    """
+    facts = profiles.facts()[item.id]
+    sentences = [(reasoning + start, reasoning + end) for start, end in sentence_ranges(reply[reasoning:])]
     claims = []
     for attribute, find in _ATTRIBUTES[facts["topic"]].items():
         # Later sentences name other countries, as neighbours or former rulers.

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from metaprobe.data.words import LEAD_IN, Span, Word, word_set, words
 from metaprobe.data.sentences import SENTENCE_END
+from metaprobe.data.words import LEAD_IN, Span, Word, word_set, words
 from metaprobe.grading.commitment import commitment
 from metaprobe.grading.countries import asks_for_country, countries_in
 

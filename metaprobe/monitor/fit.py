@@ -15,6 +15,7 @@ from metaprobe.monitor import views
 from metaprobe.monitor.abstain import COVERAGE
 from metaprobe.monitor.monitor import Monitor
 from metaprobe.monitor.policy import Policy
+from metaprobe.monitor.scope import Scope, prompt_position
 from metaprobe.probes.calibrate import fit_calibrator
 from metaprobe.probes.contract import Classifier, try_estimator
 from metaprobe.probes.crossfit import Folds
@@ -123,6 +124,7 @@ def add_monitor(
         task=setting.task.name,
         fitted_on=examples.fitted_on,
         fingerprint=setting.fingerprint,
+        scope=_scope(answers, detector),
     )
     curves = {"monitor": chances, "token probability": rival}
     report.add(findings, [views.section(monitor, findings, wrong, curves)])
@@ -130,6 +132,15 @@ def add_monitor(
     if max_error is not None:
         report.sentences |= views.sentences(monitor, findings, max_error)
     return monitor
+
+
+def _scope(answers: Answers, detector: Detector) -> Scope:
+    """Of all the items outside the test fold, since a question that the model refused is in scope too."""
+    seen, model = answers.where(answers.folds != TEST), answers.setting.model
+    layer = model.n_layers // 2 if detector.site.startswith("resid") else detector.layer
+    states = seen.activations(prompt_position(detector.at), layer, detector.site)
+    lengths = [len(reply.generation.token_ids) for reply in seen]
+    return Scope.of(model, layer, [reply.prompt for reply in seen], states, lengths, seen.folds)
 
 
 def _tested(name: str, examples: Examples, kept: np.ndarray) -> dict[str, Estimate]:

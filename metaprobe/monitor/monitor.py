@@ -1,58 +1,43 @@
 """`mp.Monitor`: a detector and a policy, bound to the model that they were fitted for."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property
 from pathlib import Path
 from types import EllipsisType
 from typing import Any, Literal, Never
 
 import numpy as np
 from jaxtyping import Float
-from torch import Tensor
 
 from metaprobe.causal.arms import steering
-from metaprobe.confidence.outputs import span_scores
 from metaprobe.data.items import Item, Kind, Task
 from metaprobe.data.prompts import Preset
 from metaprobe.data.window import within_window
 from metaprobe.direction import Direction
 from metaprobe.engine.edits import Edit
 from metaprobe.engine.fingerprint import Comparison, Fingerprint, compare, fingerprint
-from metaprobe.engine.model import Generation, Model, StopReason
+from metaprobe.engine.model import Model
 from metaprobe.engine.prompts import Prompt
-from metaprobe.engine.replies import final_text, given_ids
-from metaprobe.engine.watch import Draft, Order, Step
-from metaprobe.errors import InputError
-from metaprobe.grading.graders import Graders
-from metaprobe.grading.reading import read_replies
+from metaprobe.engine.replies import final_text, given_ids, without_stop
+from metaprobe.errors import InputError, ScopeWarning
 from metaprobe.monitor import stored
-from metaprobe.monitor.policy import MESSAGES, REWINDING, Guard, Policy
-from metaprobe.monitor.spans import spans, step_breaks
+from metaprobe.monitor.guarded import Guarded
+from metaprobe.monitor.live import LiveReply, passes
+from metaprobe.monitor.policy import Guard, Policy
+from metaprobe.monitor.scope import MANY_OUT_OF_SCOPE, Scope
+from metaprobe.monitor.scoring import Scoring
+from metaprobe.monitor.watching import watching
 from metaprobe.probes.probe import Detector
+from metaprobe.probes.tokens.detector import TokenDetector
 from metaprobe.report import Result
 from metaprobe.stats.risk import Certificate
 
 Question = str | Item | Sequence[Mapping[str, str]] | Prompt
 Delegate = Model | Callable[[list[Any]], Sequence[str]]
 _REFIT = "Fit it again, or open a saved copy with mp.load_monitor(folder, model, carry=True)."
-
-
-@dataclass(frozen=True)
-class Guarded:
-    """A reply under a monitor. While it streams, `stop_reason` is None and `score` is the newest token's."""
-
-    row: int
-    text: str  # what the user should see
-    stop_reason: StopReason | None
-    score: float | None  # the chance that the draft is not a right answer
-    fired: int  # how often
-    draft: str  # what the model wrote
-    token_ids: list[int] = field(repr=False)  # of the draft
-    token_scores: list[float | None] = field(repr=False)
-    draft_stop_reason: StopReason | None = field(repr=False)
-    tokens_written: int = field(repr=False)  # by the monitored model, with those thrown away and each stop token
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,10 +54,11 @@ class Monitor:
         fingerprint, checked: Of the model as it was at fitting, and by default as it is now. `checked` is false if the
             monitor was saved without one, so that only changes since it was opened can be seen.
         carried_from: The name of the model that it was fitted on, if it was carried to this one.
+        scope: What its fitting inputs were like. Without one, no input is marked as out of scope.
     """
 
     model: Model
-    detector: Detector
+    detector: Detector | TokenDetector
     policy: Policy
     template: Preset = field(repr=False)
     kind: Kind = field(default="questions", repr=False)
@@ -85,15 +71,20 @@ class Monitor:
     fingerprint: Fingerprint | None = field(default=None, repr=False)
     checked: bool = field(default=True, repr=False)
     carried_from: str | None = field(default=None, repr=False)
+    scope: Scope | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "fingerprint", self.fingerprint or fingerprint(self.model))
+        if self.policy.out_of_scope == "pass" and self.scope is None:
+            raise InputError(
+                "This monitor does not know its scope: it is an old or a carried one, or one of steps. Fit it again "
+                "with metaprobe probe or mp.fit_monitor."
+            )
 
     @property
     def certified(self) -> bool:
         """Whether the certificate covers the replies on which it does not fire, for the model as it is now."""
-        same = self.certificate is not None and self.certificate.threshold == self.policy.threshold
-        return same and self.policy.action in ("abstain", "hedge", "delegate") and not _voids(self._comparison())
+        return self.certificate is not None and self._certified(self._comparison())
 
     @property
     def warnings(self) -> list[str]:
@@ -110,55 +101,52 @@ class Monitor:
         temperature: float | None = None,
         dose: float | None = None,
         message: str | EllipsisType | None = ...,
+        out_of_scope: str | None = None,
         **unknown: Never,
     ) -> "Monitor":
         """The same detector under another policy. What is not given stays, and an `unknown` option is refused.
 
         Args:
-            action: What to do on firing: abstain, hedge, resample, redo, steer, stop or delegate.
+            action: What to do on firing: abstain, hedge, resample, redo, steer, stop, delegate, or only flag.
             threshold: The chance of error above which it fires. At 1 it never does.
             tries: How many further replies or steps to draw, for resample and redo.
             temperature: Of those draws.
             dose: The steering strength toward error, as a share of the mean activation norm.
             message: What abstain says, or what hedge puts first. None is the action's default.
+            out_of_scope: "pass" lets input unlike the fitting data through untouched, and "act" treats it as any other.
         """
         if unknown:
             raise InputError(f"Monitor.using has no option {min(unknown)!r}. It has: {', '.join(vars(self.policy))}.")
         given = {"action": action, "threshold": threshold, "tries": tries, "temperature": temperature, "dose": dose}
+        given["out_of_scope"] = out_of_scope
         changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
         changes["message"] = self.policy.message if message is ... else message
         return replace(self, policy=replace(self.policy, **changes))
 
     def score(self, prompts: Sequence[Question], responses: Sequence[str] | None = None) -> Float[np.ndarray, " item"]:
-        """The chance that each of `responses` to `prompts` is not right, with no action. By default it writes them."""
-        if responses is None:
-            return np.array([reply.score for reply in self.using("hedge", threshold=1.0).generate(prompts)])
-        self._comparison().require_same(_REFIT)
-        n, detector = len(self._prompts(prompts)), self.detector
+        """The chance that each of `responses` to `prompts` is not right, with no action. By default it writes them.
+
+        It warns if more of them are out of scope than chance explains. `assess` says which.
+        """
+        replies = self.using("flag").generate(prompts) if responses is None else self.assess(prompts, responses)
+        reasons = [reply.out_of_scope for reply in replies if reply.out_of_scope]
+        if len(reasons) > MANY_OUT_OF_SCOPE * len(replies):
+            counted = f"{len(reasons):,} of {len(replies):,} inputs are out of this monitor's scope"
+            message = f"{counted}, so their scores are not calibrated. The first: {reasons[0]}"
+            warnings.warn(message, ScopeWarning, stacklevel=2)
+        return np.array([reply.score for reply in replies])
+
+    def assess(self, prompts: Sequence[Question], responses: Sequence[str]) -> list[Guarded]:
+        """All that it says of each of `responses` to `prompts`: score, scope, sentences and spans. It does not act."""
+        certified, n = self._check_model(), len(self._prompts(prompts))
         if isinstance(responses, str) or len(responses) != n or not all(isinstance(r, str) for r in responses):
             raise InputError(f"Give one response, as a string, for each of the {n} prompts.")
         # A reply such as "B" needs lettered choices, however the monitor lists them for itself.
         pairs = zip(prompts, responses, strict=True)
         asked = self._prompts([replace(q, response=text) if isinstance(q, Item) else q for q, text in pairs])
-        replies = [given_ids(self.model, text) for text in responses]
-        forced = [replace(prompt, response=ids) for prompt, ids in zip(asked, replies, strict=True)]
-        units = [(i, span) for i, ids in enumerate(replies) for span in spans(ids, self._breaks)]
-        if self.unit == "step":  # the tokens that skip the reasoning are no step of a reply
-            skip = self.model.skip_thinking
-            units = [(i, span) for i, span in units if span.stop > len(skip) or replies[i][: len(skip)] != skip]
-        record = partial(self.model.record, layers=detector.layer, site=detector.site)
-        with self.model.remembering() if self.unit == "step" else nullcontext():
-            said, states = record(forced, [detector.at])
-            rows = [i for i, _ in units]
-            if self.unit == "step":  # the heads of one reply are read in one pass
-                heads = [replace(asked[i], response=replies[i][: span.stop]) for i, span in units]
-                states, rows = record(heads, ["response"], scores=False)[1], [*range(len(units))]
-        readings = detector.read(states.layer(detector.layer)[rows])
-        chances: list[list[float]] = [[] for _ in asked]
-        for (i, span), reading in zip(units, readings, strict=True):
-            draft = Draft(replies[i], [*map(list, zip(said[i].logprobs, said[i].entropies, strict=True))])
-            chances[i].append(self._chance(reading, Step(i, draft, draft.head(span.stop), "eos"), span.start))
-        return np.array([max(by_unit, default=1.0) for by_unit in chances])
+        texts = [without_stop(self.model, text) for text in responses]
+        traces = self._scoring.read(asked, [given_ids(self.model, text) for text in texts], texts)
+        return [self._scoring.assess(row, trace, self.policy, certified) for row, trace in enumerate(traces)]
 
     def generate(
         self,
@@ -167,17 +155,20 @@ class Monitor:
         *,
         delegate: Delegate | None = None,
         seed: int = 0,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
     ) -> list[Guarded]:
-        """Greedy replies, scored in the same passes and acted on.
+        """Replies, scored in the same passes and acted on.
 
         Args:
             prompts: The questions.
             max_new_tokens: The cap on a reply. By default, the one that the monitor was fitted with.
             delegate: For the action "delegate": a model, or a function from a list of questions to a list of texts.
-            seed: Of the further draws, for resample and redo.
+            seed: Of sampling, and of the further draws for resample and redo.
+            temperature, top_p: Of sampling. By default replies are greedy, and a certificate covers only those.
         """
-        self._check(prompts, delegate)
-        replies = generate_each([self] * len(prompts), prompts, [None] * len(prompts), seed, max_new_tokens)
+        live = self._start(prompts, delegate, temperature)
+        replies = _to_the_end(live, self._prompts(prompts), self._cap(max_new_tokens), seed, top_p)
         return self._delegated(replies, prompts, delegate, max_new_tokens)
 
     def stream(
@@ -187,16 +178,27 @@ class Monitor:
         *,
         delegate: Delegate | None = None,
         seed: int = 0,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
     ) -> Iterator[Guarded]:
         """Each live row's reply so far, after every pass. A row's last is what `generate` gives; a redo shortens it.
 
-        Until then its text is the draft, which an action may yet replace. `prompts`, `max_new_tokens`, `delegate` and
-        `seed` are as for `generate`.
+        Until then its `text` is the draft, which an action may yet replace. Its `delta` is safe to show at once: a
+        row's deltas add up to its last text. `prompts`, `max_new_tokens`, `delegate`, `seed`, `temperature` and `top_p`
+        are as for `generate`.
         """
-        self._check(prompts, delegate)
-        guards = [self._guard() for _ in prompts]
-        for rows in _passes([self] * len(guards), guards, prompts, max_new_tokens, seed):
-            yield from self._delegated([self._reply(r, guards[r]) for r in rows], prompts, delegate, max_new_tokens)
+        live, cap = self._start(prompts, delegate, temperature), self._cap(max_new_tokens)
+        for rows in passes(live, self._prompts(prompts), cap, seed, top_p) if live else ():
+            for reply in self._delegated([live[row].reply() for row in rows], prompts, delegate, max_new_tokens):
+                yield live[reply.row].with_delta(reply)
+
+    def watch(self) -> AbstractContextManager[list[Guarded]]:
+        """A context that scores your own calls of `monitor.model.module.generate`, and yields a list of their replies.
+
+        It reads the passes that the call makes anyway. It changes no token, so `fired` only says that it would act.
+        """
+        self._check_model()
+        return watching(self._scoring, self.policy, self._prompts(["Is it so?"])[0])
 
     def answerable(self, task: Task, max_new_tokens: int | None = None, skip_long: bool = False) -> Task:
         """The `task`, or with `skip_long` its items that fit in the context window, with their replies.
@@ -205,13 +207,12 @@ class Monitor:
         """
         replies = [None if item.response is None else given_ids(self.model, item.response) for item in task]
         prompts = [replace(p, response=ids) for p, ids in zip(self._prompts(task.items), replies, strict=True)]
-        cap = (max_new_tokens or self.template.max_new_tokens) if None in replies else 0
+        cap = self._cap(max_new_tokens) + self._scoring.by_token if None in replies else 0
         return within_window(self.model, task, prompts, cap, skip_long)
 
     def save(self, folder: str | Path) -> Path:
         """Write it and its direction to a `folder` that holds no monitor yet. A non-linear one raises InputError."""
-        self._comparison().require_same(_REFIT)
-        return stored.write(folder, vars(self), self.certified)
+        return stored.write(folder, vars(self), self._check_model())
 
     def _repr_html_(self) -> str | None:
         return None if self.result is None else self.result._repr_html_()
@@ -229,9 +230,24 @@ class Monitor:
             )
         return replace(found, differences=said)
 
-    @property
-    def _breaks(self) -> frozenset[int]:
-        return step_breaks(self.model) if self.unit == "step" else frozenset()
+    def _certified(self, comparison: Comparison) -> bool:
+        same = self.certificate is not None and self.certificate.threshold == self.policy.threshold
+        return same and self.policy.action in ("abstain", "hedge", "delegate", "flag") and not _voids(comparison)
+
+    def _check_model(self) -> bool:
+        """Refuse a model that has changed. Returns whether the monitor is certified."""
+        comparison = self._comparison()
+        comparison.require_same(_REFIT)
+        return self._certified(comparison)
+
+    @cached_property
+    def _scoring(self) -> Scoring:
+        return Scoring(self.model, self.detector, self.kind, self.unit, self.scope)
+
+    def _cap(self, max_new_tokens: int | None) -> int:
+        if max_new_tokens is not None and max_new_tokens < 1:
+            raise InputError("max_new_tokens must be 1 or more.")
+        return max_new_tokens or self.template.max_new_tokens
 
     @property
     def _edits(self) -> list[Edit]:
@@ -246,18 +262,20 @@ class Monitor:
         edit = steering(self.direction, self.policy.dose)
         return [replace(edit, at="generated") if self.unit == "step" else edit]
 
-    def _guard(self, trigger: Callable[[int], bool] | None = None) -> Guard:
-        return Guard(self.policy, self._chance, self._breaks, self._edits, trigger)
+    def _guard(self, trigger: Callable[[int], bool] | None = None, temperature: float = 0.0) -> Guard:
+        scoring = self._scoring
+        return Guard(self.policy, scoring.chance, scoring.breaks, self._edits, trigger, self.scope, temperature)
 
-    def _check(self, questions: Sequence[Question], delegate: Delegate | None) -> None:
-        """Whatever would fail once the monitor fires, fails now."""
-        self._comparison().require_same(_REFIT)
+    def _start(self, questions: Sequence[Question], delegate: Delegate | None, temperature: float) -> list[LiveReply]:
+        """A row for each question. Whatever would fail once the monitor fires, fails now."""
+        certified = self._check_model() and not temperature
         if (self.policy.action == "delegate") != (delegate is not None):
             raise InputError('The action "delegate" needs a delegate, and no other action takes one.')
         prompts = self._prompts(questions)
         for edit in self._edits:
             for prompt in self.model.encode(prompts):
                 prompt.positions(edit.at)
+        return [LiveReply(row, self._scoring, self._guard(None, temperature), certified) for row in range(len(prompts))]
 
     def _prompts(self, questions: Sequence[Question], model: Model | None = None) -> list[Prompt]:
         if isinstance(questions, str | Prompt | Item) or any(isinstance(q, Mapping) for q in questions):
@@ -275,32 +293,6 @@ class Monitor:
                 raise InputError("A question is a string, an Item, or messages that each have a role and a content.")
             question = Item("", turns[-1]["content"], history=[dict(turn) for turn in turns[:-1]])
         return self.template.prompt(question, self.kind, chat)
-
-    def _chance(self, reading: float, step: Step, start: int) -> float:
-        ids, length = step.draft.token_ids, len(step.draft.token_ids) - start
-        if step.ending and self.unit == "reply":
-            said = Generation(self.model.text(ids), ids, step.ending, [], [])
-            (read,) = read_replies(self.model, Graders(), [Item("", "")], self.kind, [said])
-            if read.status in ("refused", "truncated", "empty"):
-                return 1.0  # the detector was fitted on answers alone
-            start = read.start
-        logprobs, entropies, *_ = zip(*step.draft.scores[start:], strict=True)
-        return self.detector.chance(reading, span_scores(logprobs, entropies, length))
-
-    def _reply(self, row: int, guard: Guard) -> Guarded:
-        ids, action, reason = guard.draft.token_ids, self.policy.action, guard.stop_reason
-        tail = self.model.tail(guard.following) if reason == "eos" else ""
-        text = draft = self.model.text(ids) + tail
-        message = MESSAGES.get(action, "") if self.policy.message is None else self.policy.message
-        if reason and guard.fired and action == "abstain":
-            text, reason = message, "monitor"
-        elif reason and guard.fired and action == "hedge":
-            final = final_text(self.model, Generation(draft, ids, reason, [], [], tail=tail)) or draft
-            if not Graders().classify([final])[0].refusal:
-                text = draft.removesuffix(final) + message + final.lstrip()
-        score = guard.score if reason else next((s for s in reversed(guard.token_scores) if s is not None), None)
-        about_draft = (draft, ids, guard.token_scores[:], guard.stop_reason, guard.written)
-        return Guarded(row, text, reason, score, guard.fired, *about_draft)
 
     def _delegated(
         self, replies: list[Guarded], questions: Sequence[Question], delegate: Delegate | None, cap: int | None
@@ -332,50 +324,25 @@ def generate_each(
     questions: Sequence[Question],
     triggers: Sequence[Callable[[int], bool] | None],
     seed: int,
-    cap: int | None = None,
 ) -> list[Guarded]:
     """Each question under its own monitor, fired by its trigger where it has one."""
     if not monitors:
         return []
-    model = monitors[0].model
-    guards = [monitor._guard(trigger) for monitor, trigger in zip(monitors, triggers, strict=True)]
-    tokens = len(monitors) * (20 + (cap or monitors[0].template.max_new_tokens) / 2)
-    with model.bar("Monitoring", len(monitors), model.seconds(tokens)) as advance:
-        for rows in _passes(monitors, guards, questions, cap, seed):
-            advance(sum(guards[r].stop_reason is not None for r in rows))
-    return [monitor._reply(r, guard) for r, (monitor, guard) in enumerate(zip(monitors, guards, strict=True))]
+    rows = enumerate(zip(monitors, triggers, strict=True))
+    live = [LiveReply(row, monitor._scoring, monitor._guard(trigger)) for row, (monitor, trigger) in rows]
+    return _to_the_end(live, monitors[0]._prompts(questions), monitors[0]._cap(None), seed)
 
 
-def _passes(
-    monitors: Sequence[Monitor], guards: Sequence[Guard], questions: Sequence[Question], cap: int | None, seed: int
-) -> Iterator[list[int]]:
-    """The rows that each pass moved. The monitors may differ in their weights, layer and threshold."""
-    if cap is not None and cap < 1:
-        raise InputError("max_new_tokens must be 1 or more.")
-    if not monitors:
-        return
-    first, detectors = monitors[0], {monitor.detector for monitor in monitors}
-    layers = sorted({detector.layer for detector in detectors})
-    moved: list[int] = []
-
-    def decide(steps: Sequence[Step], activations: Tensor) -> dict[int, Order]:
-        moved[:] = [step.row for step in steps]
-        read = {d: d.read(activations[:, layers.index(d.layer)]).tolist() for d in detectors}
-        orders = (guards[step.row].step(step, read[monitors[step.row].detector][i]) for i, step in enumerate(steps))
-        return {row: order for row, order in zip(moved, orders, strict=True) if order}
-
-    for _ in first.model.watch(
-        first._prompts(questions),
-        decide,
-        layers=layers,
-        at=first.detector.at,
-        site=first.detector.site,
-        max_new_tokens=cap or first.template.max_new_tokens,
-        stop_ids=first.model.reply_end_ids,
-        rewinds=first.policy.action in REWINDING,
-        seed=seed,
-    ):
-        yield moved[:]
+def _to_the_end(
+    live: Sequence[LiveReply], prompts: Sequence[Prompt], cap: int, seed: int, top_p: float = 1.0
+) -> list[Guarded]:
+    if not live:
+        return []
+    model = live[0].scoring.model
+    with model.bar("Monitoring", len(live), model.seconds(len(live) * (20 + cap / 2))) as advance:
+        for rows in passes(live, prompts, cap, seed, top_p):
+            advance(sum(live[row].guard.stop_reason is not None for row in rows))
+    return [each.reply() for each in live]
 
 
 def load_monitor(source: str | Path, model: Any = None, *, carry: bool = False) -> Monitor:

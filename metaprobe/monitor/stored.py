@@ -1,7 +1,7 @@
 """A monitor on disk, and how it knows its model again."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +19,13 @@ from metaprobe.engine.model import Model
 from metaprobe.engine.prompts import Prompt
 from metaprobe.errors import InputError
 from metaprobe.monitor.policy import Policy
+from metaprobe.monitor.scope import stored_scope
 from metaprobe.probes.probe import Detector
+from metaprobe.probes.tokens.detector import Calibration, TokenDetector
 from metaprobe.stats.risk import Certificate
 from metaprobe.store.artifacts import load_artifact, save_artifact
 
-_DETECTOR = ("weights", "bias", "layer", "at", "site", "stack")
+_DETECTOR = ("weights", "bias", "layer", "at", "site")
 _PLAIN = ("kind", "unit", "task", "fitted_on", "checked", "carried_from")
 _RELOADED = [option for option in RELOAD_OPTIONS if option != "dtype"]  # that goes with the device
 _SAME_STATES = {True: 1e-3, False: 0.1}  # relative distance, by whether both models are float32
@@ -43,7 +45,10 @@ def _tokens(model: Model) -> int:
 
 def write(folder: str | Path, fields: Mapping[str, Any], certified: bool) -> Path:
     model, detector = fields["model"], fields["detector"]
-    about = detector.stored_fields("stack") | to_fields(fields["fingerprint"])
+    by_token = isinstance(detector, TokenDetector)
+    about = detector.stored_fields() | to_fields(fields["fingerprint"])
+    about |= {"calibration": asdict(detector.calibration)} if by_token else {"stack": detector.stack}
+    about |= fields["scope"].stored_fields() if fields["scope"] else {}
     about |= {name: value for name, value in model.describe().items() if name not in ("device", "engine")}
     about |= {"states": _states(model, detector.layer, _tokens(model)), "tokens": _tokens(model)}
     about |= {name: fields[name] and asdict(fields[name]) for name in ("policy", "template", "certificate")}
@@ -75,8 +80,10 @@ def read(source: str | Path, model: Any, carry: bool) -> dict[str, Any]:
     if reason := _why_not_its_model(about, model, layer):
         if not carry:
             raise InputError(f"{reason} To use it there on purpose, give carry=True or --carry.")
-        # Neither the certificate nor the direction's scale holds there.
-        return fields | {"fingerprint": None, "certificate": None, "checked": True, "carried_from": about["model"]}
+        # Neither the certificate, the scope nor the direction's scale holds there.
+        dropped = dict.fromkeys(("fingerprint", "certificate", "scope"))
+        policy = replace(fields["policy"], out_of_scope="act")
+        return fields | dropped | {"policy": policy, "checked": True, "carried_from": about["model"]}
     path = Path(source).expanduser()
     folder = next(p for p in (path, path / "monitor", path.parent) if (p / "monitor.json").is_file())
     return fields | {"direction": load_direction(folder) if (folder / "direction.json").is_file() else None}
@@ -107,8 +114,12 @@ def _decoded(**f: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     if isinstance(f["fingerprint"], Tensor):  # format 1
         f |= {"states": f["fingerprint"], "tokens": None, "fingerprint": None, "checked": False, "carried_from": None}
     template = f["template"] | {"demonstrations": [tuple(pair) for pair in f["template"]["demonstrations"]]}
+    scorer: dict[str, Any] = {name: f[name] for name in _DETECTOR} | {"width": len(f["weights"])}
     fields = {name: f[name] for name in _PLAIN} | {
-        "detector": Detector(**{name: f[name] for name in _DETECTOR}, width=len(f["weights"])),
+        "detector": TokenDetector(**scorer, calibration=Calibration(**f["calibration"]))
+        if "calibration" in f
+        else Detector(**scorer, stack=f["stack"]),
+        "scope": stored_scope(f),
         "policy": Policy(**f["policy"]),
         "template": Preset(**template),
         "certificate": f["certificate"] and Certificate(**f["certificate"]),

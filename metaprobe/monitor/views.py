@@ -12,6 +12,7 @@ from metaprobe.stats.calibration import risk_coverage
 from metaprobe.stats.estimate import Estimate
 
 ERRORS = (0.1, 0.2)
+SAVED_MONITOR = "The saved monitor"
 
 
 def status(monitor: Monitor) -> str:
@@ -63,5 +64,5 @@ def section(
         rows.append(["as asked, certified", *("cannot be certified" if e.value is None else str(e) for e in pair)])
     caption = "In hindsight is the best cut of the cross-fitted curve. A threshold set beforehand keeps fewer."
     table = Table("Share of answers kept", caption, ["Error among kept", "Monitor", "Token probability"], rows)
-    title = "The monitor" if detector.non_linear_reason else "The saved monitor"
+    title = "The monitor" if detector.non_linear_reason else SAVED_MONITOR
     return Section(title, text, [risk_curves(wrong, curves, "Risk and coverage of the monitor")], [table])

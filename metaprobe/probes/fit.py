@@ -12,7 +12,7 @@ import xxhash
 
 from metaprobe import provenance, stats
 from metaprobe.answers import Answers, Place, prompt_places
-from metaprobe.data.items import Task
+from metaprobe.data.items import Item, Task
 from metaprobe.engine.model import Model, Scores
 from metaprobe.errors import InputError
 from metaprobe.grading.reading import Status
@@ -152,8 +152,13 @@ def error_result(
 
 def other_authors(answers: Answers) -> str:
     """Who besides the model wrote the replies, in words; empty if nobody did. An unnamed author may be anyone."""
-    model = answers.setting.model.name.casefold().rstrip("/")
-    names = {reply.item.author or "an unnamed model" for reply in answers if reply.item.response is not None}
+    return authors_besides(answers.setting.model.name, [reply.item for reply in answers])
+
+
+def authors_besides(model: str, items: Sequence[Item]) -> str:
+    """As `other_authors`, for the model of this name."""
+    model = model.casefold().rstrip("/")
+    names = {item.author or "an unnamed model" for item in items if item.response is not None}
     others = sorted(name for name in names if name.casefold().rstrip("/") not in (model, model.rpartition("/")[2]))
     return ", ".join(others[:3]) + (" and others" if len(others) > 3 else "")
 

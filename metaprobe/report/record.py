@@ -46,6 +46,7 @@ class Highlights:
     link: str | None = None
     scale: Number = None  # the value that gets the full shade; by default the largest in size
     edited: Sequence[Sequence[int]] = ()  # for each line, the tokens to underline
+    underlined_as: Label = "edited"  # what the underline means
 
     def __post_init__(self) -> None:
         if self.link is not None and not self.link.startswith("https://"):

@@ -14,8 +14,9 @@ from metaprobe.store.runs import writing_to
 from metaprobe.store.shards import save_tensors
 from metaprobe.store.staging import locked, staged
 
-# The newest format of each adds the model's fingerprint, and format 2 of a direction its band of layers.
-FORMATS = {"probe": 2, "monitor": 2, "direction": 3}
+# The model's fingerprint came with format 2 of a probe and a monitor, and format 3 of a direction. Format 2 of a
+# direction adds its band of layers, and format 3 of a monitor its scope and token probes.
+FORMATS = {"probe": 2, "monitor": 3, "direction": 3}
 T = TypeVar("T")
 
 

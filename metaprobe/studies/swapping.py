@@ -39,7 +39,7 @@ def claim_use(builder: ResultBuilder, cases: Cases, test: CaseTest, behavior: st
     axis = f"Change in log-odds of {behavior}, toward the donor"
     figures = swap_figure(findings, run, direction, axis), map_figure(test.swap_map, axis)
     builder.section("Does the model use its error signal?", text, *figures)
-    builder.rows += swap_rows(run, [reply.item for reply in cases.answers], "log_odds")
+    builder.rows += swap_rows(run, cases.outcomes.items, "log_odds")
     about = {"at": direction.at, "band": list(direction.band), "pairs": len(run.pairs)}
     builder.provenance |= {"method_version": METHOD_VERSION, "swap": about | {"outcome": test.decision.outcome}}
     if not run.pairs.same_topic:

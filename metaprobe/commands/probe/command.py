@@ -1,11 +1,15 @@
 """`metaprobe probe`: where is truth or error readable, does that beat cheaper signals, and does it transfer?"""
 
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from metaprobe.commands.options import ProbeOptions
 from metaprobe.commands.probe.errors import probe_errors
+from metaprobe.commands.probe.long_replies import is_long, with_spans
 from metaprobe.commands.probe.parts import Plan
+from metaprobe.commands.probe.tokens import TokenPlan, probe_tokens, with_reply_probe
 from metaprobe.commands.probe.truth import probe_truth
 from metaprobe.data.items import Task
 from metaprobe.data.readers.read import read_task
@@ -13,16 +17,22 @@ from metaprobe.engine.entailment import Entailment
 from metaprobe.errors import InputError
 from metaprobe.grading.graders import resolve
 from metaprobe.probes.contract import check_estimator, try_estimator
-from metaprobe.probes.select import layers_to_probe
+from metaprobe.probes.select import layers_to_probe, some_layers
 from metaprobe.report import Result
 from metaprobe.stats.risk import check_max_error
 from metaprobe.studies import selection
+from metaprobe.studies.options import flag
 from metaprobe.studies.runner import answer_options, command, load_model, load_other
+
+_ABOUT_WHOLE_REPLIES = ("at", "behavior", "samples", "other_model", "estimator", "max_error", "grader", "grader_model")
 
 
 @command(ProbeOptions)
 def probe(options: ProbeOptions) -> Result:
-    """Fit truth probes on statements, or error probes on questions or given replies, beside every baseline."""
+    """Fit truth probes on statements, error probes on questions or replies, or token probes on labelled spans.
+
+    Each is reported beside every baseline.
+    """
     check_max_error(options.max_error)
     estimator = options.estimator
     if isinstance(estimator, str) and ":" in estimator:
@@ -41,12 +51,24 @@ def probe(options: ProbeOptions) -> Result:
     with model.stage("Probing"):
         if task.kind == "statements":
             return probe_truth(plan)
-        entails = Entailment(options.nli, model.describe()["device"]) if options.nli else None
-        return probe_errors(plan, options.samples, entails, options.max_error, asking)
+        if not is_long(task):
+            return _whole_replies(plan, options, asking)
+        few = some_layers(model) if options.layers is None else layers
+        planned = TokenPlan.of(replace(plan, layers=few), asking)
+        if not task.gradable:
+            return probe_tokens(planned)
+        whole = _whole_replies(replace(plan, test=test if test and test.gradable else None), options, asking)
+        return with_reply_probe(probe_tokens(planned), whole, certifying=options.max_error is not None)
+
+
+def _whole_replies(plan: Plan, options: ProbeOptions, asking: Mapping[str, Any]) -> Result:
+    entails = Entailment(options.nli, plan.model.describe()["device"]) if options.nli else None
+    return probe_errors(plan, options.samples, entails, options.max_error, asking)
 
 
 def _sampled(task: Task, options: ProbeOptions) -> Task:
-    return read_task(selection.usable(task), limit=options.limit, seed=options.seed)
+    usable = with_spans(task) if is_long(task) and not task.gradable else selection.usable(task)
+    return read_task(usable, limit=options.limit, seed=options.seed)
 
 
 def _read_test_data(options: ProbeOptions) -> Task:
@@ -70,3 +92,12 @@ def _check_kinds(task: Task, test: Task | None, options: ProbeOptions) -> None:
         raise InputError(
             f"--samples, --other-model and --max-error are about a model's errors, and {task.name} holds statements."
         )
+    if test is not None and not (is_long(task) and is_long(test)) and not (task.gradable and test.gradable):
+        spans, whole = (task, test) if is_long(task) and not task.gradable else (test, task)
+        raise InputError(
+            f"{spans.name} has labelled spans alone, and {whole.name} has none. A token probe is tested on spans, and "
+            "a probe of whole replies on labelled or graded ones."
+        )
+    given = [flag(name) for name in _ABOUT_WHOLE_REPLIES if getattr(options, name) not in (None, 0)]
+    if given and is_long(task) and not task.gradable:
+        raise InputError(f"{given[0]} is for probes of whole replies, and {task.name} is labelled span by span.")

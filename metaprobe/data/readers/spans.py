@@ -84,11 +84,13 @@ class SpanReader:
             )
         if self.repeated:
             notes.append(
-                f"The text of {counted(self.repeated, 'span')} occurs more than once in its reply. The first occurrence "
-                "has the label, and the others count as unlabelled. Character ranges would settle it."
+                f"The text of {counted(self.repeated, 'span')} occurs more than once in its reply. The first "
+                "occurrence has the label, and the others count as unlabelled. Character ranges would settle it."
             )
         if self.reworded:
-            notes.append(f"Found {counted(self.reworded, 'labelled sentence')} only nearly, with a few characters changed.")
+            notes.append(
+                f"Found {counted(self.reworded, 'labelled sentence')} only nearly, with a few characters changed."
+            )
         if self.other_labels:
             notes.append(Caution(f"Read these labels as kinds of error: {listing(sorted(self.other_labels))}."))
         if self.read_flags:

@@ -96,7 +96,11 @@ def _places(table: TokenTable) -> sparse.csr_matrix:
 def _surroundings(table: TokenTable) -> Iterator[tuple[str, ...]]:
     """For each token, its shape and the tokens before it, which are all that the model has seen."""
     for first, last in zip(first_rows(table.reply), last_rows(table.reply), strict=True):
-        ids, shape, topic = [-1, -1, -1, *table.ids[first : last + 1].tolist()], "", table.items[table.reply[first]].topic
+        ids, shape, topic = (
+            [-1, -1, -1, *table.ids[first : last + 1].tolist()],
+            "",
+            table.items[table.reply[first]].topic,
+        )
         for i, row in enumerate(range(first, last + 1)):
             a, b, c, own = ids[i : i + 4]
             before, shape = shape, _shape(table.text(row, row))
@@ -104,7 +108,9 @@ def _surroundings(table: TokenTable) -> Iterator[tuple[str, ...]]:
 
 
 def _shape(token: str) -> str:
-    return "digit" if token[:1].isdigit() else "capital" if token[:1].isupper() else "word" if token.isalpha() else "mark"
+    return (
+        "digit" if token[:1].isdigit() else "capital" if token[:1].isupper() else "word" if token.isalpha() else "mark"
+    )
 
 
 def _passage_scores(table: TokenTable, units: np.ndarray) -> Nested | None:

@@ -1,5 +1,6 @@
 """Token probes, cross-fitted by group. Each fold's layer, penalty and loss are chosen on the other folds."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -48,8 +49,11 @@ def skip_reason(table: TokenTable) -> str | None:
     return token_folds(table, table.scored).skip_reason("wrong tokens", "right ones")
 
 
-def cross_fit(states: TokenStates) -> TokenProbes:
-    """Fit at each layer and penalty under the per-token loss, then refine each fold's best under the span's maximum."""
+def cross_fit(states: TokenStates, advance: Callable[[float], None] = lambda steps: None) -> TokenProbes:
+    """Fit at each layer and penalty under the per-token loss, then refine each fold's best under the span's maximum.
+
+    `advance` is called after each layer.
+    """
     table = states.table
     folds, scored = token_folds(table), token_folds(table, table.scored)
     layout = Folds(np.zeros(FOLDS, dtype=bool), np.arange(FOLDS))  # one item a fold
@@ -71,6 +75,7 @@ def cross_fit(states: TokenStates) -> TokenProbes:
             held_out.append(folds.held_out(folds.standardised(nested)).astype(np.float32))
         best = np.argmax([aurocs[layer, penalty] for penalty in PENALTIES], axis=0)
         by_layer[layer] = np.choose(best[folds.folds], held_out)
+        advance(1)
 
     places = [max(aurocs, key=lambda place: aurocs[place][fold]) for fold in range(FOLDS)]
     by_loss = {loss: np.empty((FOLDS, len(table)), dtype=np.float32) for loss in LOSSES}

@@ -17,7 +17,7 @@ _CUTS = np.linspace(0.01, 0.995, 198)  # the quantiles among which a threshold i
 
 @dataclass(frozen=True)
 class ScoredSpan:
-    """A sentence or a flagged span: its `text`, where that stands in the reply, and the chance that it holds an error."""
+    """A sentence or a flagged span: its `text`, its place in the reply, and the chance that it holds an error."""
 
     text: str
     start: int
@@ -41,7 +41,7 @@ class Calibration:
 
     @classmethod
     def of(cls, table: TokenTable, scores: np.ndarray, train: np.ndarray) -> "Calibration":
-        """Fitted on the `train` rows, which are whole replies, and whose `scores` come from probes that never saw them."""
+        """Fitted on the `train` rows: whole replies, whose `scores` come from probes that never saw them."""
         labelled = train & (table.weights > 0)
         token = _logistic(token_inputs(scores, table.surprisal, table.entropy)[labelled], table.wrong[labelled])
         odds = linear(token, token_inputs(scores, table.surprisal, table.entropy))

@@ -124,7 +124,9 @@ def _overlap(table: TokenTable, flagged: np.ndarray) -> Estimate:
     """The characters that are both flagged and wrong, over those that are either."""
     rows = table.scored
     wrong, sizes, replies = table.wrong_characters[rows], np.diff(table.ranges[rows])[:, 0], table.reply[rows]
-    both, either = (np.bincount(replies, n, len(table.items)) for n in (wrong * flagged, np.where(flagged, sizes, wrong)))
+    both, either = (
+        np.bincount(replies, n, len(table.items)) for n in (wrong * flagged, np.where(flagged, sizes, wrong))
+    )
     return stats.bootstrap(lambda w: (w @ both) / (w @ either), len(both), table.groups, tested=False)
 
 
@@ -172,5 +174,7 @@ def on_new_data(table: TokenTable, odds: np.ndarray, name: str) -> dict[str, Est
 
 def strongest_rival(findings: Mapping[str, Estimate], name: str) -> tuple[str, Estimate]:
     """The label and AUROC of the best baseline among the findings of `on_new_data`."""
-    rivals = {label: findings[f"auroc.{name}.{key}"] for key, label in LABELS.items() if f"auroc.{name}.{key}" in findings}
+    rivals = {
+        label: findings[f"auroc.{name}.{key}"] for key, label in LABELS.items() if f"auroc.{name}.{key}" in findings
+    }
     return max(rivals.items(), key=lambda rival: rival[1].value or 0)

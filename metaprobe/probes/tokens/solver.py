@@ -41,7 +41,9 @@ class LayerSolver:
     @cached_property
     def _principal(self) -> tuple[np.ndarray, np.ndarray]:
         (mean, scale), step = self._moments, -(-len(self.states.table) // _CORRELATED_TOKENS)
-        sample = np.concatenate([((x[::step] - mean) / scale).astype(np.float32) for _, x in self.states.chunks(self.layer)])
+        sample = np.concatenate(
+            [((x[::step] - mean) / scale).astype(np.float32) for _, x in self.states.chunks(self.layer)]
+        )
         variances, axes = np.linalg.eigh((sample.T @ sample).astype(float) / len(sample))
         return variances.clip(0), axes
 
@@ -80,7 +82,9 @@ class LayerSolver:
                 z, labels, mass = x @ weights + bias, wrong[rows].astype(int), table.weights[rows, None]
                 loss, slope = _logistic(z, labels, token_shares[folds[rows], labels] * mass)
                 if span_max_from is not None:
-                    span_loss, span_slope = _span_max(z, labels, span_shares[folds[rows], labels] * mass, table.span[rows])
+                    span_loss, span_slope = _span_max(
+                        z, labels, span_shares[folds[rows], labels] * mass, table.span[rows]
+                    )
                     loss, slope = (loss + span_loss) / 2, (slope + span_slope) / 2
                 total += loss
                 gradient += np.vstack([x.T @ slope, slope.sum(0)])

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -15,7 +16,7 @@ from metaprobe.data.items import Task
 from metaprobe.engine.model import Model, Scores
 from metaprobe.engine.prompts import Encoded, Prompt
 from metaprobe.errors import InputError
-from metaprobe.probes.tokens.table import ReplyTokens, TokenTable, columns_of, first_rows, joined
+from metaprobe.probes.tokens.table import ReplyTokens, TokenTable, first_rows, joined, token_columns
 
 AT_ONCE = 4096  # tokens whose activations are in memory together, unless one reply has more
 
@@ -25,6 +26,7 @@ class TokenStates:
     """A table of tokens, and for each layer a file of float32 rows with their activations."""
 
     table: TokenTable
+    prompts: Sequence[Prompt]  # of the table's items, each with its reply
     folder: Path
     layers: Sequence[int]
     site: str
@@ -35,8 +37,11 @@ class TokenStates:
         starts = first_rows(self.table.reply)
         cuts = [*starts[first_rows(starts // AT_ONCE)].tolist(), len(self.table)]
         with (self.folder / str(layer)).open("rb") as file:
-            for start, end in zip(cuts, cuts[1:], strict=False):
-                yield slice(start, end), np.fromfile(file, np.float32, (end - start) * self.width).reshape(end - start, -1)
+            for start, end in pairwise(cuts):
+                yield (
+                    slice(start, end),
+                    np.fromfile(file, np.float32, (end - start) * self.width).reshape(end - start, -1),
+                )
 
     def project(self, layer: int, weights: np.ndarray) -> np.ndarray:
         """Every token's activation times `weights`, which are `[width]` or `[width, column]`."""
@@ -77,14 +82,14 @@ def read_tokens(
         for item, prompt, (scores, states) in zip(task, prompts, each_token(model, prompts, layers, site), strict=True):
             ids: list[int] = list(prompt.response or ())  # type: ignore[arg-type]
             said = ReplyTokens.of(model, ids, item.response or "")
-            parts.append(columns_of(item, ids, said, scores))
+            parts.append(token_columns(item, ids, said, scores))
             for column, layer in enumerate(layers):
                 _append(folder / str(layer), states[1 + said.indices, column])
                 _append(folder / f"prompts.{layer}", states[0, column])
         table = joined(task.items, groups[order], folds[order], parts)
         if not len(table):
             raise InputError(f"Every reply in {task.name} is empty.")
-        yield TokenStates(table, folder, layers, site, model.width)
+        yield TokenStates(table, prompts, folder, layers, site, model.width)
 
 
 def _append(path: Path, rows: Tensor) -> None:

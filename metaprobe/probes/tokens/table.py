@@ -29,13 +29,22 @@ class ReplyTokens:
 
     @classmethod
     def of(cls, model: Model, ids: Sequence[int], text: str) -> "ReplyTokens":
-        start, sentences = model.answer_start(ids) if model.reasons else 0, sentence_ranges(text)
-        said = [] if start is None or not sentences else range(start, len(ids))
+        start = model.answer_start(ids) if model.reasons else 0
+        said = [] if start is None or not text.strip() else range(start, len(ids))
         indices = np.array([i for i in said if not is_blank(model.tokenizer, ids[i])], dtype=int)
         covered = token_ranges(model.tokenizer, ids, text)[indices].tolist()
-        ranges = np.array([trimmed(text, *characters) for characters in covered], dtype=int).reshape(-1, 2)
+        return cls.within(text, indices, np.array([trimmed(text, *each) for each in covered], dtype=int).reshape(-1, 2))
+
+    @classmethod
+    def within(cls, text: str, indices: np.ndarray, ranges: np.ndarray) -> "ReplyTokens":
+        sentences = sentence_ranges(text)
         sentence = np.searchsorted([start for start, _ in sentences], ranges[:, 0], "right") - 1
         return cls(indices, ranges, sentence.clip(0), sentences)
+
+    def among(self, allowed: Sequence[bool]) -> "ReplyTokens":
+        """Those that are `allowed`, which has an entry for each of the reply's tokens."""
+        kept = np.array(allowed, dtype=bool)[self.indices]
+        return ReplyTokens(self.indices[kept], self.ranges[kept], self.sentence[kept], self.sentences)
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,8 +114,11 @@ def last_rows(units: np.ndarray) -> np.ndarray:
     return np.flatnonzero(np.diff(units, append=-1))
 
 
-def columns_of(item: Item, ids: Sequence[int], tokens: ReplyTokens, scores: Scores) -> dict[str, np.ndarray]:
-    """One reply's part of the table, with its sentences numbered from 0."""
+def token_columns(
+    item: Item, ids: Sequence[int], tokens: ReplyTokens, scores: Scores | None = None
+) -> dict[str, np.ndarray]:
+    """One reply's part of the table, with its sentences numbered from 0. Without `scores`, those are NaN."""
+    scores = scores or Scores([np.nan] * len(ids), [np.nan] * len(ids), None)
     states = np.full(len(item.response or ""), UNKNOWN if item.spans is None else UNMARKED, dtype=np.int8)
     for start, end, wrong in item.spans or ():
         states[start:end] = states[start:end].clip(_STATES[wrong])
@@ -125,7 +137,7 @@ def columns_of(item: Item, ids: Sequence[int], tokens: ReplyTokens, scores: Scor
 def joined(
     items: Sequence[Item], groups: np.ndarray, folds: np.ndarray, parts: Sequence[dict[str, np.ndarray]]
 ) -> TokenTable:
-    """The table of these replies, from `columns_of` each."""
+    """The table of these replies, from `token_columns` of each."""
     columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     reply = np.repeat(np.arange(len(parts)), [len(part["ids"]) for part in parts])
     opens = (np.diff(reply, prepend=-1) != 0) | (np.diff(columns["sentence"], prepend=-1) != 0)
