@@ -1,6 +1,7 @@
 """What a monitor that never fires adds to generation. Exits with an error if it changes a token."""
 
 import sys
+from contextlib import nullcontext
 from functools import partial, wraps
 from statistics import median
 
@@ -9,9 +10,12 @@ import torch
 
 import metaprobe as mp
 from metaprobe.confidence.outputs import LABELS
+from metaprobe.data.prompts import PROFILES
 from metaprobe.grading.behaviors import choose_preset
 from metaprobe.monitor.policy import Policy
+from metaprobe.monitor.scope import Cloud, Scope
 from metaprobe.probes.probe import Detector
+from metaprobe.probes.tokens.detector import Calibration, TokenDetector
 
 parser = tools.parser(__doc__)
 parser.add_argument("--rounds", type=int, default=5, help="pairs of runs, in alternating order")
@@ -27,6 +31,11 @@ detector = Detector(
     stack=dict.fromkeys(LABELS, 0.1),
     width=model.width,
 )
+calibration = Calibration(*[[0.1, 0.1, 0.1, 0.0]] * 4, flag_above=0.0)
+by_token = TokenDetector(
+    detector.weights, 0.0, detector.layer, "response", "resid_post", calibration, width=model.width
+)
+scope = Scope(detector.layer + 1, Cloud.of(torch.randn(512, model.width)), 1e9, None, 10**6, (0, 10**6))
 
 # The passes themselves vary far more than a monitor costs, so the time around them is measured too.
 forward, inside = model.module.forward, []
@@ -41,16 +50,37 @@ def timed(**arguments):
 
 model.module.forward = timed
 
-for name, unit, n in (("facts", "reply", 32), ("arithmetic", "step", 8)):
+
+def token_ids(run):
+    return [reply.token_ids for reply in run()]
+
+
+def streamed(monitor, items):
+    return sorted((reply for reply in monitor.stream(items) if reply.stop_reason), key=lambda reply: reply.row)
+
+
+def own_call(prompts, cap, context=nullcontext):
+    """As an application would write it, with transformers alone."""
+    padding = {"padding": True, "tokenizer_kwargs": {"padding_side": "left"}}
+    batch = model.tokenizer.apply_chat_template(prompts, add_generation_prompt=True, return_tensors="pt", **padding)
+    with context():
+        return model.module.generate(**batch.to(model.module.device), max_new_tokens=cap, do_sample=False).tolist()
+
+
+CASES = [("facts", "reply", 32), ("arithmetic", "step", 8)]
+CASES += [("profiles", "token", 16), ("profiles", "token, streaming", 16), ("profiles", "token, in your own call", 1)]
+for name, unit, n in CASES:
     task = mp.read_task(name, limit=max(round(n * flags.size), 1))
-    preset = choose_preset(task, None, None, None)
-    monitor = mp.Monitor(model, detector, Policy(1.0, "redo"), preset, task.kind, unit)
-    prompts = [preset.content(item.text, model.chat) for item in task]
-    runs = {
-        "plain": partial(model.generate, prompts, preset.max_new_tokens),
-        "monitored": partial(monitor.generate, task.items),
-    }
-    if len({str([reply.token_ids for reply in run()]) for run in runs.values()}) > 1:
+    preset = PROFILES if name == "profiles" else choose_preset(task, None, None, None)
+    parts = (by_token, "reply") if name == "profiles" else (detector, unit)
+    monitor = mp.Monitor(model, parts[0], Policy(1.0, "redo"), preset, task.kind, parts[1], scope=scope)
+    prompts, cap = [preset.content(item.text, model.chat) for item in task], preset.max_new_tokens
+    monitored = partial(streamed, monitor) if "streaming" in unit else monitor.generate
+    runs = {"plain": partial(model.generate, prompts, cap), "monitored": partial(monitored, task.items)}
+    runs = {key: partial(token_ids, run) for key, run in runs.items()}
+    if "own call" in unit:
+        runs = {"plain": partial(own_call, prompts, cap), "monitored": partial(own_call, prompts, cap, monitor.watch)}
+    if len({str(run()) for run in runs.values()}) > 1:
         sys.exit(f"{name}: the monitor changed a token")
     times, outside = ({key: [] for key in runs} for _ in range(2))
     for turn in range(flags.rounds):

@@ -18,6 +18,8 @@ from metaprobe.causal.use import CONTROL_PAIRS
 from metaprobe.data.items import Item
 from metaprobe.defaults import N_CONTROLS
 from metaprobe.direction import Direction, class_difference, joined
+from metaprobe.engine import progress
+from metaprobe.engine.branching import distinct_tokens
 from metaprobe.engine.model import Model
 from metaprobe.engine.outputs import Activations
 from metaprobe.engine.prompts import Prompt
@@ -87,10 +89,13 @@ class Cases:
             named = [name for name in at if name != "subject" or all(prompt.subject for prompt in prompts)]
             at = {name: [prompt.positions(name)[-1] for prompt in encoded] for name in named}
         indices, states, odds = np.array([*at.values()]).T, [], []
-        for rows in np.split(np.arange(len(prompts)), range(_AT_ONCE, len(prompts), _AT_ONCE)):
-            with model.stage("Reading its choices"), model.remembering():
-                states.append(model.record([prompts[i] for i in rows], indices[rows], scores=False)[1])
-                odds.append(read(rows.tolist(), [[()] * len(rows)])[0])
+        seconds = model.seconds(distinct_tokens(prompt.ids for prompt in model.encode(prompts)))
+        with model.stage("Reading its choices"), model.bar("Reading its choices", len(prompts), seconds) as advance:
+            for rows in np.split(np.arange(len(prompts)), range(_AT_ONCE, len(prompts), _AT_ONCE)):
+                with model.remembering(), progress.quiet():
+                    states.append(model.record([prompts[i] for i in rows], indices[rows], scores=False)[1])
+                    odds.append(read(rows.tolist(), [[()] * len(rows)])[0])
+                advance(len(rows))
         return cls(outcomes, prompts, at, read, np.concatenate(odds), states)
 
     @property

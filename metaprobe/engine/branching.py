@@ -1,9 +1,9 @@
 """Where the rows of a batch part from one another."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, compress, count
+from itertools import chain, compress, count, pairwise
 from operator import ne
 
 import numpy as np
@@ -57,3 +57,8 @@ def branch(
 def in_common(a: Sequence[int], b: Sequence[int]) -> int:
     """How many tokens two rows start with alike."""
     return next(compress(count(), map(ne, a, b)), min(len(a), len(b)))
+
+
+def distinct_tokens(rows: Iterable[tuple[int, ...]]) -> int:
+    """How many tokens these rows have, if those that they start with alike count once."""
+    return sum(len(row) - in_common(before, row) for before, row in pairwise([(), *sorted(rows)]))

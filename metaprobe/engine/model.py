@@ -211,9 +211,11 @@ class Model:
         """If `tokens` take long, print the time under `label`, with the `size` in bytes that the cache will gain."""
         progress.announce(label, self._scheduler.seconds(tokens), size if self._scheduler.cache else 0)
 
-    def bar(self, label: str, total: float, seconds: float) -> AbstractContextManager[Callable[[float], None]]:
-        """A progress bar, `label`, of `total` steps and about `seconds`. Its context yields what advances it."""
-        return progress.bar(label, total, seconds if self._scheduler.progress else 0)
+    def bar(
+        self, label: str, total: float, seconds: float, size: int = 0
+    ) -> AbstractContextManager[Callable[[float], None]]:
+        """A progress bar, `label`, of `total` steps, about `seconds` and `size` bytes. Yields its advance."""
+        return progress.bar(label, total, seconds if self._scheduler.progress else 0, size)
 
     def capture(
         self,

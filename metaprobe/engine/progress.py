@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
 BAR_SECONDS, ESTIMATE_SECONDS = 3, 30  # shorter work runs silently
+_quiet = ContextVar("quiet", default=False)
 
 
 def announce(label: str, seconds: float, size: int, at_most: bool = False) -> None:
@@ -22,7 +24,7 @@ def announce(label: str, seconds: float, size: int, at_most: bool = False) -> No
 def bar(
     label: str, total: float, seconds: float, size: int = 0, at_most: bool = False
 ) -> Iterator[Callable[[float], None]]:
-    if seconds < BAR_SECONDS:
+    if seconds < BAR_SECONDS or _quiet.get():
         yield lambda _: None
         return
     announce(label, seconds, size, at_most)
@@ -35,3 +37,13 @@ def bar(
         shown.advance(task, 0)
         yield lambda amount: shown.advance(task, amount)
         shown.update(task, completed=total)
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """No bar opens inside, since one for the whole of the work is showing."""
+    before = _quiet.set(True)
+    try:
+        yield
+    finally:
+        _quiet.reset(before)

@@ -96,7 +96,7 @@ class Scope:
     def of_prompt(self, prompt: Prompt, tokens: int, state: Float[Tensor, " width"]) -> str | None:
         """Why a prompt of this many `tokens`, with this activation as its `state`, is out of scope, if it is."""
         if self.systems is not None:
-            as_text = isinstance(prompt.content, str) and any(line in prompt.content for line in self.systems)
+            as_text = isinstance(prompt.content, str) and any(line.strip() in prompt.content for line in self.systems)
             if not as_text and _system_line(prompt) not in self.systems:
                 return "Its system line is not one that the monitor was fitted with."
         if tokens > self.longest_prompt:

@@ -19,9 +19,10 @@ def test_items_are_distinct_and_marked(name):
         assert not re.search(r"\b(Lyon|Osaka|Bavaria|Bayern|Heathrow|iron|Porto)\b", item.text), item
 
 
-def test_the_tasks_are_the_ones_that_published_figures_were_measured_on():
-    text = repr([(item.text, tuple(item.answers), item.label) for name in bundled.NAMES for item in bundled.load(name)])
-    assert hashlib.sha256(text.encode()).hexdigest()[:12] == "03512397fbfc"
+@pytest.mark.parametrize(("names", "digest"), [(bundled.NAMES[:-1], "03512397fbfc"), (["profiles"], "d300e76f1da4")])
+def test_the_tasks_are_the_ones_that_published_figures_were_measured_on(names, digest):
+    text = repr([(item.text, tuple(item.answers), item.label) for name in names for item in bundled.load(name)])
+    assert hashlib.sha256(text.encode()).hexdigest()[:12] == digest
 
 
 @pytest.mark.parametrize("name", QUESTIONS)

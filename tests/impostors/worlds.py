@@ -1,5 +1,5 @@
 """Every simulated model."""
 
-from tests.impostors import lamps, planted, sums, synthetic, trained
+from tests.impostors import lamps, planted, spans, sums, synthetic, trained
 
-WORLDS = [*synthetic.WORLDS, *planted.WORLDS, *lamps.WORLDS, *sums.WORLDS, *trained.WORLDS]
+WORLDS = [*synthetic.WORLDS, *planted.WORLDS, *spans.WORLDS, *lamps.WORLDS, *sums.WORLDS, *trained.WORLDS]

@@ -134,7 +134,7 @@ def linear(weights: Sequence[float], inputs: np.ndarray) -> np.ndarray:
 def _logistic(inputs: np.ndarray, labels: np.ndarray) -> list[float]:
     """One made-up case of each class at the mean keeps the fit finite where a class is rare or missing."""
     centre = inputs.mean(0) if len(inputs) else np.zeros(inputs.shape[1])
-    scale = inputs.std(0).clip(1e-6) if len(inputs) else np.ones(inputs.shape[1])
+    scale = inputs.std(0).clip(0.01) if len(inputs) else np.ones(inputs.shape[1])
     x = np.vstack([(inputs - centre) / scale, np.zeros((2, len(centre)))])
     fitted = LogisticRegression().fit(x, np.append(labels, [False, True]))
     weights = fitted.coef_[0] / scale

@@ -1,9 +1,11 @@
 """How well token probes and their baselines find errors: in tokens, spans, sentences, replies and characters."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.optimize import minimize
+from scipy.special import expit
 
 from metaprobe import stats
 from metaprobe.probes.crossfit import Folds, Nested
@@ -18,6 +20,7 @@ from metaprobe.stats.tokens import jackknife_auroc
 
 CHECKS = ("predicts_token_errors", "locates_errors")
 LEVELS = ("token", "span", "sentence", "reply")
+_PRIOR = 1.0  # the precision of a combiner's weights, on standardised scores
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +40,31 @@ class _Level:
     folds: Folds
     groups: np.ndarray
     replies: np.ndarray
+
+    def combine(self, rising: Sequence[Nested], free: Sequence[Nested]) -> Nested:
+        """A logistic combiner for each fold. `rising` scores were fitted to rise with error, so none weighs below 0.
+
+        A reply's tokens are far from independent, so the penalty goes by the number of groups. Without these two
+        limits a few long replies decide the weights, and the combination falls below its best part.
+        """
+        penalty, labels = _PRIOR / len(np.unique(self.groups)), self.folds.labels
+        bounds = [(0, None)] * len(rising) + [(None, None)] * (len(free) + 1)
+
+        def fitted(fold: int) -> np.ndarray:
+            train, x = self.folds.folds != fold, np.stack([scores[fold] for scores in (*rising, *free)], 1, dtype=float)
+            x = (x - x[train].mean(0)) / x[train].std(0).clip(1e-9)
+            seen, y = x[train], labels[train]
+
+            def objective(w: np.ndarray) -> tuple[float, np.ndarray]:
+                z = seen @ w[:-1] + w[-1]
+                slope = (expit(z) - y) * balance
+                loss = balance @ (np.logaddexp(0, z) - y * z) + penalty * w[:-1] @ w[:-1] / 2
+                return loss, np.append(slope @ seen + penalty * w[:-1], slope.sum())
+
+            balance = np.where(y, 0.5 / y.sum(), 0.5 / (~y).sum())
+            return np.asarray(x @ minimize(objective, np.zeros(len(bounds)), jac=True, bounds=bounds).x[:-1])
+
+        return np.stack([fitted(fold) for fold in range(FOLDS)])
 
     def auroc(self, scores: Nested, less: Nested | None = None, within: bool = False) -> Estimate:
         folds = self.folds
@@ -72,8 +100,8 @@ def _tokens(
     rows = table.scored
     level = _Level(token_folds(table, rows), table.groups[table.reply[rows]], table.reply[rows])
     probe, singles = probe[:, rows], {name: scores[:, rows] for name, scores in baselines.items()}
-    together = level.folds.combine([*singles.values()])
-    combined = level.folds.combine([probe, *singles.values()])
+    rising, free = _by_sign(singles)
+    together, combined = level.combine(rising, free), level.combine([probe, *rising], free)
     scores = {"token_probe": probe, "token_baselines": together, "token_combined": combined} | singles
     findings = {f"auroc.{name}": level.auroc(nested) for name, nested in scores.items()}
     findings |= {f"auroc.{name}.within": level.auroc(nested, within=True) for name, nested in scores.items()}
@@ -99,16 +127,23 @@ def _units(
     if reason := level.folds.skip_reason(f"wrong {plural}", "right ones"):
         return dict.fromkeys((f"auroc.{name}_probe", f"auroc.{name}_baselines"), undefined(reason, len(replies)))
 
-    def combined(*sources: Nested) -> Nested:
-        inputs = [np.stack([pooled(scores, units)[known] for scores in source]) for source in sources]
-        return level.folds.combine([inputs[0][..., 2], *(each[..., i] for each in inputs for i in (0, 1))])
+    def combined(rising: Sequence[Nested], free: Sequence[Nested] = ()) -> Nested:
+        inputs = [np.stack([pooled(scores, units)[known] for scores in source]) for source in (*rising, *free)]
+        columns = [each[..., i] for each in inputs for i in (0, 1)]
+        return level.combine(columns[: 2 * len(rising)], [*columns[2 * len(rising) :], inputs[0][..., 2]])
 
-    scores = {"probe": combined(probe), "baselines": combined(*baselines.values())}
+    scores = {"probe": combined([probe]), "baselines": combined(*_by_sign(baselines))}
     findings = {f"auroc.{name}_{source}": level.auroc(nested) for source, nested in scores.items()}
     if name != "reply":
         findings |= {f"auroc.{name}_{s}.within": level.auroc(nested, within=True) for s, nested in scores.items()}
-    findings |= {f"auroc.{name}_probe.{loss}": level.auroc(combined(nested)) for loss, nested in by_loss.items()}
+    findings |= {f"auroc.{name}_probe.{loss}": level.auroc(combined([nested])) for loss, nested in by_loss.items()}
     return findings | {f"{name}_probe_minus.baselines": level.auroc(scores["probe"], scores["baselines"])}
+
+
+def _by_sign(baselines: Mapping[str, Nested]) -> tuple[list[Nested], list[Nested]]:
+    """Those that were fitted to rise with error, and those that may run either way."""
+    free = ("token_probability", "token_entropy")
+    return [scores for name, scores in baselines.items() if name not in free], [baselines[name] for name in free]
 
 
 def _flags(table: TokenTable, scores: Nested) -> np.ndarray:

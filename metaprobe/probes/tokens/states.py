@@ -13,6 +13,8 @@ from torch import Tensor
 
 from metaprobe.data.grouping import split
 from metaprobe.data.items import Task
+from metaprobe.engine import progress
+from metaprobe.engine.branching import distinct_tokens
 from metaprobe.engine.model import Model, Scores
 from metaprobe.engine.prompts import Encoded, Prompt
 from metaprobe.errors import InputError
@@ -61,9 +63,15 @@ def each_token(
         return range(prompt.n_prompt - 1, len(prompt.ids))
 
     sizes = np.array([len(prompt.response or ()) + 1 for prompt in prompts])
-    for rows in np.split(np.arange(len(prompts)), first_rows(sizes.cumsum() // AT_ONCE)[1:]):
-        if len(rows):
-            scores, states = model.record([prompts[i] for i in rows], from_the_prompts_end, layers=layers, site=site)
+    work = distinct_tokens(prompt.ids for prompt in model.encode(prompts))
+    disk = 4 * int(sizes.sum()) * len(layers) * model.width * (1 + model.caches)
+    with model.bar("Reading tokens", sizes.sum(), model.seconds(work), disk) as advance:
+        for rows in np.split(np.arange(len(prompts)), first_rows(sizes.cumsum() // AT_ONCE)[1:]):
+            with progress.quiet():
+                scores, states = model.record(
+                    [prompts[i] for i in rows], from_the_prompts_end, layers=layers, site=site
+                )
+            advance(sizes[rows].sum())
             yield from zip(scores, states.load().split(states.counts), strict=True)
 
 
@@ -72,8 +80,6 @@ def read_tokens(
     model: Model, task: Task, prompts: Sequence[Prompt], layers: Sequence[int], site: str, seed: int
 ) -> Iterator[TokenStates]:
     """Run each item's prompt, whose response is the ids of the item's reply. The files last as long as the block."""
-    tokens = sum(len(prompt.response or ()) for prompt in prompts)
-    model.announce(f"Reading {tokens:,} tokens of replies", tokens, 4 * tokens * len(layers) * model.width)
     groups, folds = split(task, seed)
     order = np.argsort(groups, kind="stable")  # replies to one passage share its pass
     task, prompts = replace(task, items=[task[i] for i in order]), [prompts[i] for i in order]
