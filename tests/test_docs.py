@@ -75,7 +75,12 @@ def _write_data(name):
     frame = pd.DataFrame([{"question": i.text, "answer": i.answers[0], "subject": i.subject} for i in SUBJECT.task])
     if name.endswith(".txt"):
         return Path(name).write_text("\n".join(planted_sae.CORPUS))
-    if re.search("repl|log", name):
+    if name.startswith("marked"):
+        said = frame.answer.mask(SUBJECT.wrong, "know")
+        frame = pd.DataFrame(
+            {"question": frame.question, "response": said + " indeed", "spans": said.where(SUBJECT.wrong)}
+        )
+    elif re.search("repl|log", name):
         frame = frame.assign(response=frame.answer.mask(SUBJECT.wrong, "know"), label=~SUBJECT.wrong)
     elif re.search("cities|statements", name):
         frame = pd.DataFrame(

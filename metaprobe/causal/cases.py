@@ -93,8 +93,9 @@ class Cases:
         with model.stage("Reading its choices"), model.bar("Reading its choices", len(prompts), seconds) as advance:
             for rows in np.split(np.arange(len(prompts)), range(_AT_ONCE, len(prompts), _AT_ONCE)):
                 with model.remembering(), progress.quiet():
-                    states.append(model.record([prompts[i] for i in rows], indices[rows], scores=False)[1])
+                    # First the readout, since only a pass through every layer leaves its keys and values behind.
                     odds.append(read(rows.tolist(), [[()] * len(rows)])[0])
+                    states.append(model.record([prompts[i] for i in rows], indices[rows], scores=False)[1])
                 advance(len(rows))
         return cls(outcomes, prompts, at, read, np.concatenate(odds), states)
 

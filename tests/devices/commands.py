@@ -63,6 +63,20 @@ def probe(on):
     return mp.probe(_saved(subject), subject.task, at="subject", layers=[1], samples=2, **others, **PLAIN, **on)
 
 
+def spans(on):
+    """Token probes, and their monitor on given replies, on its own and on the user's `generate`."""
+    items = [mp.Item(str(i), f"Is {i} so?", response=f"{i} red\n7", spans=["red"][: i % 2]) for i in range(40)]
+    model = mp.load(parrot.save("parrot", [COLOURS, ["7", "8"]]), **on)
+    result = mp.probe(model, items, layers=[1])
+    monitor = result.artifacts["monitor"]
+    chat = monitor.template.content("Is it so?", chat=True)
+    ids = torch.tensor([model.encode([chat])[0].ids], device=model.module.get_input_embeddings().weight.device)
+    with monitor.watch() as watched:
+        model.module.generate(ids, max_new_tokens=4, do_sample=False)
+    replies = [*monitor.assess(["Is it so?"], ["red 7"]), *monitor.generate(["Is it so?"]), *watched]
+    return {"result": result, "scores": [reply.score for reply in replies]}
+
+
 def steer(on):
     subject, direction = planted.plant(n=60), mp.Direction(planted.SIGNAL, planted.LAYER, "subject")
     return mp.steer(_saved(subject), direction, subject.task, limit=8, **STEERED, **on)
@@ -166,7 +180,7 @@ _TRAINING = {
 }
 TRAINED = {f"train {name}": partial(_train, name, **options) for name, options in _TRAINING.items()}
 COMMANDS = (
-    {command.__name__: command for command in (audit, probe, steer, features, notebook)}
+    {command.__name__: command for command in (audit, probe, spans, steer, features, notebook)}
     | {f"study {name}": partial(_study, name, **options) for name, options in _STUDIES.items()}
     | TRAINED
     | {"train compare": _compare}

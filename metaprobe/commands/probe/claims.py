@@ -1,6 +1,7 @@
 """The interchange before a claim in the model's own reply: does its error signal make it hedge, or end the reply?"""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from metaprobe.causal.measure import log_odds
 from metaprobe.causal.use_views import brief, map_figure, swap_figure, swap_rows, where
 from metaprobe.commands.probe.long_replies import LongReplies
 from metaprobe.data.grouping import split
+from metaprobe.data.items import Task
 from metaprobe.engine.characters import token_ranges
 from metaprobe.engine.choices import choice_probabilities
 from metaprobe.engine.model import Model
@@ -23,8 +25,10 @@ from metaprobe.grading.claims import Claim
 from metaprobe.report import Figure
 from metaprobe.report.build import by_verdict
 from metaprobe.report.builder import ResultBuilder
+from metaprobe.stats.splits import TEST
 
 BEFORE, CLAIM, SENTENCE = "the token before the claim", "the claim's last token", "the sentence's last token"
+_ALSO_TESTED = 2  # a second fold joins the test split, since balancing leaves few claims
 _HEDGES = (" probably", " possibly", " perhaps")
 _PREFIXES = {"hedging": "", "stopping": "stopping."}  # of their findings. Hedging is the primary outcome
 _ACTS = {"hedging": "hedge a claim", "stopping": "end its reply"}
@@ -45,12 +49,17 @@ class _Placed:
 def add_claim_swaps(report: ResultBuilder, model: Model, replies: LongReplies, seed: int) -> None:
     """Test both behaviours, each under all the controls."""
     placed = [each for row in range(len(replies.task)) for each in _place(model, replies, row)]
-    rows, (groups, folds) = [each.row for each in placed], split(replies.task, seed)
+    groups, folds = split(replies.task, seed)
+    for name, label in (("wrong", True), ("right", False)):
+        own = [each for each in placed if each.claim.wrong == label]
+        hedged = stats.rate([each.claim.hedged for each in own], groups[[each.row for each in own]])
+        report.findings[f"hedging.{name}_claims"] = hedged
+    folds = np.where(folds == _ALSO_TESTED, TEST, folds)
+    placed = _balanced(placed, replies.task, folds, seed)
+    rows = [each.row for each in placed]
     items = [replace(replies.task[p.row], id=f"{replies.task[p.row].id}:{p.claim.attribute}") for p in placed]
-    wrong, hedged = (np.array([getattr(p.claim, name) for p in placed], dtype=bool) for name in ("wrong", "hedged"))
+    wrong = np.array([each.claim.wrong for each in placed], dtype=bool)
     outcomes = Outcomes(model, items, wrong, groups[rows], folds[rows], seed)
-    for name, among in (("wrong", wrong), ("right", ~wrong)):
-        report.findings[f"hedging.{name}_claims"] = stats.rate(hedged[among], outcomes.groups[among])
     for behavior, prefix in _PREFIXES.items():
         try:
             cases, test = _swap(outcomes, placed, replies.prompts, behavior)
@@ -62,11 +71,26 @@ def add_claim_swaps(report: ResultBuilder, model: Model, replies: LongReplies, s
             _report(report, cases, test, behavior)
     report.provenance["method_version"] = METHOD_VERSION
     report.methods.append(
-        "Each held-out claim was paired with a donor that states the same attribute and has the other label. It took "
+        "Right and wrong claims were balanced within each attribute, and two fifths of the entities held out. Each "
+        "held-out claim was paired with a donor that states the same attribute and has the other label. It took "
         "the donor's whole activation, or only the donor's projection on the difference of means between wrong and "
         f"right claims. The readouts were the log-odds of {' and of '.join(_READOUTS.values())}; the controls were a "
         "random position, random directions and shuffled-label directions."
     )
+
+
+def _balanced(placed: Sequence[_Placed], task: Task, folds: np.ndarray, seed: int) -> list[_Placed]:
+    """As many right claims as wrong ones, of each attribute in each fold.
+
+    Some attributes are nearly always right. Unbalanced, the direction would mostly tell one attribute from another,
+    and a handful of wrong claims would be the donors of all the rest.
+    """
+    cells: dict[Hashable, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
+    for i in np.random.default_rng([seed, 6]).permutation(len(placed)).tolist():
+        row, claim = placed[i].row, placed[i].claim
+        cells[folds[row], task[row].topic, claim.attribute][bool(claim.wrong)].append(i)
+    kept = (i for right, wrong in cells.values() for pair in zip(right, wrong, strict=False) for i in pair)
+    return [placed[i] for i in sorted(kept)]
 
 
 def _place(model: Model, replies: LongReplies, row: int) -> list[_Placed]:
