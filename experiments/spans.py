@@ -14,8 +14,8 @@ SETS = {
     "profiles": {"data": "profiles"},
     "Mu-SHROOM": {"data": data / "mushroom"},
     "Factcheck-Bench": {"data": data / "factcheck"},
-    "HaluEval": {"data": data / "halueval", "columns": "label=", "limit": 900},
-    "FaithBench": {"data": data / "faithbench"},
+    "HaluEval": {"data": data / "halueval", "columns": "label=", "limit": 700},
+    "FaithBench": {"data": data / "faithbench", "limit": 450},
 }
 READERS = {DEFAULT_MODEL: list(SETS), "allenai/OLMo-2-0425-1B-Instruct": list(SETS)[:3]}
 ROWS = {

@@ -68,6 +68,7 @@ def probe_tokens(planned: TokenPlan) -> Result:
             assessed = assess(table, probes)
             report.add(assessed.findings, views.sections(table, probes, assessed))
             report.sentences |= views.sentences(table, assessed.findings)
+            report.warnings += views.warnings(assessed.findings)
             report.methods.append(views.methods(table, plan.layers, plan.site))
             report.provenance["token_probes"] = [
                 dict(zip(("layer", "penalty", "loss"), c, strict=True)) for c in probes.chosen

@@ -12,7 +12,7 @@ from metaprobe.probes.tokens.table import TokenTable
 from metaprobe.stats.inputs import FEWEST_GROUPS
 from metaprobe.stats.splits import FOLDS, TEST
 
-PENALTIES = (1.0, 0.1, 0.01)
+PENALTIES = (5.0, 0.5, 0.05, 0.005)
 LOSSES = ("per_token", "span_max")
 
 

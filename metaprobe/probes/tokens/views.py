@@ -53,6 +53,16 @@ def sentences(table: TokenTable, findings: Findings) -> dict[str, str]:
     }
 
 
+def warnings(findings: Findings) -> list[str]:
+    ours, constant = (findings.get(name) for name in ("brier.sentence", "brier.sentence.constant"))
+    if ours is None or constant is None or (ours.value or 0) < (constant.value or 0):
+        return []
+    return [
+        "On held-out sentences, the monitor's chances of error are no better than one chance for them all. Label more "
+        "replies before you rely on it."
+    ]
+
+
 def sections(table: TokenTable, probes: TokenProbes, assessed: Assessment) -> list[Section]:
     return [
         _token_section(table, probes, assessed.findings),
