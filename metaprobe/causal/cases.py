@@ -132,11 +132,20 @@ class CaseTest:
 
 
 def swap_cases(
-    cases: Cases, strata: Sequence[Hashable], others: Sequence[Sequence[int]], sign: int, at: Place | None
+    cases: Cases,
+    strata: Sequence[Hashable],
+    others: Sequence[Sequence[int]],
+    sign: int,
+    at: Place | None,
+    *,
+    centred: bool = False,
 ) -> CaseTest:
     """Choose where to edit on the validation split, fit the error direction there, and swap it on the test split.
 
     `Study.swap` describes the arguments. Raises `TooLittleData` where a step cannot run.
+
+    With `centred`, directions are fitted on activations less their stratum's mean. Where the labels are balanced in
+    each stratum, the real direction holds nothing of the strata, and the shuffled-label ones must hold nothing either.
     """
     outcomes, model, seed = cases.outcomes, cases.model, cases.outcomes.seed
     mapped, tested = (_pairs(cases, outcomes.folds == fold, strata) for fold in (VALIDATION, TEST))
@@ -144,7 +153,7 @@ def swap_cases(
         counts = f"{(~cases.failed).sum():,} successes and {cases.failed.sum():,} failures"
         raise TooLittleData(f"With {counts}, too few held-out items can swap. Give more, or of another difficulty.")
     swap_map = _map(cases, mapped.first(MAP_PAIRS))
-    direction = _direction(cases, swap_map, at)
+    direction = _direction(cases, swap_map, at, strata if centred else None)
 
     edited, rng = cases.tokens[direction.at], np.random.default_rng([seed, 5])
     states = torch.stack([cases.activations(direction.at, layer) for layer in direction.band], dim=1)
@@ -182,12 +191,15 @@ def _map(cases: Cases, pairs: Pairs) -> SwapMap:
     return SwapMap(positions, [*map(place_name, positions)], layers, effects, measure_gap(pairs, cases.odds).estimate)
 
 
-def _direction(cases: Cases, swap_map: SwapMap, at: Place | None) -> Direction:
+def _direction(cases: Cases, swap_map: SwapMap, at: Place | None, strata: Sequence[Hashable] | None) -> Direction:
     outcomes, model, train = cases.outcomes, cases.model, cases.outcomes.folds != TEST
     failed, groups = cases.failed[train], outcomes.groups[train]
-    fitting = Fitting(
-        lambda place, layer: cases.activations(place, layer)[train], failed, outcomes.folds[train], groups
-    )
+
+    def activations(place: Place, layer: int) -> Float[Tensor, "case width"]:
+        x = cases.activations(place, layer)[train]
+        return x if strata is None else _centred(x, [strata[i] for i in np.flatnonzero(train)])
+
+    fitting = Fitting(activations, failed, outcomes.folds[train], groups)
     position, band = choose_band(fitting, swap_map, model.layers(), model.n_layers, at)
     directions = []
     for layer in band:
@@ -197,3 +209,12 @@ def _direction(cases: Cases, swap_map: SwapMap, at: Place | None) -> Direction:
     if not directions:
         raise TooLittleData(f"Successes and failures have the same activations at {place_name(position)}.")
     return joined(directions)
+
+
+def _centred(x: Float[Tensor, "case width"], strata: Sequence[Hashable]) -> Float[Tensor, "case width"]:
+    """With each stratum's mean moved to the mean of all."""
+    moved = x + x.mean(0)
+    for stratum in set(strata):
+        rows = torch.tensor([own == stratum for own in strata])
+        moved[rows] -= x[rows].mean(0)
+    return moved

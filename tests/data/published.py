@@ -219,7 +219,7 @@ LAYOUTS = {
                 "hallucination_spans": [],
             }
         ],
-        [Item("7", LIMA, label=False, response="Chile", author="ChatGPT")],
+        [Item("7", LIMA, label=False, response="Chile", author="ChatGPT", spans=((0, 5, None),))],
     ),
     "halubench": (
         [

@@ -132,7 +132,7 @@ def _swap(
     cases = Cases.of(outcomes, prompts, read, {name: [each.tokens[name] for each in placed] for name in names})
     strata = [(item.topic, each.claim.attribute) for item, each in zip(outcomes.items, placed, strict=True)]
     others = [[p for p in each.free if p < each.tokens[BEFORE]] for each in placed]
-    return cases, swap_cases(cases, strata, others, sign=int(hedging), at=None)
+    return cases, swap_cases(cases, strata, others, sign=int(hedging), at=None, centred=True)
 
 
 def _report(report: ResultBuilder, cases: Cases, test: CaseTest, behavior: str) -> None:
