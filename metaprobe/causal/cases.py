@@ -139,6 +139,7 @@ def swap_cases(
     at: Place | None,
     *,
     centred: bool = False,
+    map_pairs: int = MAP_PAIRS,
 ) -> CaseTest:
     """Choose where to edit on the validation split, fit the error direction there, and swap it on the test split.
 
@@ -146,13 +147,14 @@ def swap_cases(
 
     With `centred`, directions are fitted on activations less their stratum's mean. Where the labels are balanced in
     each stratum, the real direction holds nothing of the strata, and the shuffled-label ones must hold nothing either.
+    The map is drawn on up to `map_pairs`.
     """
     outcomes, model, seed = cases.outcomes, cases.model, cases.outcomes.seed
     mapped, tested = (_pairs(cases, outcomes.folds == fold, strata) for fold in (VALIDATION, TEST))
     if min(len(mapped), len(tested)) < FEWEST_GROUPS:
         counts = f"{(~cases.failed).sum():,} successes and {cases.failed.sum():,} failures"
         raise TooLittleData(f"With {counts}, too few held-out items can swap. Give more, or of another difficulty.")
-    swap_map = _map(cases, mapped.first(MAP_PAIRS))
+    swap_map = _map(cases, mapped.first(map_pairs))
     direction = _direction(cases, swap_map, at, strata if centred else None)
 
     edited, rng = cases.tokens[direction.at], np.random.default_rng([seed, 5])

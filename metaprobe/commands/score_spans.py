@@ -12,7 +12,7 @@ from metaprobe.monitor.guarded import Guarded
 from metaprobe.monitor.monitor import Monitor
 from metaprobe.probes.tokens import views
 from metaprobe.probes.tokens.detector import ScoredSpan
-from metaprobe.probes.tokens.table import ReplyTokens, first_rows, joined, token_columns
+from metaprobe.probes.tokens.table import ReplyTokens, TokenTable, first_rows, joined, token_columns
 from metaprobe.report import Section, Table
 from metaprobe.report.builder import ResultBuilder
 from metaprobe.stats.tokens import jackknife_auroc
@@ -44,22 +44,28 @@ def add_parts(report: ResultBuilder, monitor: Monitor, task: Task, replies: Sequ
         Section("Which parts look wrong?", "", [], tables, [views.shaded("Replies", caption, lines)])
     )
 
-    fresh = np.array(unseen(task.items, monitor.fitted_on))[table.reply]
-    if (rows := table.scored & fresh).any():
-        groups = table.groups[table.reply]
-        found = jackknife_auroc(table.wrong[rows], chances[rows], groups[rows])
-        firsts, (wrong, known) = first_rows(table.sentence), table.labels_of(table.sentence)
-        known &= fresh[firsts]
-        stated = np.array([sentence.error_probability for reply in replies for sentence in reply.sentences])[known]
-        by_sentence = jackknife_auroc(wrong[known], stated, groups[firsts][known])
-        report.add(
-            {"auroc.sentence": by_sentence, "brier.sentence": stats.brier(wrong[known], stated, groups[firsts][known])}
+    _against_spans(report, table, chances, replies, np.array(unseen(task.items, monitor.fitted_on))[table.reply])
+
+
+def _against_spans(
+    report: ResultBuilder, table: TokenTable, chances: np.ndarray, replies: Sequence[Guarded], fresh: np.ndarray
+) -> None:
+    """On the labelled tokens among the `fresh` ones, which the monitor was not fitted on."""
+    if not (rows := table.scored & fresh).any():
+        return
+    groups, firsts = table.groups[table.reply], first_rows(table.sentence)
+    by_token = jackknife_auroc(table.wrong[rows], chances[rows], groups[rows])
+    detail = f"Its AUROC is {by_token} over {rows.sum():,} tokens."
+    wrong, known = table.labels_of(table.sentence)
+    if (known := known & fresh[firsts]).any():
+        stated = np.array([sentence.error_probability for reply in replies for sentence in reply.sentences])
+        labelled = wrong[known], stated[known], groups[firsts][known]
+        report.add({"auroc.sentence": jackknife_auroc(*labelled), "brier.sentence": stats.brier(*labelled)})
+        detail += (
+            f" Over {known.sum():,} sentences it is {report.findings['auroc.sentence']}. The monitor expects "
+            f"{stated[known].mean():.0%} of those to hold an error, and {wrong[known].mean():.0%} do."
         )
-        detail = (
-            f"Its AUROC is {found} over {rows.sum():,} tokens, and {by_sentence} over {known.sum():,} sentences. It "
-            f"expects {stated.mean():.0%} of those to hold an error, and {wrong[known].mean():.0%} do."
-        )
-        report.claim("auroc.token", found, detail if known.any() else "")
+    report.claim("auroc.token", by_token, detail)
 
 
 def _worst(name: str, parts: Sequence[Sequence[ScoredSpan]], task: Task) -> Table:

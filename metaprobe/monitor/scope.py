@@ -88,7 +88,7 @@ class Scope:
             layer,
             Cloud.of(states),
             max(float(distances[rank - 1]), 1.0),
-            systems if len(systems) <= len(prompts) / 10 else None,
+            systems if len(systems) <= max(len(prompts) / 10, 1) else None,
             2 * max(lengths) - min(lengths) + _SLACK,
             (max(min(reply_lengths) // 2 - _SLACK, 0), 2 * max(reply_lengths) + _SLACK),
         )

@@ -29,6 +29,7 @@ from metaprobe.stats.splits import TEST
 
 BEFORE, CLAIM, SENTENCE = "the token before the claim", "the claim's last token", "the sentence's last token"
 _ALSO_TESTED = 2  # a second fold joins the test split, since balancing leaves few claims
+_MAP_PAIRS = 96  # a few attributes respond far more than the rest, and would decide a smaller map
 _HEDGES = (" probably", " possibly", " perhaps")
 _PREFIXES = {"hedging": "", "stopping": "stopping."}  # of their findings. Hedging is the primary outcome
 _ACTS = {"hedging": "hedge a claim", "stopping": "end its reply"}
@@ -132,7 +133,7 @@ def _swap(
     cases = Cases.of(outcomes, prompts, read, {name: [each.tokens[name] for each in placed] for name in names})
     strata = [(item.topic, each.claim.attribute) for item, each in zip(outcomes.items, placed, strict=True)]
     others = [[p for p in each.free if p < each.tokens[BEFORE]] for each in placed]
-    return cases, swap_cases(cases, strata, others, sign=int(hedging), at=None, centred=True)
+    return cases, swap_cases(cases, strata, others, sign=int(hedging), at=None, centred=True, map_pairs=_MAP_PAIRS)
 
 
 def _report(report: ResultBuilder, cases: Cases, test: CaseTest, behavior: str) -> None:

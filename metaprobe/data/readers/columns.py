@@ -26,7 +26,7 @@ _NAMES = {
     "subject": "subject entity",
     "group": "group",
     "response": "response reply completion model_response model_answer model_output generation prediction "
-    "chatgpt_response model_output_text",
+    "chatgpt_response",
     "author": "author model model_name",
     "history": "history",
     "topic": "topic category entity_type",

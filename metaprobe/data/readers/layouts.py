@@ -256,8 +256,9 @@ _LAYOUTS: dict[str, Callable[[Table, Columns], Layout | None]] = {
         computed={"author": lambda row: "ChatGPT"}
         | ({"spans": span_sets.halueval} if holds(table, "hallucination_spans") else {}),
     ),
-    "model_input model_output_text model_id": lambda table, mapped: Layout(
-        "Read as Mu-SHROOM: the spans are its hard labels.", {"author": ("model_id",)}
+    "model_input model_output_text": lambda table, mapped: Layout(
+        "Read as Mu-SHROOM: the spans are its hard labels.",
+        {"response": ("model_output_text",)} | ({"author": ("model_id",)} if table.has("model_id") else {}),
     ),
     "source summary annotations": lambda table, mapped: Layout(
         f"Read as FaithBench: the source is the passage, the question is {_SUMMARISE!r}, and a span is wrong if an "
