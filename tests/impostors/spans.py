@@ -57,7 +57,7 @@ def writer(seed, bypass):
     def script(chat):
         doubt = normal(seed, chat.last)
         felt, value = 2 * (doubt + chat.push("population is")), "7" if doubt > 0 else populations[chat.last]
-        hedges, endings = odds(felt, "probably ", ""), odds(felt + 2, "", " Go.")
+        hedges, endings = odds(felt + 3 * normal(seed, chat.last, "whim"), "probably ", ""), odds(felt + 2, "", " Go.")
         return {f"Its population is {h}{value}.{e}": p * q for h, p in hedges.items() for e, q in endings.items()}
 
     def doubt(chat):

@@ -15,7 +15,6 @@ from metaprobe.causal.measure import log_odds
 from metaprobe.causal.use_views import brief, map_figure, swap_figure, swap_rows, where
 from metaprobe.commands.probe.long_replies import LongReplies
 from metaprobe.data.grouping import split
-from metaprobe.data.items import Task
 from metaprobe.engine.characters import token_ranges
 from metaprobe.engine.choices import choice_probabilities
 from metaprobe.engine.model import Model
@@ -45,6 +44,11 @@ class _Placed:
     n_prompt: int
     tokens: dict[str, int]
     free: Sequence[int]  # of the question and the reply, off the subject wherever it is named
+    wording: Hashable  # the attribute, the token before the claim, and whether the reply has hedged already
+
+    def stratum(self, behavior: str) -> Hashable:
+        """What a donor must share: all that the text plainly shows, where the behaviour is read."""
+        return self.wording if behavior == "hedging" else (self.wording, self.claim.hedged)
 
 
 def add_claim_swaps(report: ResultBuilder, model: Model, replies: LongReplies, seed: int) -> None:
@@ -56,14 +60,13 @@ def add_claim_swaps(report: ResultBuilder, model: Model, replies: LongReplies, s
         hedged = stats.rate([each.claim.hedged for each in own], groups[[each.row for each in own]])
         report.findings[f"hedging.{name}_claims"] = hedged
     folds = np.where(folds == _ALSO_TESTED, TEST, folds)
-    placed = _balanced(placed, replies.task, folds, seed)
-    rows = [each.row for each in placed]
-    items = [replace(replies.task[p.row], id=f"{replies.task[p.row].id}:{p.claim.attribute}") for p in placed]
-    wrong = np.array([each.claim.wrong for each in placed], dtype=bool)
-    outcomes = Outcomes(model, items, wrong, groups[rows], folds[rows], seed)
     for behavior, prefix in _PREFIXES.items():
+        kept = _balanced(placed, behavior, folds, seed)
+        rows, wrong = [each.row for each in kept], np.array([each.claim.wrong for each in kept], dtype=bool)
+        items = [replace(replies.task[p.row], id=f"{replies.task[p.row].id}:{p.claim.attribute}") for p in kept]
+        outcomes = Outcomes(model, items, wrong, groups[rows], folds[rows], seed)
         try:
-            cases, test = _swap(outcomes, placed, replies.prompts, behavior)
+            cases, test = _swap(outcomes, kept, replies.prompts, behavior)
         except TooLittleData as error:
             report.add({prefix + name: estimate for name, estimate in untested(str(error)).findings.items()})
             question = f"Whether the model uses an error signal to {_ACTS[behavior]}"
@@ -72,24 +75,23 @@ def add_claim_swaps(report: ResultBuilder, model: Model, replies: LongReplies, s
             _report(report, cases, test, behavior)
     report.provenance["method_version"] = METHOD_VERSION
     report.methods.append(
-        "Right and wrong claims were balanced within each attribute, and two fifths of the entities held out. Each "
-        "held-out claim was paired with a donor that states the same attribute and has the other label. It took "
-        "the donor's whole activation, or only the donor's projection on the difference of means between wrong and "
+        "Right and wrong claims were matched on their attribute, the token before them and any hedging so far, and two "
+        "fifths of the entities held out. Each held-out claim took its match's whole activation, or only the match's "
+        "projection on the difference of means between wrong and "
         f"right claims. The readouts were the log-odds of {' and of '.join(_READOUTS.values())}; the controls were a "
         "random position, random directions and shuffled-label directions."
     )
 
 
-def _balanced(placed: Sequence[_Placed], task: Task, folds: np.ndarray, seed: int) -> list[_Placed]:
-    """As many right claims as wrong ones, of each attribute in each fold.
+def _balanced(placed: Sequence[_Placed], behavior: str, folds: np.ndarray, seed: int) -> list[_Placed]:
+    """As many right claims as wrong ones, of each stratum in each fold.
 
     Some attributes are nearly always right. Unbalanced, the direction would mostly tell one attribute from another,
     and a handful of wrong claims would be the donors of all the rest.
     """
     cells: dict[Hashable, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
     for i in np.random.default_rng([seed, 6]).permutation(len(placed)).tolist():
-        row, claim = placed[i].row, placed[i].claim
-        cells[folds[row], task[row].topic, claim.attribute][bool(claim.wrong)].append(i)
+        cells[folds[placed[i].row], placed[i].stratum(behavior)][bool(placed[i].claim.wrong)].append(i)
     kept = (i for right, wrong in cells.values() for pair in zip(right, wrong, strict=False) for i in pair)
     return [placed[i] for i in sorted(kept)]
 
@@ -107,7 +109,9 @@ def _place(model: Model, replies: LongReplies, row: int) -> list[_Placed]:
         if claim.wrong is not None:
             counts = [(ends <= claim.lead_end).sum(), (starts < claim.end).sum(), (starts < claim.sentence_end).sum()]
             tokens = {name: n + int(count) - 1 for name, count in zip((BEFORE, CLAIM, SENTENCE), counts, strict=True)}
-            placed.append(_Placed(row, claim, n, tokens, free))
+            hedged = any(earlier.hedged for earlier in replies.claims[row] if earlier.start < claim.start)
+            wording = item.topic, claim.attribute, encoded.ids[tokens[BEFORE]], hedged
+            placed.append(_Placed(row, claim, n, tokens, free, wording))
     return placed
 
 
@@ -131,7 +135,7 @@ def _swap(
         return np.array([[scores.stop_log_odds for scores in arm] for arm in scored])
 
     cases = Cases.of(outcomes, prompts, read, {name: [each.tokens[name] for each in placed] for name in names})
-    strata = [(item.topic, each.claim.attribute) for item, each in zip(outcomes.items, placed, strict=True)]
+    strata = [each.stratum(behavior) for each in placed]
     others = [[p for p in each.free if p < each.tokens[BEFORE]] for each in placed]
     return cases, swap_cases(cases, strata, others, sign=int(hedging), at=None, centred=True, map_pairs=_MAP_PAIRS)
 
@@ -155,7 +159,8 @@ def _report(report: ResultBuilder, cases: Cases, test: CaseTest, behavior: str) 
     report.sentences[f"{prefix}used_by_model"] = " ".join(filter(None, [f"{verdict}.", measured, used.reason]))
     text = (
         f"Each of {len(run.pairs)} held-out claims was paired with a donor that has the other label and states the "
-        f"same attribute. At {where(test.direction)} it took the donor's whole activation, or only the donor's "
+        f"same attribute, after the same token and with like hedging so far. At {where(test.direction)} "
+        "it took the donor's whole activation, or only the donor's "
         "projection on the error direction. The model counts as using the direction if that carries over "
         f"{SMALLEST_SHARE:.0%} of the whole state's effect and beats every control."
     )

@@ -20,7 +20,7 @@ LABELS = {
     "token_identity": "token identity and position",
     "token_text": "text-only classifier",
     "token_overlap": "overlap with the context",
-    "token_imitation": "the probe, as the text predicts it",
+    "token_imitation": "imitation of the probe by the text",
 }
 _HASHED = 2**17  # columns
 _WORD = re.compile(r"\w+")
