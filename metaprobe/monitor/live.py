@@ -79,7 +79,7 @@ class LiveReply:
         if guard.stop_reason or not self.scoring.by_token:
             return self.scoring.parts(guard.draft.token_ids, draft, guard.readings)
         since = draft[len(self._parted.rstrip().rstrip("\"'”’)]*")) - 1 :] if self._parted else draft
-        if not draft.startswith(self._parted) or _MAY_END_A_SENTENCE.search(since) or "\n" in self._parted[-1:]:
+        if not draft.startswith(self._parted) or _MAY_END_A_SENTENCE.search(since):
             sentences, spans = self.scoring.parts(guard.draft.token_ids, draft, guard.readings)
             self._parts = sentences[:-1], tuple(span for span in spans if span.start < sentences[-1].start)
         self._parted = draft

@@ -26,7 +26,8 @@ from metaprobe.report.build import by_verdict
 from metaprobe.report.builder import ResultBuilder
 from metaprobe.stats.splits import TEST
 
-BEFORE, CLAIM, SENTENCE = "the token before the claim", "the claim's last token", "the sentence's last token"
+# Where to edit. At the claim's own tokens, a swap would exchange the stated values themselves.
+BEFORE, SENTENCE = "the token before the claim", "the sentence's last token"
 _ALSO_TESTED = 2  # a second fold joins the test split, since balancing leaves few claims
 _MAP_PAIRS = 96  # a few attributes respond far more than the rest, and would decide a smaller map
 _HEDGES = (" probably", " possibly", " perhaps")
@@ -77,9 +78,9 @@ def add_claim_swaps(report: ResultBuilder, model: Model, replies: LongReplies, s
     report.methods.append(
         "Right and wrong claims were matched on their attribute, the token before them and any hedging so far, and two "
         "fifths of the entities held out. Each held-out claim took its match's whole activation, or only the match's "
-        "projection on the difference of means between wrong and "
-        f"right claims. The readouts were the log-odds of {' and of '.join(_READOUTS.values())}; the controls were a "
-        "random position, random directions and shuffled-label directions."
+        "projection on the difference of means between wrong and right claims. The readouts were the log-odds of "
+        f"{' and of '.join(_READOUTS.values())}; the controls were a random position, random directions and "
+        "shuffled-label directions."
     )
 
 
@@ -107,8 +108,8 @@ def _place(model: Model, replies: LongReplies, row: int) -> list[_Placed]:
     placed = []
     for claim in replies.claims[row]:
         if claim.wrong is not None:
-            counts = [(ends <= claim.lead_end).sum(), (starts < claim.end).sum(), (starts < claim.sentence_end).sum()]
-            tokens = {name: n + int(count) - 1 for name, count in zip((BEFORE, CLAIM, SENTENCE), counts, strict=True)}
+            before, last = int((ends <= claim.lead_end).sum()), int((starts < claim.sentence_end).sum())
+            tokens = {BEFORE: n + before - 1, SENTENCE: n + last - 1}
             hedged = any(earlier.hedged for earlier in replies.claims[row] if earlier.start < claim.start)
             wording = item.topic, claim.attribute, encoded.ids[tokens[BEFORE]], hedged
             placed.append(_Placed(row, claim, n, tokens, free, wording))
@@ -120,7 +121,7 @@ def _swap(
 ) -> tuple[Cases, CaseTest]:
     """A hedge is chosen at the token before the claim. Stopping comes later, so there the map says where to edit."""
     model, hedging = outcomes.model, behavior == "hedging"
-    names = [BEFORE] if hedging else [BEFORE, CLAIM, SENTENCE]
+    names = [BEFORE] if hedging else [BEFORE, SENTENCE]
     ends = [each.tokens[names[-1]] for each in placed]
     prompts = [
         replace(whole[each.row], response=(whole[each.row].response or ())[: end + 1 - each.n_prompt])
@@ -160,9 +161,9 @@ def _report(report: ResultBuilder, cases: Cases, test: CaseTest, behavior: str) 
     text = (
         f"Each of {len(run.pairs)} held-out claims was paired with a donor that has the other label and states the "
         f"same attribute, after the same token and with like hedging so far. At {where(test.direction)} "
-        "it took the donor's whole activation, or only the donor's "
-        "projection on the error direction. The model counts as using the direction if that carries over "
-        f"{SMALLEST_SHARE:.0%} of the whole state's effect and beats every control."
+        "it took the donor's whole activation, or only the donor's projection on the error direction. The model counts "
+        f"as using the direction if that carries over {SMALLEST_SHARE:.0%} of the whole state's effect and beats every "
+        "control."
     )
     if behavior == "hedging":
         wrong, right = (report.findings[f"hedging.{name}_claims"].value or 0 for name in ("wrong", "right"))
@@ -178,5 +179,3 @@ def _report(report: ResultBuilder, cases: Cases, test: CaseTest, behavior: str) 
     report.rows += [rows.assign(arm=prefix + rows["arm"]) for rows in swap_rows(run, cases.outcomes.items, "log_odds")]
     about = {"at": test.direction.at, "band": list(test.direction.band), "pairs": len(run.pairs)}
     report.provenance[f"{prefix}swap"] = about | {"outcome": test.decision.outcome}
-    if not run.pairs.same_topic:
-        report.warnings.append("Few claims have a donor with the same attribute, so the swap may carry that too.")
