@@ -4,7 +4,7 @@ from common import cell, finished, folders, print_table
 
 import metaprobe as mp
 from metaprobe.commands.probe.long_replies import prepare, written
-from metaprobe.commands.probe.tokens import add_transfer
+from metaprobe.commands.probe.tokens import add_token_transfer
 from metaprobe.defaults import DEFAULT_MODEL
 from metaprobe.probes.select import some_layers
 from metaprobe.report.builder import ResultBuilder
@@ -59,6 +59,6 @@ for name, sets in READERS.items():
         for key, target in targets.items():
             report = ResultBuilder()
             if key != source:
-                add_transfer(report, monitor, target, some_layers(model))
+                add_token_transfer(report, monitor, target, some_layers(model))
             cells.append(cell(report.result("probe", ""), "auroc.token_transfer"))
         print("|", source, "|", " | ".join(cells), "|", flush=True)

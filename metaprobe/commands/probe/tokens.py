@@ -79,7 +79,7 @@ def probe_tokens(planned: TokenPlan) -> Result:
             report.artifacts["monitor"] = monitor
     report.rows.append(_frame(replies, table, assessed))
     if planned.test and assessed:
-        add_transfer(report, monitor, written(model, planned.test), plan.layers)
+        add_token_transfer(report, monitor, written(model, planned.test), plan.layers)
     if replies.claims:
         add_claim_swaps(report, model, replies, plan.seed)
     return report.result("probe", f"Token probes of {model.name} on {plan.task.name}")
@@ -102,7 +102,7 @@ def _describe_replies(report: ResultBuilder, replies: LongReplies, model: str) -
         )
 
 
-def add_transfer(report: ResultBuilder, monitor: Monitor, test: LongReplies, layers: Sequence[int]) -> None:
+def add_token_transfer(report: ResultBuilder, monitor: Monitor, test: LongReplies, layers: Sequence[int]) -> None:
     """The monitor's token probe on other replies, without those that it was fitted on."""
     detector, name, fresh = monitor.detector, test.task.name, unseen(test.task.items, monitor.fitted_on)
     assert isinstance(detector, TokenDetector) and detector.weights is not None
