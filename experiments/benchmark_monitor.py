@@ -12,6 +12,7 @@ import metaprobe as mp
 from metaprobe.confidence.outputs import LABELS
 from metaprobe.data.prompts import PROFILES
 from metaprobe.grading.behaviors import choose_preset
+from metaprobe.monitor import monitor as monitor_module
 from metaprobe.monitor.policy import Policy
 from metaprobe.monitor.scope import Cloud, Scope
 from metaprobe.probes.probe import Detector
@@ -49,6 +50,17 @@ def timed(**arguments):
 
 
 model.module.forward = timed
+compare, checks = monitor_module.compare, []
+
+
+def timed_check(*arguments):
+    """Each call of a monitor first checks that the weights are its own."""
+    found = []
+    checks.append(tools.seconds(lambda: found.append(compare(*arguments)), model.module.device))
+    return found[0]
+
+
+monitor_module.compare = timed_check
 
 
 def token_ids(run):
@@ -90,8 +102,10 @@ for name, unit, n in CASES:
             outside[key].append(times[key][-1] - sum(inside))
     ratios = sorted(a / b - 1 for a, b in zip(times["monitored"], times["plain"], strict=True))
     added = (median(outside["monitored"]) - median(outside["plain"])) / median(times["plain"])
+    checking = median(checks[-flags.rounds :]) / median(times["plain"])
     print(
         f"{name}, {len(task)} prompts, by {unit}: {median(times['plain']):.2f} s plain; no token changed. The monitor "
-        f"adds {added:+.1%} outside the forward passes. In all, a median {median(ratios):+.1%} "
+        f"adds {added - checking:+.1%} outside the forward passes, and {checking:+.1%} to check the weights. "
+        f"In all, a median {median(ratios):+.1%} "
         f"({ratios[0]:+.1%} to {ratios[-1]:+.1%} over {flags.rounds} pairs)."
     )

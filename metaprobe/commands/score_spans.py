@@ -65,6 +65,11 @@ def _against_spans(
             f" Over {known.sum():,} sentences it is {report.findings['auroc.sentence']}. The monitor expects "
             f"{stated[known].mean():.0%} of those to hold an error, and {wrong[known].mean():.0%} do."
         )
+        observed = stats.rate(wrong[known], groups[firsts][known])
+        if not (observed.low or 0) <= stated[known].mean() <= (observed.high or 1):
+            report.warnings.append(
+                "The sentences' chances are not calibrated for this data. Fit a monitor on its like."
+            )
     report.claim("auroc.token", by_token, detail)
 
 
