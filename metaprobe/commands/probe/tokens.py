@@ -31,10 +31,13 @@ from metaprobe.stats.splits import TEST
 from metaprobe.studies import selection
 
 TRANSFER = "token_transfer"
+_VALUES_A_SECOND = 5e6  # of activations, roughly, that two cores fit probes on
 
 
 @dataclass(frozen=True, eq=False)
 class TokenPlan:
+    """The replies to fit on, and any to test the transfer to."""
+
     plan: Plan
     replies: LongReplies
     test: LongReplies | None
@@ -43,10 +46,9 @@ class TokenPlan:
     def of(cls, plan: Plan, asking: Mapping[str, Any]) -> "TokenPlan":
         """Whatever would fail for an item's length fails here, before the model runs."""
         replies = prepare(plan.model, plan.task, asking, plan.skip_long)
-        tested = plan.test is not None and is_long(plan.test)
-        return cls(
-            plan, replies, prepare(plan.model, plan.test, asking, plan.skip_long) if plan.test and tested else None
-        )
+        if plan.test is None or not is_long(plan.test):
+            return cls(plan, replies, None)
+        return cls(plan, replies, prepare(plan.model, plan.test, asking, plan.skip_long))
 
 
 def probe_tokens(planned: TokenPlan) -> Result:
@@ -63,7 +65,8 @@ def probe_tokens(planned: TokenPlan) -> Result:
             report.add(unfitted(reason) | ({f"auroc.{TRANSFER}": undefined(reason)} if planned.test else {}))
             report.sentences[CHECKS[0]] = f"No token probe could be fitted. {reason}"
         else:
-            with model.bar("Fitting token probes", len(plan.layers) + 1, len(table) * model.width / 4e5) as advance:
+            seconds = len(table) * model.width * len(plan.layers) / _VALUES_A_SECOND
+            with model.bar("Fitting token probes", len(plan.layers) + 1, seconds) as advance:
                 probes = cross_fit(states, advance)
             assessed = assess(table, probes)
             report.add(assessed.findings, views.sections(table, probes, assessed))
@@ -107,8 +110,7 @@ def add_token_transfer(report: ResultBuilder, monitor: Monitor, test: LongReplie
     detector, name, fresh = monitor.detector, test.task.name, unseen(test.task.items, monitor.fitted_on)
     assert isinstance(detector, TokenDetector) and detector.weights is not None
     if not any(fresh):
-        findings = {f"auroc.{TRANSFER}": undefined(f"Every item of {name} was used to fit the probe.")}
-        report.claim(f"auroc.{TRANSFER}", findings[f"auroc.{TRANSFER}"])
+        report.claim(f"auroc.{TRANSFER}", undefined(f"Every item of {name} was used to fit the probe."))
         return
     task = selection.keep(test.task, fresh, "were used to fit the probe", by_design=True)
     report.note(*(type(note)(f"{name}: {note}") for note in task.notes))

@@ -103,8 +103,8 @@ def _token_section(table: TokenTable, probes: TokenProbes, findings: Findings) -
         [f"layer {layer} with the {_LOSS_NAMES[loss]}" for layer, loss in sorted({c[::2] for c in probes.chosen})]
     )
     text = (
-        f"A linear probe reads each token's own activation. {counted}: {share:.0%} of those {n:,} are wrong. Another "
-        f"{len(table) - n:,} have no label. The five folds chose {choices}."
+        f"A linear probe reads each token's own activation. {counted}: {share:.0%} of those {n:,} are wrong, and "
+        f"{len(table) - n:,} more tokens have no label. The five folds chose {choices}."
     )
     return Section("Which tokens are wrong?", text, [*figures, by_layer])
 
