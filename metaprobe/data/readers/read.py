@@ -15,7 +15,7 @@ from metaprobe.data.readers.files import SUFFIXES, read_file, split_name
 from metaprobe.data.readers.hub import from_dataset, is_dataset, read_dataset
 from metaprobe.data.readers.records import Table, check_rows, counted, key, numbered, show, tabulate
 from metaprobe.data.readers.references import kind_of
-from metaprobe.data.readers.spans import with_spans
+from metaprobe.data.readers.spans import locate_spans
 from metaprobe.data.readers.understand import flaw, understand
 from metaprobe.data.readers.unpack import unpack
 from metaprobe.errors import Caution, InputError
@@ -117,8 +117,10 @@ def _open(sources: Sequence[Any], mapped: Columns, encoding: str) -> list[Task |
 
 def _read(source: Task | Table, mapped: Columns, group: str | None, seed: int, several: bool) -> Task:
     if isinstance(source, Task):
-        items, notes = with_spans(source.items)
-        task = replace(source, items=tuple(items), notes=(*source.notes, *notes)) if source.has_spans else source
+        task = source
+        if task.has_spans:
+            items, notes = locate_spans(task.items)
+            task = replace(task, items=tuple(items), notes=(*task.notes, *notes))
         if mapped:
             task = replace(task, notes=(*task.notes, Caution(f"--columns does not apply to {task.name}.")))
     else:

@@ -172,7 +172,7 @@ class SpanReader:
         return True
 
 
-def with_spans(items: Sequence[Item]) -> tuple[list[Item], list[str]]:
+def locate_spans(items: Sequence[Item]) -> tuple[list[Item], list[str]]:
     """Items made in Python, with their ranges and substrings as `Span`s; and the notes on finding those."""
     reader, settled = SpanReader(), []
     for item in items:

@@ -11,6 +11,7 @@ from sklearn.linear_model import LogisticRegression
 from metaprobe.probes.crossfit import Folds, Nested
 from metaprobe.probes.surface import Surface, text_scores
 from metaprobe.probes.tokens.crossfit import token_folds
+from metaprobe.probes.tokens.detector import log_scale
 from metaprobe.probes.tokens.table import TokenTable, first_rows, last_rows
 from metaprobe.stats.splits import FOLDS
 
@@ -29,17 +30,17 @@ _BINS = 20  # of a token's place in its reply
 
 def unfitted_baselines(table: TokenTable) -> dict[str, np.ndarray]:
     """The scores that need no labels."""
-    return {
-        "token_probability": np.log(table.surprisal.clip(0) + 1e-4),
-        "token_entropy": np.log(table.entropy.clip(0) + 1e-4),
-        "token_overlap": _novelty(table).sum(1),
-    }
+    return _from_outputs(table) | {"token_overlap": _novelty(table).sum(1)}
+
+
+def _from_outputs(table: TokenTable) -> dict[str, np.ndarray]:
+    return {"token_probability": log_scale(table.surprisal), "token_entropy": log_scale(table.entropy)}
 
 
 def fit_baselines(table: TokenTable, probe: Nested) -> dict[str, Nested]:
     """Each of `LABELS`, for every token, on the probe's folds."""
     folds = token_folds(table)
-    scores = {name: folds.fixed(values) for name, values in unfitted_baselines(table).items()}
+    scores = {name: folds.fixed(values) for name, values in _from_outputs(table).items()}
     identity = sparse.hstack([_hashed((f"{token}",) for token in table.ids), _places(table)], format="csr")
     wording = sparse.hstack([identity, _hashed(_surroundings(table))], format="csr")
     scores["token_identity"] = _fitted(table, identity)

@@ -10,7 +10,7 @@ from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 
 from metaprobe.probes.probe import Scorer
-from metaprobe.probes.tokens.table import ReplyTokens, TokenTable, first_rows, last_rows
+from metaprobe.probes.tokens.table import ReplyTokens, TokenTable, first_rows, last_rows, run_numbers
 
 _CUTS = np.linspace(0.01, 0.995, 198)  # the quantiles among which a threshold is chosen
 
@@ -43,8 +43,9 @@ class Calibration:
     def of(cls, table: TokenTable, scores: np.ndarray, train: np.ndarray) -> "Calibration":
         """Fitted on the `train` rows: whole replies, whose `scores` come from probes that never saw them."""
         labelled = train & (table.weights > 0)
-        token = _logistic(token_inputs(scores, table.surprisal, table.entropy)[labelled], table.wrong[labelled])
-        odds = linear(token, token_inputs(scores, table.surprisal, table.entropy))
+        by_token = token_inputs(scores, table.surprisal, table.entropy)
+        token = _logistic(by_token[labelled], table.wrong[labelled])
+        odds = linear(token, by_token)
         threshold = best_threshold(table, odds, labelled)
         levels = {}
         for name in ("sentence", "span", "reply"):
@@ -92,7 +93,12 @@ class TokenDetector(Scorer):
 
 
 def token_inputs(scores: np.ndarray, surprisal: np.ndarray, entropy: np.ndarray) -> Float[np.ndarray, "token 3"]:
-    return np.stack([scores, np.log(surprisal.clip(0) + 1e-4), np.log(entropy.clip(0) + 1e-4)], axis=1)
+    return np.stack([scores, log_scale(surprisal), log_scale(entropy)], axis=1)
+
+
+def log_scale(values: np.ndarray) -> np.ndarray:
+    """Of surprisals or entropies, whose long tails would mislead a linear combiner."""
+    return np.asarray(np.log(values.clip(0) + 1e-4))
 
 
 def pooled(scores: np.ndarray, units: np.ndarray) -> Float[np.ndarray, "unit 3"]:
@@ -104,8 +110,7 @@ def pooled(scores: np.ndarray, units: np.ndarray) -> Float[np.ndarray, "unit 3"]
 
 def flagged_runs(odds: np.ndarray, sentences: np.ndarray, threshold: float) -> np.ndarray:
     """A number for each run of flagged tokens within a sentence, and for each run of the others."""
-    flagged = (odds > threshold).astype(int)
-    return np.asarray(((np.diff(flagged, prepend=-1) != 0) | (np.diff(sentences, prepend=-1) != 0)).cumsum() - 1)
+    return run_numbers(sentences, (odds > threshold).astype(int))
 
 
 def labelled_units(

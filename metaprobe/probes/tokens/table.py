@@ -90,8 +90,7 @@ class TokenTable:
     @cached_property
     def span(self) -> Int[np.ndarray, " token"]:
         """A number for each run of tokens in one state within a sentence."""
-        changes = (np.diff(self.sentence, prepend=-1) != 0) | (np.diff(self.state, prepend=-1) != 0)
-        return np.asarray(changes.cumsum() - 1)
+        return run_numbers(self.sentence, self.state)
 
     def labels_of(self, units: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each of the `units`, such as `sentence`: whether it holds a wrong token, and whether that is known."""
@@ -102,6 +101,11 @@ class TokenTable:
     def text(self, first: int, last: int) -> str:
         """The reply from one of its rows to another."""
         return (self.items[self.reply[first]].response or "")[self.ranges[first, 0] : self.ranges[last, 1]]
+
+
+def run_numbers(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """A number for each run of rows in which neither column changes. No entry is negative."""
+    return np.asarray(((np.diff(a, prepend=-1) != 0) | (np.diff(b, prepend=-1) != 0)).cumsum() - 1)
 
 
 def first_rows(units: np.ndarray) -> np.ndarray:
@@ -140,5 +144,4 @@ def joined(
     """The table of these replies, from `token_columns` of each."""
     columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     reply = np.repeat(np.arange(len(parts)), [len(part["ids"]) for part in parts])
-    opens = (np.diff(reply, prepend=-1) != 0) | (np.diff(columns["sentence"], prepend=-1) != 0)
-    return TokenTable(items, groups, folds, reply, **columns | {"sentence": opens.cumsum() - 1})
+    return TokenTable(items, groups, folds, reply, **columns | {"sentence": run_numbers(reply, columns["sentence"])})
