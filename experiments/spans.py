@@ -7,6 +7,7 @@ from metaprobe.commands.probe.long_replies import prepare, written
 from metaprobe.commands.probe.tokens import add_token_transfer
 from metaprobe.defaults import DEFAULT_MODEL
 from metaprobe.probes.select import some_layers
+from metaprobe.probes.tokens.baselines import LABELS
 from metaprobe.report.builder import ResultBuilder
 
 data, runs = folders(__doc__)
@@ -21,7 +22,6 @@ READERS = {DEFAULT_MODEL: list(SETS), "allenai/OLMo-2-0425-1B-Instruct": list(SE
 ROWS = {
     "token: probe": "auroc.token_probe",
     "token: all baselines": "auroc.token_baselines",
-    "token: probability": "auroc.token_probability",
     "gain over the baselines": "predicts_token_errors",
     "within a reply: probe": "auroc.token_probe.within",
     "within a reply: all baselines": "auroc.token_baselines.within",
@@ -37,7 +37,8 @@ ROWS = {
     "sentences' Brier score": "brier.sentence",
     "the same, for a constant": "brier.sentence.constant",
 }
-SWAPS = ("swap.gap", "swap.full", "swap.direction", "mediated_share", "beats_random", "used_by_model")
+CONTROLS = ("swap.random_position", "swap.random_direction", "swap.shuffled_label")
+SWAPS = ("swap.gap", "swap.full", "swap.direction", *CONTROLS, "mediated_share", "beats_random", "used_by_model")
 
 for name, sets in READERS.items():
     model, results = mp.load(name), {}
@@ -45,7 +46,7 @@ for name, sets in READERS.items():
     for key, out in outs.items():
         results[key] = finished(out) or mp.probe(model, **SETS[key], out=out)
     print(f"\n{name}\n")
-    print_table(results, ROWS)
+    print_table(results, ROWS | {f"token: {label}": f"auroc.{key}" for key, label in LABELS.items()})
     print_table({"profiles": results["profiles"]}, {f"`{p}{key}`": p + key for p in ("", "stopping.") for key in SWAPS})
 
     # As `--test-data` does, without fitting each probe again for each target.
