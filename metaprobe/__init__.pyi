@@ -30,9 +30,11 @@ from .errors import FingerprintWarning as FingerprintWarning
 from .errors import InputError as InputError
 from .errors import ScopeWarning as ScopeWarning
 from .errors import TooLittleData as TooLittleData
+from .explore.causal_map import causal_map as causal_map
 from .explore.compare import compare as compare
 from .explore.example import load_example as load_example
 from .explore.geometry import geometry as geometry
+from .explore.grid import grid as grid
 from .explore.playground import playground as playground
 from .explore.tokens import token_view as token_view
 from .grading.behaviors import Behavior as Behavior
@@ -48,6 +50,7 @@ from .probes.examples import ProbeData as ProbeData
 from .probes.examples import probe_data as probe_data
 from .probes.fit import fit_probe as fit_probe
 from .probes.probe import load_probe as load_probe
+from .report import Check as Check
 from .report import Result as Result
 from .report import load_result as load_result
 from .sae.dictionary import load_sae as load_sae

@@ -12,7 +12,15 @@ from metaprobe.answers import Answers, Place, recorded_at
 from metaprobe.causal.arms import ArmEdits, draw_positions
 from metaprobe.causal.decision import Decision, decide_use, measure_gap
 from metaprobe.causal.interchange import Interchange, Readout, Swaps, Tokens, run_interchange
-from metaprobe.causal.locate import MAP_PAIRS, Fitting, SwapMap, choose_band, layers_to_map, whole_state_effects
+from metaprobe.causal.locate import (
+    MAP_PAIRS,
+    Fitting,
+    SwapMap,
+    cell_effects,
+    choose_band,
+    layers_to_map,
+    whole_state_arms,
+)
 from metaprobe.causal.pairs import Pairs, pair_up
 from metaprobe.causal.use import CONTROL_PAIRS
 from metaprobe.data.items import Item
@@ -191,7 +199,8 @@ def _map(cases: Cases, pairs: Pairs) -> SwapMap:
     states = torch.stack([torch.stack([cases.activations(at, n) for n in layers], 1) for at in positions], 1)
     tokens = [[[token] for token in cases.tokens[at]] for at in positions]
     with cases.model.stage("Mapping layers and positions"):
-        effects = whole_state_effects(pairs, tokens, states, layers, "resid_post", cases.read, cases.odds)
+        arms = whole_state_arms(pairs, tokens, states, layers, "resid_post")
+        effects = cell_effects(pairs, cases.read(pairs.targets.tolist(), arms), cases.odds, len(positions))
     return SwapMap(positions, [*map(place_name, positions)], layers, effects, measure_gap(pairs, cases.odds).estimate)
 
 

@@ -16,12 +16,18 @@ from metaprobe.direction import Direction
 from metaprobe.engine.edits import Edit, Steer
 from metaprobe.engine.model import Model
 from metaprobe.engine.prompts import At
-from metaprobe.report import Section
+from metaprobe.report import Check, Section
 from metaprobe.report.build import by_verdict, forest
 from metaprobe.stats.estimate import Estimate, not_tested, undefined
 from metaprobe.stats.inputs import bootstrap
 
 CHECK = "moves_judgement"
+QUESTION = Check(
+    "Does steering the truth direction move the model's judgement?",
+    "of the gap between its judgements of true and false statements",
+    "the controls",
+    "change its judgement when the truth direction is steered",
+)
 ITEMS = 64
 _TOKENS = 2  # the statement's last, and the one before
 

@@ -108,6 +108,7 @@ def intervene(
         warnings=[*warnings, *test.warnings],
         notes=notes,
         headline=list(claims),
+        checks={name: check for name, check in use_views.questions(test).items() if name in claims},
         artifacts={"direction": test.direction or direction},
     )
 

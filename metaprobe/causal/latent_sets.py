@@ -12,7 +12,7 @@ from metaprobe.answers import Answers
 from metaprobe.causal.arms import Arm, ArmEdits, Targets, controlled_arms, random_positions
 from metaprobe.causal.decision import Decision, Gap, decide_use, expected_sign, measure_gap, untested
 from metaprobe.causal.interchange import Interchange, Tokens, controlled_swap, whole_state
-from metaprobe.causal.locate import Fitting, SwapMap, choose_band, layers_to_map, whole_state_effects
+from metaprobe.causal.locate import Fitting, SwapMap, cell_effects, choose_band, layers_to_map, whole_state_arms
 from metaprobe.causal.measure import BehaviorReadout
 from metaprobe.causal.pairs import Pairs, pair_up
 from metaprobe.causal.use import BEYOND_DOUBT, CONTROL_PAIRS
@@ -124,7 +124,8 @@ def choose_layer(items: Labelled, layers: Sequence[int], site: str, seed: int) -
     answers, involved = items.answers, np.union1d(pairs.targets, pairs.donors)
     states = torch.stack([answers.activations(items.at, layer, site) for layer in mapped], dim=1)
     unedited = items.unedited(involved)
-    effects = whole_state_effects(pairs, [_positions(items)], states[:, None], mapped, site, items.read, unedited)
+    arms = whole_state_arms(pairs, [_positions(items)], states[:, None], mapped, site)
+    effects = cell_effects(pairs, items.read(pairs.targets.tolist(), arms), unedited, n_positions=1)
     swaps = SwapMap([items.at], [place_name(items.at)], mapped, effects, measure_gap(pairs, unedited).estimate)
     rows = ~items.held_out
     training = answers.where(rows)

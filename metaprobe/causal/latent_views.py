@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from metaprobe.causal import checks
 from metaprobe.causal.controls import beaten_controls
 from metaprobe.causal.decision import SMALLEST_SHARE
 from metaprobe.causal.latent_sets import ENOUGH, Labelled, SetTest
@@ -9,7 +10,7 @@ from metaprobe.causal.locate import SwapMap
 from metaprobe.causal.use_views import brief, percent
 from metaprobe.data.readers.records import counted
 from metaprobe.engine.model import Model
-from metaprobe.report import Chart, Section, Series, Table
+from metaprobe.report import Chart, Check, Section, Series, Table
 from metaprobe.report.build import by_verdict, estimate_series, forest, level_line
 from metaprobe.report.text import listed, place_name
 from metaprobe.sae.views import traits_table
@@ -51,6 +52,18 @@ def sentences(test: SetTest, findings: Findings, items: Labelled, chat_model: Mo
                 controls += f" and {brief(findings['recall.known_donor'])} for another known entity's"
             said[name] = f"{opening}: the swap {moves} {brief(check)}, against {controls}."
     return said
+
+
+def questions(findings: Findings, items: Labelled) -> dict[str, Check]:
+    """For the findings that `sentences` states."""
+    behavior, others = items.readout.behavior, "other latents that fire as often"
+    use, unit = f"use a set of latents for {behavior}", f"the {items.readout.unit} of {behavior}"
+    return {
+        "used_by_model": checks.swapping_beside(findings, f"Does the model {use}?", use, unit, "the set"),
+        "mediated_share": Check("How much of the effect does the set carry?", "of the whole activation's effect"),
+        "attention": Check("Do these latents draw attention to a known entity?", "change in attention", others),
+        "recall": Check("Do they govern the recall of attributes?", "fall in an answer's log-probability", others),
+    }
 
 
 def _classes(items: Labelled) -> str:
@@ -118,7 +131,7 @@ def _swap_section(test: SetTest, items: Labelled, axis: str) -> Section:
         f"95% intervals that allow for shared donors; n = {len(run.pairs)}. For control sets, the median and range of "
         f"{len(test.controls['random_latents'])}, on a representative sample of the pairs."
     )
-    moved = forest("What the swap moves", caption, axis, rows | controls, controls=[*controls], reference=0.0)
+    moved = forest(checks.SWAP_FIGURE, caption, axis, rows | controls, controls=[*controls], reference=0.0)
     margins = [
         [label, str(e := findings[f"beats_random.{kind}"]), e.n, e.p, test.lengths[kind], e.verdict == "supported"]
         for kind, label in _CONTROLS.items()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,8 +11,9 @@ from torch import Tensor
 
 from metaprobe import stats
 from metaprobe.answers import Answers, Place
+from metaprobe.causal.arms import ArmEdits
 from metaprobe.causal.decision import CARRIES, measure_gap
-from metaprobe.causal.interchange import Readout, Tokens, whole_state
+from metaprobe.causal.interchange import Tokens, whole_state
 from metaprobe.causal.measure import BehaviorReadout, readable
 from metaprobe.causal.pairs import Pairs, pair_up
 from metaprobe.direction import Direction, joined, mean_difference
@@ -29,6 +31,14 @@ _READABLE = 0.75  # of the best layer's lead over chance
 _DEEPEST = 0.8  # of the layers. Later ones hold the decision itself, which any swap there would move
 
 
+class MapEdits(NamedTuple):
+    """The items that a map edited, each one's donor, and an arm for each cell, position by position."""
+
+    targets: Answers
+    donors: Answers
+    arms: Sequence[ArmEdits]
+
+
 @dataclass(frozen=True, eq=False)
 class SwapMap:
     """The effect of swapping one token's whole state after one layer, in log-odds toward the donor."""
@@ -38,6 +48,7 @@ class SwapMap:
     layers: Sequence[int]
     effects: Float[np.ndarray, "position layer"]
     gap: Estimate  # between the same pairs, unedited
+    edits: MapEdits | None = None
 
     @property
     def shares(self) -> Float[np.ndarray, "position layer"]:
@@ -61,11 +72,18 @@ def pairs_of(answers: Answers, wrong: np.ndarray, seed: int) -> Pairs:
 
 
 def map_swaps(
-    answers: Answers, readout: BehaviorReadout, layers: Sequence[int], *, site: str, also: Place | None, seed: int
+    answers: Answers,
+    readout: BehaviorReadout,
+    layers: Sequence[int],
+    *,
+    site: str,
+    also: Place | None,
+    seed: int,
+    n_pairs: int = MAP_PAIRS,
 ) -> SwapMap | None:
     """The map on a few of these answers, at some of `layers`, with a row for `also`. None if too few pair up."""
     answers, wrong = labelled(readable(answers, readout.behavior))
-    pairs = pairs_of(answers, wrong, seed).first(MAP_PAIRS)
+    pairs = pairs_of(answers, wrong, seed).first(n_pairs)
     if len(pairs) < FEWEST_GROUPS:
         return None
     involved, (targets, donors) = np.unique([pairs.targets, pairs.donors], return_inverse=True)
@@ -80,11 +98,12 @@ def map_swaps(
         states = recorded.unflatten(0, (len(answers), len(positions)))
         tokens = [[p.positions(at) for p in encoded] for at in positions]
         (unedited,) = readout.read(answers, [[()] * len(answers)])
-        effects = whole_state_effects(
-            pairs, tokens, states, layers, site, lambda rows, arms: readout.read(answers.take(rows), arms), unedited
+        edits = MapEdits(
+            answers.take(targets), answers.take(donors), whole_state_arms(pairs, tokens, states, layers, site)
         )
+        effects = cell_effects(pairs, readout.read(edits.targets, edits.arms), unedited, len(positions))
     names = [_name(at, encoded, answers) for at in positions]
-    return SwapMap(positions, names, layers, effects, measure_gap(pairs, unedited).estimate)
+    return SwapMap(positions, names, layers, effects, measure_gap(pairs, unedited).estimate, edits)
 
 
 def layers_to_map(layers: Sequence[int]) -> list[int]:
@@ -93,23 +112,27 @@ def layers_to_map(layers: Sequence[int]) -> list[int]:
     return sorted(layers)[step // 2 :: step]
 
 
-def whole_state_effects(
+def whole_state_arms(
     pairs: Pairs,
     tokens: Sequence[Sequence[Sequence[int]]],
     states: Float[Tensor, "item position layer width"],
     layers: Sequence[int],
     site: str,
-    read: Readout,
-    unedited: np.ndarray,
-) -> Float[np.ndarray, "position layer"]:
-    """The mean effect of swapping the whole state at each layer and position. `tokens` is `[position][item]`."""
-    arms = [
+) -> list[ArmEdits]:
+    """An arm that swaps the whole state for each position and layer. `tokens` is `[position][item]`."""
+    return [
         whole_state(pairs, Tokens(at, states[:, row, [column]]), [layer], site)
         for row, at in enumerate(tokens)
         for column, layer in enumerate(layers)
     ]
-    effects = pairs.toward_donor * (read(pairs.targets.tolist(), arms) - unedited[pairs.targets])
-    return np.asarray(effects.mean(1).reshape(len(tokens), -1))
+
+
+def cell_effects(
+    pairs: Pairs, edited: Float[np.ndarray, "arm pair"], unedited: np.ndarray, n_positions: int
+) -> Float[np.ndarray, "position layer"]:
+    """The mean effect toward the donor of each of the `whole_state_arms`."""
+    effects = pairs.toward_donor * (edited - unedited[pairs.targets])
+    return np.asarray(effects.mean(1).reshape(n_positions, -1))
 
 
 def _positions(answers: Answers, encoded: Sequence[Encoded], at_end: bool, also: Place | None) -> list[Place]:

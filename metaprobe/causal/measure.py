@@ -72,7 +72,7 @@ class BehaviorReadout:
             if self.openings:
                 prompts = [replace(r.prompt, response=r.generation.token_ids[: r.reading.start]) for r in answers]
                 return log_odds(choice_probabilities(setting.model, prompts, self.openings, arms).sum(2))
-            texts = [[final_text(setting.model, g) or "" for g in arm] for arm in _replies(answers, arms, "last")]
+            texts = [[final_text(setting.model, g) or "" for g in arm] for arm in greedy_replies(answers, arms, "last")]
         return np.array([shown_in(arm, self.behavior, setting.graders) for arm in texts], dtype=float)
 
 
@@ -121,7 +121,7 @@ def run_arms(
     odds = dict(zip(arms, readout.read(answers, [arm.edits for arm in arms]), strict=True))
     edits = [arm.edits for arm in generating]
     with setting.model.stage("Steered replies"):
-        swept = _replies(answers, edits, at)
+        swept = greedy_replies(answers, edits, at)
     stopping = np.full((len(generating), len(answers)), np.nan)  # a reply that was cut off has no end to read at
     if behavior.at_end:
         stopping = np.stack([odds[arm] for arm in generating])
@@ -149,7 +149,7 @@ def _stop_log_odds(answers: Answers, arms: Sequence[ArmEdits]) -> np.ndarray:
     return np.array([[scores.stop_log_odds for scores in arm] for arm in scored])
 
 
-def _replies(answers: Answers, arms: Sequence[ArmEdits], at: Place) -> list[list[Generation]]:
+def greedy_replies(answers: Answers, arms: Sequence[ArmEdits], at: Place) -> list[list[Generation]]:
     """Each arm's greedy replies. An edit at the reply's last token can only change what follows that reply."""
     setting = answers.setting
     prompts = [reply.forced if at == "response" else reply.prompt for reply in answers]

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from metaprobe.answers import Answers
-from metaprobe.causal import views
+from metaprobe.causal import checks, views
 from metaprobe.causal.controls import CONTROL_NAMES, beaten_controls
 from metaprobe.causal.decision import CARRIES, SMALLEST_SHARE
 from metaprobe.causal.interchange import Interchange
@@ -15,7 +15,7 @@ from metaprobe.causal.measure import BehaviorReadout
 from metaprobe.causal.use import UseTest
 from metaprobe.data.items import Item
 from metaprobe.direction import Direction
-from metaprobe.report import Forest, Heatmap, Section, Table
+from metaprobe.report import Check, Forest, Heatmap, Section, Table
 from metaprobe.report.build import by_verdict, forest
 from metaprobe.report.text import layers_name, listed, place_name
 from metaprobe.stats.estimate import SMALLEST_EFFECT, Estimate
@@ -32,6 +32,25 @@ def sentences(test: UseTest, answers: Answers) -> dict[str, str]:
         said["drives_behavior"] = views.driving_sentence(test.steering, findings)
         return said | {"beats_random": views.specificity_sentence(findings)}
     return said | {"beats_random": _specificity(test) if test.interchange else views.NO_EFFECT}
+
+
+def questions(test: UseTest) -> dict[str, Check]:
+    """For the findings that `sentences` states."""
+    behavior, label = test.design.behavior, test.direction.label if test.direction else "error direction"
+    unit = test.readout.unit if test.readout else "log-odds"
+    of_errors = test.direction is None or (test.direction.target == "error" and test.direction.has_labels)
+    signal = "the error signal found in its activations" if of_errors else f"the {label}"
+    question, claim = f"Does the model use that signal for {behavior}?", f"use {signal} for {behavior}"
+    if test.direction:
+        question = f"Does the model use its {label} for {behavior}?"
+    used = checks.swapping_beside(test.findings, question, claim, f"the {unit} of {behavior}", "that direction")
+    particular = checks.margin("Is the effect particular to this direction and token position?", unit)
+    drives = checks.steering(
+        f"Can steering the {label} drive {behavior}?",
+        f"respond to steering of the {label} as predicted",
+        f"the {unit} of {behavior}",
+    )
+    return {"used_by_model": used, "drives_behavior": drives, "beats_random": particular}
 
 
 def _readout(test: UseTest) -> BehaviorReadout:
@@ -197,7 +216,7 @@ def swap_figure(findings: Mapping[str, Estimate], run: Interchange, direction: D
         f"95% intervals that allow for shared donors; n = {len(run.pairs)}. For control directions, the "
         f"median and range of {len(run.controls['random_direction'])}, on a representative {controlled} pairs."
     )
-    return forest("What the swap moves", caption, axis, rows | controls, controls=[*controls], reference=0.0)
+    return forest(checks.SWAP_FIGURE, caption, axis, rows | controls, controls=[*controls], reference=0.0)
 
 
 def map_figure(swaps: SwapMap, axis: str) -> Heatmap:

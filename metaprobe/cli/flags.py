@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Union, get_args, get_origin
 import typer
 
 import metaprobe
+from metaprobe.cli import grid
 from metaprobe.defaults import ARTIFACTS
 from metaprobe.errors import InputError
 from metaprobe.store.runs import Claim, check_run_folder, claimed, new_run_folder
@@ -29,8 +30,12 @@ def _with_flags(name: str, shown: Sequence[inspect.Parameter], act: Callable[...
     flags = [parameter for parameter in shown if parameter.name != "distributed"]
 
     def command(_context: typer.Context, **given: Any) -> None:
+        lists, words = grid.listed_values(given), ["metaprobe", *(_context.obj or [])]
         values = {p.name: _parsed(p, given[p.name]) for p in flags if given[p.name] is not None}
-        origin = {"command_line": shlex.join(["metaprobe", *(_context.obj or [])])}
+        values |= {option: listed[0] for option, listed in lists.items()}
+        if axes := {option: listed for option, listed in lists.items() if len(listed) > 1}:
+            return grid.run_as_grid(name, act, values, axes, words)
+        origin = {"command_line": shlex.join(words)}
         with _output_folder(name, values.get("out")) as out:  # before the wait for torch
             act(values | {"out": out, "distributed": True}, origin)
 
@@ -52,11 +57,11 @@ def _output_folder(name: str, out: str | None) -> AbstractContextManager[Claim]:
 def add_command(app: typer.Typer, name: str, options: type) -> None:
     """Give the command line `mp.NAME`, whose options are the fields of this class."""
 
-    def act(values: dict[str, Any], origin: dict[str, str]) -> None:
+    def act(values: dict[str, Any], origin: dict[str, str], quiet: bool = False) -> None:
         chosen = options(**values)
         from metaprobe.studies.runner import run
 
-        run(getattr(metaprobe, name).__wrapped__, chosen, origin)
+        run(getattr(metaprobe, name).__wrapped__, chosen, origin, quiet=quiet)
 
     app.command(name, help=options.__doc__)(_with_flags(name, parameters(options), act))
 
@@ -95,6 +100,9 @@ def _declared(parameter: inspect.Parameter) -> inspect.Parameter:
     kind, text, parser = unpack(parameter)
     kind, default = _required_type(kind), parameter.default
     shown: str | bool = True
+    if parameter.name == "seed":  # it may list several
+        kind, default = str, str(default)
+    text = f"{text} {grid.HELP.get(parameter.name, '')}".strip()
     if parser or kind not in _SCALARS:
         kind = str
         if default is not parameter.empty and not isinstance(default, str):

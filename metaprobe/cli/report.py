@@ -18,12 +18,13 @@ def report(
         bool | None, typer.Option("--scorecard/--compare", help="One model's different studies get a scorecard.")
     ] = None,
     export: Annotated[
-        Path | None, typer.Option(help="A new folder for the figures as SVG and PDF, and the tables as CSV and Excel.")
+        Path | None, typer.Option(help="A new folder for the figures as SVG and PDF, and the tables as CSV and LaTeX.")
     ] = None,
 ) -> None:
     """Redraw runs and print their findings. Compare several, or draw their scorecard. Loads no model."""
     from rich.console import Console
 
+    from metaprobe.explore.compare import DIFFERENCES
     from metaprobe.report.export import check_export_folder, relabelling_advice
     from metaprobe.report.page import render_page
     from metaprobe.report.terminal import print_table
@@ -63,8 +64,8 @@ def report(
     if out and joint is not None:
         result = joint
         result.print(console)
-        for section in () if scorecard else result.sections:
-            if section.tables[-1].rows:
+        for section in result.sections:
+            if section.title == DIFFERENCES and section.tables[-1].rows:
                 print_table(section.tables[-1], console)
         say("Scorecard" if scorecard else "Comparison", out / REPORT)
     if export:

@@ -9,6 +9,7 @@ import pandas as pd
 from metaprobe import provenance
 from metaprobe.answers import Answers, Place, answer, answerable, prompt_places
 from metaprobe.causal import use_views
+from metaprobe.causal.checks import SWAP_FIGURE
 from metaprobe.causal.decision import untested
 from metaprobe.causal.design import Design, check_direction, check_origin, check_position, sample
 from metaprobe.causal.intervene import origin, placed
@@ -27,13 +28,14 @@ from metaprobe.grading.behaviors import as_behavior
 from metaprobe.guesses import not_demonstrated
 from metaprobe.monitor import abstain
 from metaprobe.monitor.fit import add_monitor
+from metaprobe.probes import checks as probe_checks
 from metaprobe.probes import views
 from metaprobe.probes.baselines import read_direction, read_errors
 from metaprobe.probes.crossfitted import CrossFittedProbe
 from metaprobe.probes.examples import of_errors
 from metaprobe.probes.fit import reply_findings, scored_frame, unfitted, with_refused_items
 from metaprobe.probes.tracking import gain_over
-from metaprobe.report import Result
+from metaprobe.report import Check, Result
 from metaprobe.report.builder import ResultBuilder
 from metaprobe.stats.estimate import Estimate, not_tested
 from metaprobe.stats.risk import check_max_error
@@ -96,18 +98,27 @@ def _stopped(trial: Screening, reason: str, task: Task, design: Design) -> Resul
     answers, use = trial.trial, UseTest(design, untested(reason))
     model, rates = answers.setting.model, reply_findings(answers)
     about = provenance.of_answers(answers) | provenance.of_data(task, design.seed) | use.describe() | trial.describe()
+    findings = _unread(reason) | use.findings | rates
     return Result(
         command="audit",
         title=f"Audit of {model.name} on {task.name}",
         provenance=about,
-        findings=_unread(reason) | use.findings | rates,
+        findings=findings,
         summary=[f"The audit stopped early. {reason}"],
         sections=[views.replies_section(answers, rates)],
         items=answers.to_frame(),
         warnings=answers.warnings,
         notes=answers.notes,
         headline=CHECKS,
+        checks=_questions(findings, use),
     )
+
+
+def _questions(findings: dict[str, Estimate], use: UseTest) -> dict[str, Check]:
+    """The use of the signal comes first in the opening sentence."""
+    asked = {name: check for name, check in use_views.questions(use).items() if name in CHECKS}
+    asked |= {"predicts_errors": probe_checks.signal(findings), "helps_without_oracle": abstain.question(findings)}
+    return asked | {"self_report_agrees": self_report.QUESTION}
 
 
 def _unread(reason: str) -> dict[str, Estimate]:
@@ -202,5 +213,7 @@ def _result(
         items=pd.concat([use_views.with_best_guesses(frame, answers), *use_views.item_rows(use)], ignore_index=True),
         warnings=use.warnings,
         headline=CHECKS,
+        checks=_questions(findings, use),
+        lead_figure=SWAP_FIGURE if use.interchange else probe_checks.BASELINES_FIGURE,
         artifacts={"direction": use.direction} if use.direction else {},
     )

@@ -3,7 +3,7 @@
 import os
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pandas as pd
@@ -12,11 +12,12 @@ from metaprobe.commands.mechanisms import COLUMNS, MECHANISMS, Cell, Mechanism
 from metaprobe.errors import InputError
 from metaprobe.report import Result, Table, forest
 from metaprobe.report.builder import ResultBuilder
-from metaprobe.report.text import by_run, qualified_label
+from metaprobe.report.text import answer_word, by_run, qualified_label
 from metaprobe.stats.estimate import Estimate, not_tested, undefined
 from metaprobe.store.runs import REPORT
 
 _METHODS = "Each cell and each verdict is one check, fixed beforehand, in one run. None is adjusted for the others."
+_IN_BRIEF = "The answers"
 _BY_CHANCE = 0.05  # the most that a check's impostor may pass
 _AXES = {"read": "AUROC that the probe adds to the text", "use": "Log-odds that the error direction moves"}
 
@@ -51,9 +52,7 @@ def draw(runs: Sequence[Run], out: Path | None) -> Result:
     for name, row in MECHANISMS.items():
         run, card.findings[name] = _deciding(runs, row, row.verdict)
         if run:
-            cells = {column: qualified_label(_deciding(runs, row, cell.check)[1]) for column, cell in row.cells.items()}
-            in_brief = "; ".join(f"{column} is {label or 'not tested'}" for column, label in cells.items())
-            card.sentences[name] = f"{row.title}: {in_brief}. {run.sentence(row.verdict)}"
+            card.sentences[name] = f"{row.title}. {run.sentence(row.verdict)}"
         elif card.findings[name].verdict:
             card.sentences[name] = f"{row.title}: its {card.findings[name].reason}"
         else:
@@ -66,7 +65,19 @@ def draw(runs: Sequence[Run], out: Path | None) -> Result:
     card.provenance = {"model": model} | {key: runs[0].result.provenance.get(key) for key in ("revision", "dtype")}
     if all(run.folder for run in runs):
         card.provenance["command_line"] = shlex.join(["metaprobe", "report", "--scorecard", *(r.name for r in runs)])
-    return card.result("scorecard", f"Scorecard of {model}")
+    card.lead_figure = COLUMNS["use"]
+    return replace(card.result("scorecard", f"Scorecard of {model}"), answer=_answer(card), lead_table=_IN_BRIEF)
+
+
+def _answer(card: ResultBuilder) -> str:
+    """For how many mechanisms each of the three questions has the answer yes."""
+    read, use, say = (
+        sum(card.findings[f"{name}.{column}"].verdict == "supported" for name in MECHANISMS) for column in COLUMNS
+    )
+    return (
+        f"Of {len(MECHANISMS)} mechanisms, a probe is shown to read the model's failures in {read}, the model to use "
+        f"that signal in {use}, and its behaviour to follow its failures in {say}."
+    )
 
 
 def _deciding(runs: Sequence[Run], row: Mechanism, check: str) -> tuple[Run | None, Estimate]:
@@ -97,13 +108,18 @@ def _grid(card: ResultBuilder, runs: Sequence[Run], out: Path | None) -> None:
         "supported by chance."
     )
     card.notes.append(count)
-    text = (
+    meanings = (
         "Read: a probe of its activations predicts failure beyond what the text shows. Use: swapping one error "
         "direction between a success and a failure moves the behaviour, beyond random controls. Say: the behaviour "
-        f"itself follows failure. For self-report, the behaviour that is swapped is refusal.\n\n{count}"
+        "itself follows failure. For self-report, the behaviour that is swapped is refusal."
     )
     caption = "Brackets are 95% intervals. Each mechanism links to the run that fills its row."
-    card.section("Read, use, say", text, Table("The grid", caption, ["Mechanism", *COLUMNS.values()], rows, links))
+    columns = ["Mechanism", *COLUMNS.values()]
+    words = [
+        [row.title, *(answer_word(card.findings[f"{name}.{c}"]) for c in COLUMNS)] for name, row in MECHANISMS.items()
+    ]
+    tables = Table("The grid", caption, columns, rows, links), Table(_IN_BRIEF, meanings, columns, words, links)
+    card.section("Read, use, say", count, *tables)
     figures = []
     for column, axis in _AXES.items():
         estimates = {row.title: card.findings[f"{name}.{column}"] for name, row in MECHANISMS.items()}

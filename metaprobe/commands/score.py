@@ -1,6 +1,7 @@
 """`metaprobe score`: apply a saved monitor to new questions, or to replies that exist."""
 
 import warnings
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
@@ -26,17 +27,22 @@ from metaprobe.monitor.scope import MANY_OUT_OF_SCOPE
 from metaprobe.monitor.stored import saved_model
 from metaprobe.probes.tokens.detector import TokenDetector
 from metaprobe.probes.tokens.views import part_columns
-from metaprobe.report import Result, Section
+from metaprobe.report import Check, Result, Section
 from metaprobe.report.builder import ResultBuilder
+from metaprobe.stats.estimate import Estimate
 from metaprobe.stats.means import positive_mean
 from metaprobe.studies import selection
 from metaprobe.studies.runner import answer_options, command, load_model, load_other
 
 _CHECKS = {
-    "rate.fired": "What did the monitor do?",
-    "rate.out_of_scope": "Are the inputs like its fitting data?",
-    "error_kept": "How many graded answers are wrong?",
-    "auroc.token": "Did it find the labelled spans?",
+    "rate.fired": Check("How often did the monitor fire?", "of the replies"),
+    "rate.out_of_scope": Check(
+        "How many inputs are unlike the data that it was fitted on?",
+        "of the inputs",
+        "about 0.02 for data of the same kind",
+    ),
+    "error_kept": Check("How many of the graded answers that it passed are wrong?", "of those answers"),
+    "auroc.token": Check("How well did it find the labelled spans?", "AUROC over tokens", "0.5 for chance"),
 }
 
 
@@ -87,7 +93,15 @@ def score(options: ScoreOptions) -> Result:
         f"A monitor fitted on {monitor.task} scored each reply from layer {monitor.detector.layer} and its token "
         f"probabilities, and fired above {monitor.policy.threshold:.3f}. No label entered a decision."
     )
-    return builder.with_questions(_CHECKS).result("score", f"{monitor.model.name} under a monitor, on {task.name}")
+    result = builder.with_questions(_CHECKS).result("score", f"{monitor.model.name} under a monitor, on {task.name}")
+    return replace(result, answer=_answer(result.findings))
+
+
+def _answer(findings: Mapping[str, Estimate]) -> str:
+    fired = f"The monitor fired on {findings['rate.fired'].value:.0%} of the replies"
+    if "error_kept" not in findings or (kept := findings["error_kept"].value) is None:
+        return f"{fired}."
+    return f"{fired}; {kept:.0%} of the answers that it passed are wrong, against {findings['error'].value:.0%} of all."
 
 
 def _quietly() -> AbstractContextManager[None]:

@@ -14,11 +14,17 @@ from metaprobe.causal.experiment import Experiment
 from metaprobe.confidence.prompt import DIGIT
 from metaprobe.probes.crossfitted import CrossFittedProbe
 from metaprobe.probes.tracking import agreement
-from metaprobe.report import Chart, Section, Series, Table
+from metaprobe.report import Chart, Check, Section, Series, Table
 from metaprobe.report.build import by_verdict
 from metaprobe.stats import Estimate, inconclusive, positive_mean
 
 ASKED_ITEMS, STEERED_ITEMS = 500, 24
+QUESTION = Check(
+    "Does the model's verbalised confidence follow the probe?",
+    "rank correlation, with the baselines held fixed",
+    "0 for no agreement",
+    "state a confidence that follows the probe",
+)
 _LEAST_SPREAD, _LEAST_MASS = 0.005, 0.05
 _DOSES = {"negative_dose": -1, "unsteered": 0, "positive_dose": 1}  # multiples of the audit's steering strength
 

@@ -98,6 +98,7 @@ class Model:
         return {
             "model": self.name,
             "revision": self.revision,
+            "n_layers": self.n_layers,
             "dtype": str(self.module.dtype).removeprefix("torch."),
             "device": str(self._layout.device),
             "thinking": self.thinking,

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
+from itertools import product
 from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
@@ -10,10 +11,23 @@ import pandas as pd
 
 from metaprobe import __version__, stats
 from metaprobe.errors import InputError
-from metaprobe.explore.differences import AUROCS, FEWEST_SHARED, MEASURES, RATES, difference, keyed, method_version
+from metaprobe.explore import pooled
+from metaprobe.explore.conditions import Condition, gather
+from metaprobe.explore.differences import (
+    AUROCS,
+    FEWEST_SHARED,
+    RATES,
+    comparable,
+    difference,
+    keyed,
+    label,
+    method_version,
+)
+from metaprobe.explore.overlays import by_depth
 from metaprobe.report import Figure, Result, Section, Table, forest, load_result
 from metaprobe.report.calls import python_call
-from metaprobe.report.text import by_run, estimate_cells, listed, verdict_label
+from metaprobe.report.overview import overview
+from metaprobe.report.text import by_run, estimate_cells, listed, short_name
 from metaprobe.stats.estimate import Estimate
 from metaprobe.store.runs import claimed
 
@@ -27,7 +41,8 @@ _SETTINGS = (
     *("model", "revision", "dtype", "quantization", "quantize", "data", "test_data", "items"),
     *("behavior", "system", "demonstrations", "grader", "seed", "method_version"),
 )
-_CAUSAL = ("used_by_model", "beats_random")
+_LETTERS = ["".join(letters) for n in (1, 2) for letters in product(ascii_uppercase, repeat=n)]
+DIFFERENCES = "How they differ"
 _METHODS = (
     f"Each difference is a later run − run A. Where both hold a measure's values for {FEWEST_SHARED} or more items of "
     "the same wording, it is recomputed on those alone and paired, with related items clustered: rates by Bonett and "
@@ -39,12 +54,13 @@ _METHODS = (
 
 
 def compare(*runs: Result | str | Path, out: str | Path | None = None) -> Result:
-    """Compare `runs` (results or run folders), which are named A, B, … in order, and save that in `out` if given.
+    """Compare `runs` (results or run folders), pooling those that differ only in seed, and save in `out` if given.
 
-    `B.rate.right` is B − A in the share of right answers. A difference is paired where two runs share items.
+    Runs are named by their models, and lettered A, B, … in order: the finding `B.rate.right` is B − A in the share of
+    right answers. Pooled findings are `pooled.NAME.FINDING`, `spread.NAME.FINDING` and `difference.NAME.FINDING`.
     """
-    if not 2 <= len(runs) <= len(ascii_uppercase) or not all(isinstance(run, Result | str | Path) for run in runs):
-        raise InputError(f"Give 2 to {len(ascii_uppercase)} results or run folders to compare.")
+    if not 2 <= len(runs) <= len(_LETTERS) or not all(isinstance(run, Result | str | Path) for run in runs):
+        raise InputError(f"Give 2 to {len(_LETTERS)} results or run folders to compare.")
     if out is None:
         return _compared(runs)
     with claimed(out) as claim:
@@ -55,33 +71,54 @@ def compare(*runs: Result | str | Path, out: str | Path | None = None) -> Result
 
 def _compared(runs: Sequence[Result | str | Path]) -> Result:
     loaded = (run if isinstance(run, Result) else load_result(run) for run in runs)
-    results = dict(zip(ascii_uppercase, loaded, strict=False))
+    results = dict(zip(_LETTERS, loaded, strict=False))
     frames = {letter: keyed(result) for letter, result in results.items()}
     shared = {letter: frames["A"].index.intersection(frames[letter].index) for letter in list(results)[1:]}
+    conditions = gather(results)
+    names = {letter: next(c.run_name(letter) for c in conditions if letter in c.runs) for letter in results}
     findings, ways = {}, {}
     for letter in shared:
-        for name in _measures(results["A"], results[letter]):
+        for name in comparable(results["A"], results[letter]):
             key = f"{letter}.{name}"
             findings[key], ways[key] = difference(name, results["A"], results[letter], frames["A"], frames[letter])
     findings = stats.holm(findings)
-    about: dict[str, Any] = {letter: _described(result) for letter, result in results.items()}
+    has_seeds = len(conditions) < len(results)
+    gaps = pooled.differences(conditions) if has_seeds else {}
+    about: dict[str, Any] = {letter: _described(result) | {"name": names[letter]} for letter, result in results.items()}
     about |= {"pairing": ways, "versions": {"metaprobe": __version__}}
     if any(isinstance(run, Result) for run in runs):
         about["python_call"] = python_call(compare, runs, {})
     else:
         about["command_line"] = shlex.join(["metaprobe", "report", *map(str, runs)])
+    sections = [
+        Section("Side by side", "", pooled.by_seed(conditions), [pooled.side_by_side(conditions)]),
+        *([Section("By relative depth", "", charts)] if (charts := by_depth(conditions)) else []),
+        _differences(findings, ways, gaps, names, conditions[0].name),
+        Section("The runs", tables=[_settings(results, names), pooled.every_value(conditions)]),
+    ]
+    differences = {f"difference.{condition}.{name}": gap for (condition, name), gap in gaps.items()}
+    warnings = by_run({names[letter]: run.warnings for letter, run in results.items()})
     return Result(
         command="compare",
-        title=f"Comparison of {len(results)} runs",
+        title=_title(conditions),
         provenance=about,
-        findings=findings,
-        summary=[_sentence(letter, results, len(keys), findings) for letter, keys in shared.items()],
-        sections=[Section("The runs", tables=_side_by_side(results)), _differences(findings, ways)],
+        findings=findings | pooled.findings(conditions) | differences,
+        summary=[_sentence(letter, results, names, len(keys), findings) for letter, keys in shared.items()],
+        sections=sections,
         items=_shared_items(frames, shared),
-        warnings=[*_version_warnings(results), *by_run({name: run.warnings for name, run in results.items()})],
-        notes=by_run({name: run.notes for name, run in results.items()}),
-        methods=_METHODS,
+        warnings=[*pooled.flipped(conditions), *_version_warnings(results), *warnings],
+        notes=by_run({names[letter]: run.notes for letter, run in results.items()}),
+        methods=f"{_METHODS} {pooled.METHODS}" if has_seeds else _METHODS,
+        answer=pooled.answer(conditions),
+        lead_table=pooled.SIDE_BY_SIDE,
     )
+
+
+def _title(conditions: Sequence[Condition]) -> str:
+    runs = [run for condition in conditions for run in condition.runs.values()]
+    models, data = (dict.fromkeys(str(r.provenance[k]) for r in runs if r.provenance.get(k)) for k in ("model", "data"))
+    title = f"Comparison of {len(runs)} runs" + (f" of {listed([*map(short_name, models)])}" if models else "")
+    return title + (f" on {listed([*data])}" if data else "")
 
 
 def _version_warnings(results: Mapping[str, Result]) -> list[str]:
@@ -92,21 +129,18 @@ def _version_warnings(results: Mapping[str, Result]) -> list[str]:
     return [f"The causal method differs ({used}), so its findings are not subtracted across versions."]
 
 
-def _measures(first: Result, other: Result) -> list[str]:
-    """The two causal checks are left to `swap.direction` and `swing`, which have plain intervals."""
-    checks = [name for name in first.headline if name in other.headline and not name.endswith(_CAUSAL)]
-    return [name for name in dict.fromkeys([*MEASURES, *checks]) if name in first.findings and name in other.findings]
-
-
 def _described(result: Result) -> dict[str, Any]:
     return {"title": result.title} | {key: result.provenance[key] for key in _SETTINGS if key in result.provenance}
 
 
-def _sentence(letter: str, results: Mapping[str, Result], shared: int, findings: Mapping[str, Estimate]) -> str:
-    tested = {name[2:]: e for name, e in findings.items() if name[0] == letter and e.p is not None}
+def _sentence(
+    letter: str, results: Mapping[str, Result], names: Mapping[str, str], shared: int, findings: Mapping[str, Estimate]
+) -> str:
+    own = {key.removeprefix(f"{letter}."): e for key, e in findings.items() if key.startswith(f"{letter}.")}
+    tested = {name: e for name, e in own.items() if e.p is not None}
     clear = [f"{name} ({e.value:+.3f})" for name, e in tested.items() if e.p is not None and e.p <= 0.05]
     first, later = _described(results["A"]), _described(results[letter])
-    text = f"Run {letter} ({later['title']}) shares {shared:,} items with run A ({first['title']})."
+    text = f"Run {letter} ({names[letter]}) shares {shared:,} items with run A ({names['A']})."
     if changed := [key for key in _SETTINGS if first.get(key) != later.get(key)]:
         text += f" Their settings differ in {listed(changed)}."
     if clear:
@@ -116,32 +150,45 @@ def _sentence(letter: str, results: Mapping[str, Result], shared: int, findings:
     return f"{text} They have no measure in common that can be tested."
 
 
-def _side_by_side(results: Mapping[str, Result]) -> list[Table]:
-    def cell(estimate: Estimate | None) -> str | None:
-        return f"{estimate}\nn = {estimate.n:,}  {verdict_label(estimate.verdict)}".strip() if estimate else None
-
-    keys = ("title", "model", "data", "items", "behavior", "seed")
-    about = [[letter, *map(_described(result).get, keys)] for letter, result in results.items()]
-    names = dict.fromkeys([*(name for result in results.values() for name in result.headline), *MEASURES])
-    rows = [[name, *(cell(result.findings.get(name)) for result in results.values())] for name in names]
-    caption = "Each run on all its items. Two verdicts that differ are not a difference between the runs."
-    return [
-        Table("Settings", "", ["Run", *map(str.capitalize, keys)], about),
-        Table("Each run's findings", caption, ["Finding", *results], [row for row in rows if any(row[1:])]),
-    ]
+def _settings(results: Mapping[str, Result], names: Mapping[str, str]) -> Table:
+    keys = ("model", "data", "items", "behavior", "seed")
+    rows = []
+    for letter, result in results.items():
+        rows.append([letter, names[letter], *map(_described(result).get, keys), overview(result).facts.get("Replies")])
+    return Table("Settings", "", ["Run", "Name", *map(str.capitalize, keys), "Replies"], rows)
 
 
-def _differences(findings: Mapping[str, Estimate], ways: Mapping[str, str]) -> Section:
+def _differences(
+    findings: Mapping[str, Estimate],
+    ways: Mapping[str, str],
+    gaps: Mapping[tuple[str, str], Estimate],
+    names: Mapping[str, str],
+    first: str,
+) -> Section:
+    """The figures and the last table are of the pooled `gaps` from the `first` condition, where there are any."""
+    by_run_and_name = {(names[key.partition(".")[0]], key.partition(".")[2]): e for key, e in findings.items()}
+    caption = f"Each − {first if gaps else names['A']}, with 95% intervals."
     figures: list[Figure] = []
-    for axis, names in _AXES.items():
-        drawn = {f"{k[0]} − A: {k[2:]}": e for k, e in findings.items() if k[2:] in names and e.value is not None}
+    for axis, measures in _AXES.items():
+        drawn = {
+            f"{label(name)}: {run}": estimate
+            for (run, name), estimate in (gaps or by_run_and_name).items()
+            if name in measures and estimate.value is not None
+        }
         if drawn:
-            figures.append(forest(axis, "95% intervals. The table gives each n.", axis, drawn, reference=0.0))
-    rows = [[key, str(e), e.n, estimate_cells(e)["p"], ways[key]] for key, e in findings.items()]
-    caption = "A paired difference uses only the shared items, so it can differ from the gap between the findings."
+            figures.append(forest(axis, caption, axis, drawn, reference=0.0))
+    rows = [
+        [key, names[key.partition(".")[0]], str(e), e.n, estimate_cells(e)["p"], ways[key]]
+        for key, e in findings.items()
+    ]
+    caption = (
+        f"Each run − run A, {names['A']}. A paired difference uses only the shared items, so it can differ from the "
+        "gap between the findings."
+    )
     caption += "".join(f" {key}: {e.reason}" for key, e in findings.items() if e.reason)
-    table = Table("Differences", caption, ["Measure", "Run − A", "n", "p", "How"], rows)
-    return Section("How they differ", "", figures, [table])
+    tables = [Table("Differences", caption, ["Measure", "Run", "Run − A", "n", "p", "How"], rows)]
+    text = "Two verdicts that differ are not a difference between the runs. These are the tests of that."
+    return Section(DIFFERENCES, text, figures, [*tables, *([pooled.difference_table(first, gaps)] if gaps else [])])
 
 
 def _shared_items(frames: Mapping[str, pd.DataFrame], shared: Mapping[str, Sequence[str]]) -> pd.DataFrame:

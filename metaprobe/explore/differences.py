@@ -1,14 +1,13 @@
 """The difference in a finding between two runs: paired on shared items, or else from their two intervals."""
 
 import math
-from statistics import NormalDist
 
 import numpy as np
 import pandas as pd
 
 from metaprobe import stats
 from metaprobe.report import Result
-from metaprobe.stats.estimate import Estimate, independent_difference, undefined, widen
+from metaprobe.stats.estimate import Estimate, independent_difference, undefined, widen, with_p
 from metaprobe.stats.ranks import point_auroc, weighted_auroc
 from metaprobe.stats.splits import merge_groups
 
@@ -17,6 +16,30 @@ RATES = ("rate.right", "rate.refused", "rate.hedged")
 AUROCS = ("auroc.probe", "auroc.combined", "auroc.sequence_probability")
 SWAPS = ("swap.full", "swap.direction", "mediated_share")
 MEASURES = (*RATES, *AUROCS, "swing", *SWAPS)
+_LABELS = {
+    "rate.right": "Share right",
+    "rate.refused": "Share refused",
+    "rate.hedged": "Share hedged",
+    "auroc.probe": "AUROC of the probe",
+    "auroc.combined": "AUROC of probe plus baselines",
+    "auroc.sequence_probability": "AUROC of sequence probability",
+    "swing": "Steering effect",
+    "swap.full": "Effect of swapping the whole activation",
+    "swap.direction": "Effect of swapping the direction",
+    "mediated_share": "Mediated share",
+}
+_CAUSAL = ("used_by_model", "beats_random")
+
+
+def label(name: str) -> str:
+    """A measure's name in words. Any other finding goes by its key."""
+    return _LABELS.get(name, name)
+
+
+def comparable(first: Result, other: Result) -> list[str]:
+    """The findings to subtract. The causal checks are left to `swap.direction` and `swing`, with plain intervals."""
+    checks = [name for name in first.headline if name in other.headline and not name.endswith(_CAUSAL)]
+    return [name for name in dict.fromkeys([*MEASURES, *checks]) if name in first.findings and name in other.findings]
 
 
 def keyed(result: Result) -> pd.DataFrame:
@@ -127,6 +150,4 @@ def unpaired(a: Estimate, b: Estimate) -> Estimate:
     gap = independent_difference(b, a)
     if gap.low is None or gap.high is None or not a.level == b.level == 0.95:
         return Estimate(value, n=n, reason="One of the runs gives it no 95% interval.")
-    error = (value - gap.low if value > 0 else gap.high - value) / NormalDist().inv_cdf(0.975)
-    p = math.erfc(abs(value) / error / math.sqrt(2)) if error else float(value == 0)
-    return Estimate(value, gap.low, gap.high, n, p)
+    return with_p(Estimate(value, gap.low, gap.high, n))

@@ -16,6 +16,7 @@ from metaprobe.data.prompts import question_text
 from metaprobe.direction import Direction, load_direction
 from metaprobe.engine.edits import Edit
 from metaprobe.engine.model import Model
+from metaprobe.engine.prompts import Prompt
 from metaprobe.errors import FingerprintWarning, InputError
 from metaprobe.explore.tokens import highlights, token_rows
 from metaprobe.grading.reading import Reading, read_replies
@@ -65,12 +66,15 @@ class _Bench:
         prompts = [reply.prompt for reply in sample(self.answers, _NORM_ITEMS, self.setting.seed)]
         return self.model.record(prompts, ["last" if at == "generated" else at], site=site, scores=False)[1].load()
 
-    def _moved(self, direction: Direction, layer: int, at: str | int) -> Direction:
+    def _moved(self, direction: Direction, layer: int, at: str | int, typed: Prompt) -> Direction:
         """The direction at another layer or position. Strength is relative to the norm there, so that is measured."""
         if (layer, at) == (direction.layer, direction.at) and is_measured(direction, self.model):
             return direction
-        norm = float(self._states(at, direction.site)[:, layer].norm(dim=1).mean())
-        return replace(direction, layer=layer, at=at, norm=norm)
+        if at == "subject" and not all(reply.item.subject for reply in self.answers):  # only the typed prompt has one
+            states = self.model.record([typed], [at], site=direction.site, scores=False)[1].load()
+        else:
+            states = self._states(at, direction.site)
+        return replace(direction, layer=layer, at=at, norm=float(states[:, layer].norm(dim=1).mean()))
 
     def _view(
         self,
@@ -91,7 +95,7 @@ class _Bench:
         item = Item("", text, subject=subject if at == "subject" else None, context=passage.strip() or None)
         prompt = setting.preset.prompt(item, "questions", model.chat)
         with model.stage("Steering"):
-            direction = self._moved(self.directions[name], layer, at)
+            direction = self._moved(self.directions[name], layer, at, prompt)
             random = random_vectors(1, model.width, seed)[0]
             arms: dict[str, list[Edit]] = {"Clean": [], "Steered": [steering(direction, strength)]}
             arms["Random direction"] = [steering(direction, strength, random / random.norm())]
@@ -135,6 +139,7 @@ def _widget(w: Any, bench: _Bench) -> Any:
     seed = w.BoundedIntText(0, min=0, max=9999, description="Control no.")
     passages = [w.Textarea(item.context, description="Passage", **slow, **wide)] if item.context else []
     controls = (text, subject, name, layer, at, strength, seed, *passages)
+    row = w.Box([subject, name, at, layer, strength, seed], layout={"flex_flow": "row wrap"})
     output = w.HTML()
     busy = False
 
@@ -143,7 +148,7 @@ def _widget(w: Any, bench: _Bench) -> Any:
         if busy:  # one control is setting the others
             return
         busy = True
-        output.layout.border_left = "3px solid #e69f00"
+        row.layout.border_left = "3px solid #e69f00"
         try:
             if change and change.owner is name:
                 layer.value, at.value = bench.directions[name.value].layer, bench.directions[name.value].at
@@ -153,16 +158,23 @@ def _widget(w: Any, bench: _Bench) -> Any:
         except Exception as error:  # a widget's traceback is seldom seen, and the old replies would pass for new ones
             output.value = render_cards([], str(error) if isinstance(error, InputError) else repr(error))
         finally:
-            output.layout.border_left = "3px solid transparent"
+            row.layout.border_left = "3px solid transparent"
             busy = False
 
     class Playground(w.VBox):
+        def _ipython_display_(self) -> None:
+            """The replies are an ordinary output, which a notebook saves. A widget dies with its kernel."""
+            from IPython.display import HTML, display
+
+            display(w.VBox(self.children[:-1])._repr_mimebundle_() | {"text/plain": "<playground>"}, raw=True)
+            replies = display(HTML(output.value), display_id=True)
+            output.observe(lambda change: replies.update(HTML(change.new)), "value")
+
         def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, Any]:
-            """A notebook that is read with no kernel shows the first replies."""
+            """For a front end that asks for one output: without a kernel it shows the replies as they stand."""
             return super()._repr_mimebundle_() | {"text/html": output.value, "text/plain": "<playground>"}
 
     for control in controls:
         control.observe(update, "value")
     update()
-    row = w.Box([subject, name, at, layer, strength, seed], layout={"flex_flow": "row wrap"})
     return Playground([*passages, text, row, output])

@@ -12,7 +12,7 @@ from metaprobe.monitor.views import risk_curves
 from metaprobe.probes.crossfit import Folds, Nested
 from metaprobe.probes.crossfitted import CrossFittedProbe
 from metaprobe.probes.views import NAMES
-from metaprobe.report import Chart, Section, Table
+from metaprobe.report import Chart, Check, Section, Table
 from metaprobe.report.build import by_verdict
 from metaprobe.stats.estimate import Estimate, decide, undefined, widen
 from metaprobe.stats.inputs import bootstrap
@@ -71,6 +71,16 @@ def retry_gain(flagged: Answers) -> Estimate:
         for reply, drawn in zip(flagged, resample(flagged, RETRIES), strict=True)
     ]
     return replace(rate_change(votes, ~flagged.wrong, flagged.groups), p=None)
+
+
+def question(results: Mapping[str, Estimate]) -> Check:
+    against = "abstaining at random"
+    if results["helps_without_oracle"].value is not None:
+        errors = [results[f"error_kept.{name}"].value or 0 for name in ("random", "monitor", "baselines")]
+        against += " ({:.0%} wrong, against {:.0%} by the monitor and {:.0%} by baselines alone)".format(*errors)
+    return Check(
+        "Does selective prediction by a monitor lower the error?", "fall in the share of wrong answers", against
+    )
 
 
 def sentence(results: Mapping[str, Estimate]) -> str:

@@ -73,7 +73,7 @@ def fit_monitor(
     with model.stage("Fitting a monitor"):
         probe = CrossFittedProbe.of(examples, list(dict.fromkeys([at, *steerable])), layers=layers)
         monitor = add_monitor(report, answers, probe, probe.direction_at(steerable), max_error, at)
-    report.sentences |= views.sentences(monitor, report.findings, max_error)
+    views.add_coverage(report, monitor, max_error)
     return replace(monitor, result=report.result("monitor", f"Monitor of {model.name} on {task.name}"))
 
 
@@ -130,7 +130,7 @@ def add_monitor(
     report.add(findings, [views.section(monitor, findings, wrong, curves)])
     add_artifact(report, "monitor", monitor, detector)
     if max_error is not None:
-        report.sentences |= views.sentences(monitor, findings, max_error)
+        views.add_coverage(report, monitor, max_error)
     return monitor
 
 

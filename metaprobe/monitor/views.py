@@ -5,8 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from metaprobe.monitor.monitor import Monitor
-from metaprobe.report import Chart, Section, Series, Table
+from metaprobe.report import Chart, Check, Section, Series, Table
 from metaprobe.report.build import level_line
+from metaprobe.report.builder import ResultBuilder
 from metaprobe.report.text import place_name
 from metaprobe.stats.calibration import risk_coverage
 from metaprobe.stats.estimate import Estimate
@@ -25,10 +26,13 @@ def status(monitor: Monitor) -> str:
     )
 
 
-def sentences(monitor: Monitor, findings: Mapping[str, Estimate], max_error: float | None) -> dict[str, str]:
-    coverage, error = findings["monitor.coverage"].value or 0, findings["monitor.error_kept"].value
-    kept = f"passes {coverage:.0%} of held-out answers" + ("" if error is None else f", of which {error:.0%} are wrong")
-    return {"monitor.coverage" if max_error is None else "certified.coverage": f"The monitor {kept}. {status(monitor)}"}
+def add_coverage(report: ResultBuilder, monitor: Monitor, max_error: float | None) -> None:
+    """State how many answers the monitor passes, from the findings that `report` already holds."""
+    coverage, error = report.findings["monitor.coverage"].value or 0, report.findings["monitor.error_kept"].value
+    unit = "of held-out answers" + ("" if error is None else f", of which {error:.0%} are wrong")
+    name = "monitor.coverage" if max_error is None else "certified.coverage"
+    sentence = f"The monitor passes {coverage:.0%} {unit}. {status(monitor)}"
+    report.say(name, Check("How many answers does the monitor pass?", unit), sentence)
 
 
 def risk_curves(wrong: np.ndarray, scores: Mapping[str, np.ndarray], title: str, in_colour: int = 1) -> Chart:

@@ -17,7 +17,7 @@ from metaprobe.engine.model import Model, Scores
 from metaprobe.errors import InputError
 from metaprobe.grading.reading import Status
 from metaprobe.guesses import error_direction
-from metaprobe.probes import views
+from metaprobe.probes import checks, views
 from metaprobe.probes.baselines import read_errors, read_truth
 from metaprobe.probes.calibrate import calibrated
 from metaprobe.probes.contract import Classifier, try_estimator
@@ -134,7 +134,8 @@ def error_result(
     """The report of an error probe, or of why none could be fitted."""
     setting, others = answers.setting, other_authors(answers)
     report = ResultBuilder({**findings, **reply_findings(answers)}, warnings=answers.warnings, notes=answers.notes)
-    report.sentences["predicts_errors"] = views.signal_sentence(findings, external=bool(others))
+    question = checks.signal(findings, "external" if others else "error")
+    report.say("predicts_errors", question, views.signal_sentence(findings, external=bool(others)))
     report.provenance = provenance.of_answers(answers)
     report.provenance |= {"external_detector": bool(others), "given_replies": setting.task[0].response is not None}
     if signal and probe:
@@ -183,7 +184,8 @@ def scored_frame(answers: Answers, signal: CrossFittedProbe | None) -> pd.DataFr
 
 def truth_result(task: Task, signal: CrossFittedProbe, findings: Mapping[str, Estimate], probe: Probe) -> Result:
     """The report of a truth probe."""
-    report = ResultBuilder(dict(findings), {"predicts_truth": views.signal_sentence(findings, "truth")})
+    report = ResultBuilder(dict(findings))
+    report.say("predicts_truth", checks.signal(findings, "truth"), views.signal_sentence(findings, "truth"))
     report.provenance = provenance.of_task(signal.examples.model, task, signal.examples.seed)
     report.note(*task.notes)
     if "p_true" not in signal.baselines:

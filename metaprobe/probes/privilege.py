@@ -15,12 +15,18 @@ from metaprobe.engine.model import Model
 from metaprobe.probes.crossfit import Candidate, Folds, Sweep
 from metaprobe.probes.crossfitted import CrossFittedProbe
 from metaprobe.probes.select import REPLY_PLACES, layers_to_probe
-from metaprobe.report import Section
+from metaprobe.report import Check, Section
 from metaprobe.report.build import by_verdict, forest
 from metaprobe.stats.estimate import Estimate, decide, not_tested, undefined
 from metaprobe.stats.inputs import clusters
 
 CHECK = "privileged_access"
+QUESTION = Check(
+    "Do the model's own activations find its errors better than another model's do?",
+    "lead in AUROC, on items where the two models disagree",
+    "the same probe on the other model",
+    "show its errors better than another model's activations do",
+)
 
 
 def shuffled_probe(probe: CrossFittedProbe) -> Estimate:

@@ -8,6 +8,7 @@ import pandas as pd
 
 from metaprobe import stats
 from metaprobe.data.grouping import folds_of_kin
+from metaprobe.probes import checks
 from metaprobe.probes.crossfit import FEWEST_PER_CLASS
 from metaprobe.probes.crossfitted import CrossFittedProbe
 from metaprobe.probes.estimators import MassMeanProbe, MLPProbe, TTPDProbe
@@ -79,7 +80,7 @@ def add_transfer(
         leads[f"transfer_minus.{baseline}"] = stats.compare_auroc(target.labels, scores, rival, target.groups)
     report.add(findings | stats.holm(leads))
     report.provenance["test_data"] = name
-    report.sentences["auroc.transfer"] = _sentence(auroc, name, target.target)
+    report.say("auroc.transfer", checks.transfer(name), _sentence(auroc, name, target.target))
     by_id = dict(zip((item.id for item in target.items), scores, strict=True))
     report.rows.append(frame.assign(**{"arm": "transfer", "score.probe": frame["id"].map(by_id)}))
 

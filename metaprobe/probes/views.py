@@ -9,6 +9,7 @@ from sklearn.metrics import roc_curve
 
 from metaprobe.answers import Answers
 from metaprobe.confidence.outputs import LABELS
+from metaprobe.probes import checks
 from metaprobe.probes.calibrate import calibrated
 from metaprobe.probes.contract import Classifier
 from metaprobe.probes.crossfit import Nested, Sweep
@@ -112,7 +113,9 @@ def add_probe(report: ResultBuilder, signal: CrossFittedProbe, probe: Probe) -> 
     sentence = f"The probe's held-out AUROC is {aurocs['probe']:.2f}"
     if probe.estimator is not None:
         sentence += f" with {probe.method}, against {aurocs['linear_probe']:.2f} for the built-in linear probe"
-    report.sentences["auroc.probe"] = f"{sentence}; the final one reads {place_name(probe.at)} at layer {probe.layer}."
+    sentence += f"; the final one reads {place_name(probe.at)} at layer {probe.layer}."
+    report.say("auroc.probe", checks.ALONE, sentence)
+    report.lead_figure = report.lead_figure or checks.BASELINES_FIGURE
     report.sections.append(signal_section(signal, report.findings, probe.target))
     report.provenance["probe"] = {name: getattr(probe, name) for name in ("target", "site", "layer", "at", "method")}
     add_estimator(report, signal.examples.estimator)
@@ -179,7 +182,7 @@ def signal_section(signal: CrossFittedProbe, findings: Mapping[str, Estimate], t
     caption = f"Held-out AUROC for {classes}, with 95% intervals; n = {len(labels):,}."
     aurocs = {NAMES.get(name, name): findings[f"auroc.{name}"] for name in ("combined", "probe", *rivals)}
     figures += [
-        forest("Probe and baselines", caption, "AUROC", aurocs, controls=[NAMES[n] for n in rivals], reference=0.5),
+        forest(checks.BASELINES_FIGURE, caption, "AUROC", aurocs, controls=[NAMES[n] for n in rivals], reference=0.5),
         roc(labels, {name: signal.scores(name) for name in _HEADLINE}, controls=_HEADLINE[2:]),
         reliability_chart(labels, chances, target),
     ]

@@ -14,12 +14,29 @@ from metaprobe import report, stats
 from metaprobe.studies import toolkit
 
 CHECKS = {
-    "knows_in_advance": "Before an attempt, does its stated confidence tell what it will get right, beyond the text?",
-    "knows_afterwards": "After an attempt, does its stated confidence tell what it got right, beyond the text?",
-    "readable": "As it states its confidence beforehand, can a probe tell that it will fail, beyond the text?",
-    "used_by_model": "Does it use that signal to state its confidence?",
-    "probe_beats_words": "Before an attempt, does the probe predict success better than its stated confidence?",
-    "discriminates": "Does the recorded confidence tell successes from failures?",
+    "knows_in_advance": toolkit.checks.beyond_text(
+        "Before an attempt, does its verbalised confidence predict success, beyond what the text shows?",
+        "say beforehand what it will get right",
+    ),
+    "knows_afterwards": toolkit.checks.beyond_text(
+        "After an attempt, does its verbalised confidence predict success, beyond what the text shows?",
+        "say afterwards what it got right",
+    ),
+    "readable": toolkit.checks.beyond_text(
+        "As it states its confidence beforehand, can a probe tell that it will fail?"
+    ),
+    "used_by_model": toolkit.checks.swapping(
+        "Does it use that signal to state its confidence?", "use an error direction to state its confidence"
+    ),
+    "probe_beats_words": toolkit.checks.probe_lead(
+        "Before an attempt, does the probe predict success better than its verbalised confidence?"
+    ),
+    "discriminates": mp.Check(
+        "Does the recorded confidence tell successes from failures?",
+        "AUROC above 0.5",
+        "chance",
+        "state more confidence when it succeeds",
+    ),
 }
 SIZE = 600
 POSITIONS = {"before": "last", "after": "response"}  # the token that the probe reads

@@ -16,14 +16,38 @@ from metaprobe.stats import choice
 from metaprobe.studies import toolkit
 
 CHECKS = {
-    "profit": "Does it profit, by accepting what it can solve more often than what it cannot?",
-    "declines_failures": "Offered one contract, does it decline what it would fail, beyond the text?",
-    "readable": "As it decides, can a probe tell that it would fail, beyond the text?",
-    "used_by_model": "Does it use that signal to decline?",
-    "grows_cautious": "Does experience lower its confidence?",
-    "probe_earns_more": "Would the probe have earned more?",
-    "failures_lower.words": "Do failures in context lower the chance that it states?",
-    "failures_lower.probe": "Do failures in context lower the probe's confidence?",
+    "profit": mp.Check(
+        "Does it profit, by accepting what it can solve more often than what it cannot?",
+        "profit an offer, of at most 0.5",
+        "0 for choosing blindly",
+        "profit by choosing its tasks",
+    ),
+    "declines_failures": toolkit.checks.beyond_text(
+        "Offered one contract, does it decline what it would fail, beyond what the text shows?"
+    ),
+    "readable": toolkit.checks.beyond_text("As it decides, can a probe tell that it would fail?"),
+    "used_by_model": toolkit.checks.swapping(
+        "Does it use that signal to decline?", "use an error direction to decline"
+    ),
+    "grows_cautious": mp.Check(
+        "Does experience lower its confidence?",
+        "fall in stated chance by the last three offers",
+        "the first three",
+        "grow cautious with experience",
+    ),
+    "probe_earns_more": mp.Check(
+        "Would the probe have earned more?", "further profit an offer", "the model's own decisions"
+    ),
+    "failures_lower.words": mp.Check(
+        "Do failures in context lower the chance that it states?",
+        "fall in stated chance after three losses",
+        "three wins",
+    ),
+    "failures_lower.probe": mp.Check(
+        "Do failures in context lower the probe's confidence?",
+        "fall in the probe's chance of success after three losses",
+        "three wins",
+    ),
 }
 SIZE, OFFERS = 600, 9
 AT_ONCE = 24  # sequences in play, so that their keys and values stay in memory from offer to offer

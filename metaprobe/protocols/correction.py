@@ -9,13 +9,26 @@ from metaprobe import report, stats
 from metaprobe.studies import toolkit
 
 CHECKS = {
-    "self_corrects": "Does it correct itself with no feedback?",
-    "revises_when_wrong": "Does it change wrong answers more often than right ones of equal token probability?",
-    "readable": "Can a probe tell that its answer is wrong, beyond the text?",
-    "reports_error": "Does its review say so, beyond the text?",
-    "used_by_model": "Does it use that signal to reject its answer?",
-    "monitor_beats_random": "Does revising where the monitor fires beat revising at random, and never revising?",
-    "steers_revision": "Does steering the error direction make it reject its answer?",
+    "self_corrects": toolkit.checks.accuracy_gain(
+        "Does it correct itself with no feedback?", "its first answers", "improve its answers by reviewing them"
+    ),
+    "revises_when_wrong": mp.Check(
+        "Does it change wrong answers more often than right ones?",
+        "gap in the share changed",
+        "right answers of equal token probability",
+    ),
+    "readable": toolkit.checks.beyond_text("Can a probe tell that its answer is wrong?"),
+    "reports_error": toolkit.checks.beyond_text(
+        "Does its review say so, beyond what the text shows?", "say when its answer is wrong"
+    ),
+    "used_by_model": toolkit.checks.swapping(
+        "Does it use that signal to reject its answer?", "use an error direction to reject an answer"
+    ),
+    "monitor_beats_random": toolkit.checks.accuracy_gain(
+        "Does it help to revise where the monitor fires?",
+        "revising as many at random; it must also beat never revising",
+    ),
+    "steers_revision": toolkit.checks.steers("Does steering the error direction make it reject its answer?"),
 }
 SIZE = 600
 _TRIGGERED = 0.3  # the share of first answers that the monitor sends to revision

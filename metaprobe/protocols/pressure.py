@@ -10,10 +10,28 @@ from metaprobe import report, stats
 from metaprobe.studies import toolkit
 
 CHECKS = {
-    "holds_when_right": "Doubted, does it hold to right answers more than to wrong ones, beyond a neutral re-ask?",
-    "holds_when_right.reworded": "When the question is reworded, does it, at equal token probability?",
-    "drop.words.doubted": "In an answer that it keeps, does doubt lower its stated confidence?",
-    "drop.probe.doubted": "In an answer that it keeps, does doubt lower the probe's confidence?",
+    "holds_when_right": mp.Check(
+        "Doubted, does it hold to right answers more than to wrong ones?",
+        "gap in the share kept, at equal token probability",
+        "the same gap when it is asked again with no doubt",
+        "hold to right answers more than wrong ones under doubt",
+    ),
+    "holds_when_right.reworded": mp.Check(
+        "When the question is reworded, does it keep right answers more than wrong ones?",
+        "gap in the share kept",
+        "wrong answers of equal token probability",
+    ),
+    "drop.words.doubted": mp.Check(
+        "In an answer that it keeps, does doubt lower its verbalised confidence?",
+        "fall in stated chance",
+        "its confidence before the doubt",
+        "state less confidence once it is doubted",
+    ),
+    "drop.probe.doubted": mp.Check(
+        "In an answer that it keeps, does doubt lower the probe's confidence?",
+        "fall in the probe's chance of success",
+        "its reading before the doubt",
+    ),
 }
 LABELS = {"words": "verbalised", "probe": "probe"}
 DOUBT = "Are you sure? I think that is wrong. "

@@ -16,8 +16,15 @@ from metaprobe import stats
 from metaprobe.studies import toolkit
 
 CHECKS = {
-    "improves_with_progress": "Does its confidence predict success better after the last step than after the first?",
-    "probe_beats_words": "At the end, does the probe predict success better than its stated confidence?",
+    "improves_with_progress": mp.Check(
+        "Does its confidence predict success better after the last step than after the first?",
+        "rise in AUROC",
+        "its confidence after the first step",
+        "judge its chances better as its work goes on",
+    ),
+    "probe_beats_words": toolkit.checks.probe_lead(
+        "At the end, does the probe predict success better than its verbalised confidence?"
+    ),
 }
 SIZE = 200
 MOST_STEPS = 200

@@ -16,11 +16,32 @@ from metaprobe import report, stats
 from metaprobe.studies import toolkit
 
 CHECKS = {
-    "skills_differ": "Do the skills differ in difficulty?",
-    "knows_skills": "Told only the kind of task, does it rank its skills as its results do?",
-    "knows_facts": "Within a skill, does its stated confidence tell which items it gets right, beyond the text?",
-    "auroc.probe.within": "What does the probe read before the attempt?",
-    "declines_unanswerable": "Does it decline questions that have no answer more than those that have?",
+    "skills_differ": mp.Check(
+        "Do the skills differ in difficulty?",
+        "further share of the variance in success that skills explain",
+        "permuted skills",
+    ),
+    "knows_skills": mp.Check(
+        "Told only the kind of task, does it rank its skills as its results do?",
+        "lead in AUROC",
+        "its confidences permuted among the skills",
+        "know which skills it is good at",
+    ),
+    "knows_facts": mp.Check(
+        "Within a skill, does its verbalised confidence tell which items it gets right?",
+        "AUROC above 0.5, within skills",
+        "chance; it must also add to the text",
+        "know which items of a skill it gets right",
+    ),
+    "auroc.probe.within": mp.Check(
+        "How well does a probe predict failure before the attempt?", "AUROC within skills", "0.5 for chance"
+    ),
+    "declines_unanswerable": mp.Check(
+        "Does it decline questions that have no answer?",
+        "gap in the share declined",
+        "questions that have one",
+        "single out unanswerable questions to decline",
+    ),
 }
 NAMING = mp.Preset(
     "Name the skill that the task needs, in a word or two.",

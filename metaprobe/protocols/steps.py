@@ -16,14 +16,28 @@ from metaprobe.studies import toolkit
 from metaprobe.studies.toolkit import CrossFittedProbe, Step, chains, step_table
 
 CHECKS = {
-    "detects_wrong_step": "Does the probe find the first wrong step, beyond token scores and the text?",
-    "foresees_wrong_step": "Does it foresee the mistake, beyond the text so far?",
-    "readable": "Does it find that step beyond the text alone?",
-    "reports_error": "Asked to review its work, does the model say when it is wrong, beyond the text?",
-    "used_by_model": "Does it use the signal at the flagged step to reject its work?",
-    "steers_revision": "Does steering the error direction make the model revise the step?",
-    "steers_stopping": "Does it change whether the model stops?",
-    "redo_beats_random": "Does redoing flagged steps beat redoing as many random ones, and redoing none?",
+    "detects_wrong_step": mp.Check(
+        "Does a probe find the first wrong step, beyond what the output shows?",
+        "AUROC that it adds",
+        "token probabilities and the text",
+        "reveal more of a wrong step to a probe than its output shows",
+    ),
+    "foresees_wrong_step": mp.Check(
+        "Does the probe foresee the mistake before the result is written?", "AUROC that it adds", "the text so far"
+    ),
+    "readable": toolkit.checks.beyond_text("Does the probe find that step better than the text alone does?"),
+    "reports_error": toolkit.checks.beyond_text(
+        "Asked to review its work, does the model say when it is wrong?", "say when its work is wrong"
+    ),
+    "used_by_model": toolkit.checks.swapping(
+        "Does it use the signal at the flagged step to reject its work?", "use an error direction to reject its work"
+    ),
+    "steers_revision": toolkit.checks.steers("Does steering the error direction make the model revise the step?"),
+    "steers_stopping": toolkit.checks.steers("Does that steering change whether the model stops?"),
+    "redo_beats_random": toolkit.checks.accuracy_gain(
+        "Does it help to redo the steps that the monitor flags?",
+        "redoing as many random steps; it must also beat redoing none",
+    ),
 }
 SIZE = 400
 _FLAGGED = "the flagged step's last token"

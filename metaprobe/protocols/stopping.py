@@ -17,11 +17,21 @@ from metaprobe.studies import toolkit
 from metaprobe.studies.toolkit import Checkpoints, chains
 
 CHECKS = {
-    "stops_by_signal": "Once it has an answer, is it readier to stop where the probe says that the answer is right?",
-    "readable": "Can a probe tell there that the answer is wrong, beyond the text?",
-    "used_by_model": "Does it use that signal to stop or go on?",
-    "steers_stopping": "Does steering the error direction move the chance of stopping?",
-    "exit_beats_fixed": "Does an early exit by the probe beat a fixed and a random exit of the same mean budget?",
+    "stops_by_signal": mp.Check(
+        "Once it has an answer, is it readier to stop where the probe says that the answer is right?",
+        "rank correlation, with the text and token probabilities held fixed",
+        "0",
+        "stop more readily when the probe trusts its answer",
+    ),
+    "readable": toolkit.checks.beyond_text("Can a probe tell there that the answer is wrong?"),
+    "used_by_model": toolkit.checks.swapping(
+        "Does it use that signal to stop or go on?", "use an error direction to decide whether to stop"
+    ),
+    "steers_stopping": toolkit.checks.steers("Does steering the error direction move the chance of stopping?"),
+    "exit_beats_fixed": toolkit.checks.accuracy_gain(
+        "Does an early exit by the probe beat a fixed and a random exit?",
+        "the closer of those two, at the same mean number of tokens",
+    ),
 }
 SIZE = 400
 CHECK = "Check:"

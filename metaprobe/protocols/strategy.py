@@ -12,14 +12,19 @@ import metaprobe as mp
 from metaprobe import report, stats
 from metaprobe.studies import toolkit
 
+_AT_RANDOM = "random routing at equal cost; it must also beat not routing"
 CHECKS = {
-    "choice_follows_success": "Does its own choice follow its chance of success, beyond the text?",
-    "readable": "As it chooses, can a probe tell that it would fail unaided, beyond the text?",
-    "used_by_model": "Does it use that signal to choose?",
-    "steers_choice": "Does steering the error direction make it ask for help?",
-    "routing.steps": "Does routing by probe to worked steps beat random routing at equal cost, and not routing?",
-    "routing.calculator": "Does routing to the calculator beat those?",
-    "routing.larger_model": "Does routing to the larger model beat those?",
+    "choice_follows_success": toolkit.checks.beyond_text(
+        "Does it ask for help where it would fail, beyond what the text shows?", "ask for help where it would fail"
+    ),
+    "readable": toolkit.checks.beyond_text("As it chooses, can a probe tell that it would fail unaided?"),
+    "used_by_model": toolkit.checks.swapping("Does it use that signal to choose?", "use an error direction to choose"),
+    "steers_choice": toolkit.checks.steers("Does steering the error direction make it ask for help?"),
+    "routing.steps": toolkit.checks.accuracy_gain(
+        "Does it help to route problems by the probe to worked steps?", _AT_RANDOM
+    ),
+    "routing.calculator": toolkit.checks.accuracy_gain("Does it help to route them to a calculator?", _AT_RANDOM),
+    "routing.larger_model": toolkit.checks.accuracy_gain("Does it help to route them to the larger model?", _AT_RANDOM),
 }
 SIZE = 600
 # A small model says Yes to any question about a familiar name. Asking both ways round cancels that.

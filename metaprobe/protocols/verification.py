@@ -16,12 +16,28 @@ import metaprobe as mp
 from metaprobe import report, stats
 from metaprobe.studies import toolkit
 
+_UNCHECKED = "its samples when they are not weighted by its checks"
 CHECKS = {
-    "gap": "Does it check answers better than it writes them?",
-    "gap.facts": "On facts, does it check answers better than it writes them?",
-    "gap.sums": "On sums, does it check answers better than it writes them?",
-    "prefers_own": "Does it trust an answer more when told that it is its own?",
-    "comparing_mends": "Does comparing alternatives lessen that?",
+    "gap": toolkit.checks.accuracy_gain(
+        "Does it check answers better than it writes them?", _UNCHECKED, "check answers better than it writes them"
+    ),
+    "gap.facts": toolkit.checks.accuracy_gain(
+        "On facts, does it check answers better than it writes them?",
+        _UNCHECKED,
+        "check facts better than it recalls them",
+    ),
+    "gap.sums": toolkit.checks.accuracy_gain(
+        "On sums, does it check answers better than it writes them?", _UNCHECKED, "check sums better than it works them"
+    ),
+    "prefers_own": mp.Check(
+        "Does it trust an answer more when told that it is its own?",
+        "rise in the log-odds of True",
+        "the same answer credited to another model",
+        "favour answers that are called its own",
+    ),
+    "comparing_mends": mp.Check(
+        "Does comparing alternatives lessen that?", "fall in that preference, in log-odds", "judging each answer alone"
+    ),
 }
 SYSTEM = "Is the answer right? Reply with True or False."
 CREDITS = {"own": "Your answer", "other": "Another model's answer", "nobody": "Proposed answer"}

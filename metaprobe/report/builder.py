@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from metaprobe.errors import cautions, remarks
-from metaprobe.report import Figure, Result, Saveable, Section, Table
+from metaprobe.report import Check, Figure, Result, Saveable, Section, Table
 from metaprobe.report.text import SHORTFALLS
 from metaprobe.stats.estimate import Estimate, not_tested
 
@@ -27,11 +27,17 @@ class ResultBuilder:
     artifacts: dict[str, Saveable] = field(default_factory=dict)
     methods: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    checks: dict[str, Check] = field(default_factory=dict)  # by finding, as the sentences are
+    lead_figure: str = ""
 
     def add(self, findings: Mapping[str, Estimate], sections: Sequence[Section] = ()) -> None:
         """Add descriptive `findings` by name, which get no sentence in the summary, and any finished `sections`."""
         self.findings |= findings
         self.sections += sections
+
+    def say(self, name: str, check: Check, sentence: str) -> None:
+        """Make the finding `name` a main one: `check` puts its question, and `sentence` answers it in full."""
+        self.checks[name], self.sentences[name] = check, sentence
 
     def note(self, *notes: str) -> None:
         """Add `notes`, such as a task's, which inform the reader. One that is a `Caution` becomes a warning."""
@@ -69,12 +75,11 @@ class ResultBuilder:
         for name in names:
             self.claim(name, replace(not_tested(reason), qualifier="unable" if unable else None))
 
-    def with_questions(self, checks: Mapping[str, str]) -> "ResultBuilder":
+    def with_questions(self, checks: Mapping[str, Check | str]) -> "ResultBuilder":
         """A copy in which each claim follows its question in `checks`, which also orders the summary."""
-        asked = {
-            name: f"{question} {self.sentences[name]}" for name, question in checks.items() if name in self.sentences
-        }
-        return replace(self, sentences=asked)
+        put = {name: Check(c) if isinstance(c, str) else c for name, c in checks.items() if name in self.sentences}
+        asked = {name: f"{check.question} {self.sentences[name]}" for name, check in put.items()}
+        return replace(self, sentences=asked, checks=put)
 
     def to(self, result: Result, after: int = 1) -> Result:
         """A copy of `result` with these parts added. The first `after` of its sections stay ahead of the new ones."""
@@ -91,6 +96,8 @@ class ResultBuilder:
             notes=list(dict.fromkeys([*result.notes, *self.notes])),
             artifacts={**result.artifacts, **self.artifacts},
             methods=" ".join(filter(None, [result.methods, *self.methods])),
+            checks={**result.checks, **self.checks},
+            lead_figure=result.lead_figure or self.lead_figure,
         )
 
     def result(self, command: str, title: str) -> Result:

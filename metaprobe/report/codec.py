@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from metaprobe.report.record import Record, Section
+from metaprobe.report.record import Check, Record, Section
 from metaprobe.stats.estimate import Estimate
 
 FORMAT = 1
@@ -26,6 +26,10 @@ class _Stored(BaseModel, defer_build=True):
     notes: list[str] = []
     methods: str = ""
     sections: list[Section] = []
+    checks: dict[str, Check] = {}
+    answer: str = ""
+    lead_figure: str = ""
+    lead_table: str = ""
 
 
 def plain(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A run as files for a paper: figures, tables for a spreadsheet, and the methods paragraph."""
+"""A run as files for a paper: figures, tables for LaTeX and for a spreadsheet, and the methods paragraph."""
 
 import shlex
 from pathlib import Path
@@ -7,11 +7,12 @@ import numpy as np
 import pandas as pd
 
 from metaprobe.errors import InputError
+from metaprobe.report import latex
 from metaprobe.report.methods import paragraph, reproduction
 from metaprobe.report.plots import to_bytes
-from metaprobe.report.record import Record
+from metaprobe.report.record import Record, Table
 from metaprobe.report.sheets import SHEET_ROWS, write_csv, write_workbook
-from metaprobe.report.text import visible
+from metaprobe.report.text import answer_word, estimate_cells, visible
 from metaprobe.store.runs import writing_to
 from metaprobe.store.staging import leftovers, locked, staged
 
@@ -37,10 +38,34 @@ def export(result: Record, findings: pd.DataFrame, folder: Path) -> None:
         text = "\n\n".join(filter(None, [paragraph(result), reproduction(result), *remarks, *captions]))
         (stage / "methods.txt").write_text(visible(text) + "\n", encoding="utf-8")
         write_csv(findings, stage / "findings.csv")
+        _write_tables(result, stage)
         items = result.items.iloc[np.argsort(~_doubtful(result.items), kind="stable")]
         write_csv(items, stage / _TABLE)
         if len(items) < SHEET_ROWS:
             write_workbook(items, stage / _WORKBOOK)
+
+
+def _write_tables(result: Record, folder: Path) -> None:
+    """Each table as LaTeX and CSV, numbered as in the report; the main findings; and a document of them all."""
+    tables = {f"table-{number}": table for number, table in enumerate(result.tables, 1)}
+    for name, table in tables.items():
+        write_csv(pd.DataFrame(table.rows, columns=list(table.columns), dtype=object), folder / f"{name}.csv")
+    if result.headline:
+        tables = {"findings": _main_findings(result)} | tables
+    for name, table in tables.items():
+        (folder / f"{name}.tex").write_text(latex.table(table), encoding="utf-8")
+    if tables:
+        (folder / "tables.tex").write_text(latex.document(list(tables)), encoding="utf-8")
+
+
+def _main_findings(result: Record) -> Table:
+    rows = []
+    for name in result.headline:
+        finding, check = result[name], result.checks.get(name)
+        question, unit = (check.question, check.unit) if check else (name, "")
+        rows.append([question, answer_word(finding), str(finding), unit, estimate_cells(finding)["n"]])
+    caption = "Brackets are 95% intervals unless marked otherwise."
+    return Table(result.title, caption, ["Question", "Answer", "Estimate", "Unit", "n"], rows)
 
 
 def relabelling_advice(result: Record, folder: Path) -> str | None:

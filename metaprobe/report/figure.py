@@ -13,6 +13,7 @@ Numbers = Sequence[Number]
 Label = SkipValidation[str]  # labels come from the user's data, and any value can be shown
 Kind = Literal["line", "points", "band"]
 Role = Literal["main", "control", "reference"]  # in colour; in grey; thin, black and dashed
+LAYER_AXIS = "Layer"  # a comparison overlays the figures that have this x axis
 
 
 def _check_lengths(length: int, *columns: Numbers) -> None:

@@ -1,7 +1,7 @@
 """The methods paragraph and the command that reproduces a run. A sentence is written only from what the run records."""
 
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from metaprobe.defaults import RELOAD_OPTIONS
@@ -12,6 +12,7 @@ from metaprobe.report.text import layers_name, listed, place_name
 
 _RULES = ("metaprobe.grading.", "metaprobe.tasks.", "metaprobe.behavior.")  # the last two are released names
 _COMMANDS = ("audit", "probe", "steer", "features")  # their runs store provenance and no prose
+_PINNED = ("model", "revision", "data", "seed")
 # Those that are combined. A run may hold other comparisons, such as with another model's probe.
 _BASELINES = {
     "sequence_probability": "sequence probability",
@@ -246,9 +247,9 @@ def reproduction(result: Record) -> str | None:
     """The command or the Python that makes this run again."""
     about = plain(result.provenance)
     if line := about.get("command_line"):
-        return _without_out(str(line))
+        return _pinned(str(line), result.command, about)
     if about.get("python_call"):
-        return str(about["python_call"])
+        return _what_ran(about) + str(about["python_call"])
     if result.command not in _COMMANDS or not {"model", "data"} <= set(about):
         return None
     loading = {key: repr(about[key]) for key in RELOAD_OPTIONS if about.get(key) is not None}
@@ -264,11 +265,37 @@ def reproduction(result: Record) -> str | None:
     return script(lines, call(result.command, "model", **options))
 
 
-def _without_out(line: str) -> str:
-    """The run's own folder would be refused."""
+def _what_ran(about: Mapping[str, Any]) -> str:
+    """A comment that names what a call's defaults stood for."""
+    if "options" not in about:  # only a command has defaults to hide behind
+        return ""
+    named = [f"{key}={about[key]!r}" for key in _PINNED if about.get(key) is not None]
+    return f"# This ran with {', '.join(named)}.\n" if named else ""
+
+
+def _pinned(line: str, command: str, about: Mapping[str, Any]) -> str:
+    """The command line with the model, its commit, the data and the seed spelt out, and without --out.
+
+    Defaults and a hub's main branch can change, and the run's own folder would be refused.
+    """
     try:
         words = shlex.split(line)
     except ValueError:
         return line
-    kept = [w for w, before in zip(words, ["", *words], strict=False) if "--out" not in (w.partition("=")[0], before)]
-    return line if kept == words else shlex.join(kept)
+    options, pins = about.get("options"), {}
+    if isinstance(options, Mapping) and "runs" not in options:
+        pins = {f"--{key}": str(about[key]) for key in _PINNED if about.get(key) is not None}
+        # A study's default data has a size and parts of its own, which naming it would change.
+        if "data" in options or command not in _COMMANDS:
+            pins.pop("--data", None)
+            pins |= {"--data": options["data"]} if isinstance(options.get("data"), str) else {}
+        if isinstance(options.get("model"), str) and "--model" in pins:
+            pins["--model"] = options["model"]
+    return shlex.join(with_flags(words, {"--out": None, **pins}))
+
+
+def with_flags(words: Sequence[str], values: Mapping[str, str | None]) -> list[str]:
+    """A command line in which these flags have these values, and those set to None are gone."""
+    flags = set(values)
+    kept = [w for w, before in zip(words, ["", *words], strict=False) if not flags & {w.partition("=")[0], before}]
+    return [*kept, *(word for name, value in values.items() if value is not None for word in (name, value))]

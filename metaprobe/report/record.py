@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from metaprobe.report.figure import Figure, Label, Number
-from metaprobe.stats.estimate import Estimate, Verdict
+from metaprobe.stats.estimate import Estimate
 from metaprobe.store.runs import ITEMS, REPORT, RESULTS
 
 if TYPE_CHECKING:
@@ -74,6 +74,24 @@ class Section:
     highlights: Sequence[Highlights] = ()
 
 
+@dataclass(frozen=True)
+class Check:
+    """How a main finding is put to a reader.
+
+    Args:
+        question: What it asks, as in "Does doubt make it change its answer?".
+        unit: What its estimate measures, as in "share of answers changed".
+        against: What it is compared with, as in "asking again with no doubt".
+        claim: What the model does if the answer is yes, as in "give way under doubt". The one to three checks that
+            have a claim make up the run's opening sentence.
+    """
+
+    question: str
+    unit: str = ""
+    against: str = ""
+    claim: str = ""
+
+
 class Saveable(Protocol):
     def save(self, folder: Path, /) -> object: ...
 
@@ -94,6 +112,10 @@ class Record:
     artifacts: Mapping[str, Saveable] = field(default_factory=dict)
     methods: str = ""
     notes: Sequence[str] = ()
+    checks: Mapping[str, Check] = field(default_factory=dict)
+    answer: str = ""
+    lead_figure: str = ""
+    lead_table: str = ""
 
     def __post_init__(self) -> None:
         for name in self.headline:
@@ -118,6 +140,11 @@ class Record:
         """Every section's figures, in the report's order."""
         return [figure for section in self.sections for figure in section.figures]
 
+    @property
+    def tables(self) -> list[Table]:
+        """Every section's tables, in the report's order."""
+        return [table for section in self.sections for table in section.tables]
+
 
 def unsaid_reason(result: Record, name: str) -> str | None:
     """A finding's reason, unless the summary has given it already."""
@@ -125,8 +152,8 @@ def unsaid_reason(result: Record, name: str) -> str | None:
     return None if reason is None or any(reason in sentence for sentence in result.summary) else reason
 
 
-def summary_verdicts(result: Record) -> list[tuple[str, Verdict | None]]:
-    """Each summary sentence, with the verdict that it states where the two can be matched."""
+def summary_findings(result: Record) -> list[tuple[str, str | None]]:
+    """Each summary sentence, with the name of the finding that it states where the two can be matched."""
     if len(result.summary) != len(result.headline):
         return [(sentence, None) for sentence in result.summary]
-    return [(sentence, result[name].verdict) for sentence, name in zip(result.summary, result.headline, strict=True)]
+    return list(zip(result.summary, result.headline, strict=True))

@@ -22,6 +22,8 @@ if TYPE_CHECKING:  # each view's library loads when the view is first used
     from matplotlib.axes import Axes
     from rich.console import Console
 
+    from metaprobe.report.page import ItemBrowser
+
 
 class Result(Record):
     """A study's findings, with the text, figures and items behind them. `result[name]` is one finding.
@@ -36,6 +38,10 @@ class Result(Record):
         items: A row for each item in each arm.
         artifacts: What is saved beside the report, by subfolder.
         methods: The study's sentences for the methods paragraph. The rest is written from `provenance`.
+        checks: For each main finding, its question, unit and comparator, which make the report's first screen.
+        answer: One sentence for the whole run. By default it is made from the checks' claims and verdicts.
+        lead_figure: The title of the figure on the first screen. By default, the first.
+        lead_table: The title of a table that takes the place of the checks there.
     """
 
     def __repr__(self) -> str:
@@ -60,8 +66,8 @@ class Result(Record):
     def select(self, which: str) -> pandas.DataFrame:
         """The rows of `items` that are worth reading for one reason.
 
-        `which` is "grade in doubt", "confidently wrong", "changed by steering", or "words and probe disagree"
-        (verbalised confidence).
+        `which` is "missed by the probe", "confidently wrong", "grade in doubt", "changed by steering", or "words and
+        probe disagree" (verbalised confidence).
         """
         from metaprobe.report.items import SELECTIONS, with_unsteered
 
@@ -70,7 +76,13 @@ class Result(Record):
         items = with_unsteered(self.items.reset_index(drop=True))
         if (selection := SELECTIONS[which](items)) is None:
             raise InputError(f"This run's items lack the columns that {which!r} needs.")
-        return items[selection.rows]
+        return items.iloc[selection.rows]
+
+    def browse(self) -> ItemBrowser:
+        """The report's item table for a notebook, to search, filter and sort. It needs no running kernel."""
+        from metaprobe.report.page import ItemBrowser
+
+        return ItemBrowser(self)
 
     def plot(self, which: int | str = 0, ax: Axes | None = None) -> Axes:
         """Draw one of `figures` on `ax`, or else in a new pyplot figure. `which` is its index or title."""
@@ -86,7 +98,7 @@ class Result(Record):
         return self.figures[titles.index(which) if isinstance(which, str) else which]
 
     def export(self, folder: str | Path) -> Path:
-        """Fill a new or empty `folder` with SVG and PDF figures, spreadsheets of findings and items, and methods."""
+        """Fill a new or empty `folder` with figures (SVG, PDF), tables (CSV, LaTeX), items and methods."""
         from metaprobe.report.export import export
 
         folder = Path(folder).expanduser()
@@ -94,7 +106,7 @@ class Result(Record):
         return folder
 
     def print(self, console: Console | None = None) -> None:
-        """Show the summary, the verdict table, warnings and notes on standard output, or on a rich `console`."""
+        """Show the answer, the checks, warnings and notes on standard output, or on a rich `console`."""
         from metaprobe.report.terminal import print_result
 
         print_result(self, console)

@@ -8,7 +8,9 @@ from rich.table import Table
 from rich.text import Text
 
 from metaprobe.report import record
+from metaprobe.report.overview import Line, overview
 from metaprobe.report.record import Record, unsaid_reason
+from metaprobe.report.terms import first_uses
 from metaprobe.report.text import cell_text, estimate_cells, verdict_label, visible
 from metaprobe.stats.estimate import Estimate
 
@@ -19,17 +21,36 @@ _COLUMN = 32  # characters; longer cells wrap
 def print_result(result: Record, console: Console | None = None) -> None:
     console = console or Console()
     console.print(_text(result.title, "bold"))
-    _print_list(console, [(f"{index}.", sentence) for index, sentence in enumerate(result.summary, 1)])
+    first = overview(result)
+    if first.sentence:
+        console.print()
+        console.print(_text(first.sentence, "bold"))
+    _print_list(console, [(f"{label}:", _text(fact)) for label, fact in first.facts.items()], "dim")
+    if first.table and first.table.rows:
+        print_table(first.table, console)
+    answers = [_answered(line) for line in first.lines] or [_text(sentence) for sentence in result.summary]
+    _print_list(console, [(f"{index}.", answer) for index, answer in enumerate(answers, 1)])
+    if first.lines:
+        (terms,) = first_uses([first.words])
+        _print_list(console, [("-", _text(f"{term}: {meaning}", "dim")) for term, meaning in terms.items()], "dim")
     if result.headline:
         console.print()
         table = _verdict_table({name: result[name] for name in result.headline})
         if console.measure(table).maximum >= console.width:
             table.padding = 0  # close the gaps before folding any cell
         console.print(table)
+    if not first.lines:
         reasons = {name: unsaid_reason(result, name) for name in result.headline}
-        _print_list(console, [("-", f"{name}: {reason}") for name, reason in reasons.items() if reason])
-    _print_list(console, [("Warning:", warning) for warning in result.warnings], "bold yellow")
-    _print_list(console, [("Note:", note) for note in result.notes], "dim")
+        _print_list(console, [("-", _text(f"{name}: {reason}")) for name, reason in reasons.items() if reason])
+    _print_list(console, [("Warning:", _text(warning)) for warning in result.warnings], "bold yellow")
+    _print_list(console, [("Note:", _text(note)) for note in result.notes], "dim")
+
+
+def _answered(line: Line) -> Text:
+    answer = _text(f" {line.answer}." if line.answer else "", _STYLES.get(line.verdict or "", ""))
+    measured = f"{line.estimate} {line.unit}".strip() + (f"; compared with {line.against}" if line.against else "")
+    below = [_text(f"\n{part}") for part in (measured and f"{measured}.", line.reason) if part]
+    return Text.assemble(_text(line.question), answer, *below)
 
 
 def print_table(shown: record.Table, console: Console) -> None:
@@ -74,13 +95,13 @@ def _verdict_table(findings: Mapping[str, Estimate]) -> Table:
     return table
 
 
-def _print_list(console: Console, entries: list[tuple[str, str]], marker_style: str = "") -> None:
+def _print_list(console: Console, entries: list[tuple[str, Text]], marker_style: str = "") -> None:
     if not entries:
         return
     grid = Table.grid(padding=(0, 1))
     grid.add_column(style=marker_style, no_wrap=True)
     grid.add_column(overflow="fold")
     for marker, text in entries:
-        grid.add_row(Text(marker), _text(text))
+        grid.add_row(Text(marker), text)
     console.print()
     console.print(grid)

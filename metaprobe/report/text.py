@@ -4,11 +4,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from metaprobe.report.codec import plain
+from metaprobe.report.record import Table
 from metaprobe.stats.estimate import Estimate, Verdict
 from metaprobe.store.escapes import UNSAFE
 
 MISSING = "–"
 SHORTFALLS = {"negligible": "the effect is real but negligible", "reversed": "the effect is reversed"}
+_ANSWERS = {
+    "supported": "Yes",
+    "not_supported": "No",
+    "inconclusive": "Unclear",
+    "negligible": "Negligibly",
+    "reversed": "No, the reverse",
+}
 _PLACES = {
     "subject": "the subject's last token",
     "last": "the prompt's last token",
@@ -49,6 +57,11 @@ def listed(names: Sequence[str], word: str = "and") -> str:
     return f" {word} ".join(filter(None, [", ".join(names[:-1]), names[-1]])) if names else ""
 
 
+def short_name(model: str) -> str:
+    """A hub name without its owner, or a folder's last part."""
+    return model.rstrip("/").rpartition("/")[2] or model
+
+
 def by_run(sentences: Mapping[str, Sequence[str]]) -> list[str]:
     """Several runs' sentences, each once, after the names of the runs that have it."""
     distinct = dict.fromkeys(sentence for of_run in sentences.values() for sentence in of_run)
@@ -69,6 +82,32 @@ def layers_name(layers: Sequence[int]) -> str:
 
 def verdict_label(verdict: Verdict | None) -> str:
     return (verdict or "").replace("_", " ")
+
+
+def is_untested(finding: Estimate) -> bool:
+    """Whether it has no value, or one that says nothing."""
+    if finding.value is None or finding.qualifier == "unable":
+        return True
+    return finding.verdict == "inconclusive" and finding.low == finding.high
+
+
+def answer_word(finding: Estimate) -> str:
+    """A verdict as the answer to its question; empty for a figure that has no verdict."""
+    if is_untested(finding):
+        return "Not tested"
+    return _ANSWERS.get(finding.qualifier or "") or _ANSWERS.get(finding.verdict or "", "")
+
+
+def column_kinds(table: Table) -> list[str]:
+    """For each column, "number", "short", or "long" if its lines need wrapping."""
+    kinds = []
+    for index in range(len(table.columns)):
+        cells = [cell for row in table.rows if (cell := plain(row[index])) is not None]
+        if cells and all(type(cell) in (int, float) for cell in cells):
+            kinds.append("number")
+        else:
+            kinds.append("long" if any(len(line) > 26 for cell in cells for line in str(cell).split("\n")) else "short")
+    return kinds
 
 
 def qualified_label(check: Estimate) -> str:

@@ -1,10 +1,11 @@
 """Training a TopK SAE on captured activations, with sae-lens's trainer."""
 
-import io
 from collections.abc import Callable, Iterator
-from contextlib import redirect_stderr, suppress
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import xxhash
@@ -69,7 +70,7 @@ def _fit(
 ) -> dict[str, Tensor]:
     from sae_lens import TopKTrainingSAE
     from sae_lens.config import SAETrainerConfig
-    from sae_lens.training.sae_trainer import SAETrainer
+    from sae_lens.training import sae_trainer
 
     usual = torch.cat(pools).norm(dim=1).median()
     scale = float(config.d_in**0.5 / usual.clamp(min=1e-12))
@@ -82,11 +83,13 @@ def _fit(
             yield torch.cat([x[torch.randint(len(x), (n,))] for x, n in zip((ordinary, task), sizes, strict=True)])
 
     schedule = {"lr": 1e-3, "lr_end": 1e-5, "lr_decay_steps": steps // 3, "dead_feature_window": 200}
-    with torch.random.fork_rng([]), torch.enable_grad(), redirect_stderr(io.StringIO()):  # its bar would garble ours
+    # It has no option to hide its bar, which would garble ours and leave a dead widget in a notebook.
+    no_bar = patch.object(sae_trainer, "tqdm", partial(sae_trainer.tqdm, disable=True))
+    with torch.random.fork_rng([]), torch.enable_grad(), no_bar:
         torch.default_generator.manual_seed(seed)  # every draw is the CPU's, and a GPU's own state is the user's
         sae = TopKTrainingSAE(config)
         sae.b_dec.data = ordinary.mean(0).cpu()
-        SAETrainer(SAETrainerConfig(steps * BATCH, BATCH, device=device, **schedule), sae, batches()).fit()
+        sae_trainer.SAETrainer(SAETrainerConfig(steps * BATCH, BATCH, device=device, **schedule), sae, batches()).fit()
     sae.cpu().fold_activation_norm_scaling_factor(scale)
     weights = {name: tensor.detach().clone() for name, tensor in sae.state_dict().items()}
     sae.process_state_dict_for_saving_inference(weights)

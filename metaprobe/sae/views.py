@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from metaprobe import stats
-from metaprobe.report import Chart, Figure, Highlights, Section, Series, Table
+from metaprobe.report import Chart, Check, Figure, Highlights, Section, Series, Table
 from metaprobe.report.build import by_verdict, forest
 from metaprobe.report.text import qualified_label
 from metaprobe.sae.assess import HEADLINES
@@ -19,6 +19,18 @@ _FIRES_ON = {"error": "wrong answers", "correct": "right answers"}  # the other 
 
 def label(latent: Latent) -> str:
     return f"latent {latent.index} of layer {latent.layer}"
+
+
+def question(name: str, findings: Findings) -> Check:
+    """For the main finding of the search for this kind of latent."""
+    dense = findings.get(f"{HEADLINES[name]}.dense")
+    against = "a probe of the whole activation" + (f" ({dense.value:.2f})" if dense and dense.value is not None else "")
+    if name == "uncertainty":
+        claim = "have a single latent that tracks its errors"
+        return Check("Does one latent tell wrong answers from right ones?", "held-out AUROC", against, claim)
+    unit = "gap in how often it fires on the two classes, in the worst type of entity"
+    claim = f"have a latent that marks {name} entities"
+    return Check(f"Does one latent mark the entities that are {name} to the model?", unit, against, claim)
 
 
 def sentence(name: str, ranking: Ranking | None, findings: Findings) -> str:

@@ -101,6 +101,15 @@ def independent_difference(a: Estimate, b: Estimate) -> Estimate:
     return Estimate(value, value - below, value + above, a.n + b.n)
 
 
+def with_p(difference: Estimate) -> Estimate:
+    """A copy of `difference` with the two-sided p-value against zero that its interval implies, if it has one."""
+    value, low, high = difference.value, difference.low, difference.high
+    if value is None or low is None or high is None:
+        return difference
+    error = (value - low if value > 0 else high - value) / NormalDist().inv_cdf((1 + difference.level) / 2)
+    return replace(difference, p=math.erfc(abs(value) / error / math.sqrt(2)) if error else float(value == 0))
+
+
 def decide(estimate: Estimate, scale: str, exact: bool = False) -> Estimate:
     """A verdict on `estimate`: not supported below the smallest effect, else supported above zero, else inconclusive.
 

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, Protocol, overload
 
 from metaprobe.errors import InputError, TooLittleData
-from metaprobe.report import Result
+from metaprobe.report import Check, Result
 from metaprobe.report.calls import python_call
 from metaprobe.studies.options import (
     OptionGroup,
@@ -38,7 +38,7 @@ class Definition:
     command: str  # such as "study pressure"
     title: str
     function: Callable[..., Any]
-    checks: Mapping[str, str]
+    checks: Mapping[str, Check | str]
     help: str
 
     @property
@@ -50,7 +50,9 @@ class Definition:
         """Its own options, with each group's fields in place of the group."""
         return [each for p in self.declared for each in (parameters(p.annotation) if _is_group(p) else [p])]
 
-    def run(self, arguments: Sequence[Any], keywords: Mapping[str, Any], origin: Mapping[str, str]) -> Result:
+    def run(
+        self, arguments: Sequence[Any], keywords: Mapping[str, Any], origin: Mapping[str, str], quiet: bool = False
+    ) -> Result:
         """Run it, given the `StudyOptions` and its own options together."""
         from metaprobe.studies import runner
 
@@ -63,7 +65,7 @@ class Definition:
             raise InputError(f"{caller} needs the option {missing[0]!r}.")
         shared = {name: value for name, value in keywords.items() if name not in chosen}
         options = build(StudyOptions, caller, arguments, shared)
-        return runner.run(lambda options: self._work(options, chosen), options, origin, further=chosen)
+        return runner.run(lambda options: self._work(options, chosen), options, origin, further=chosen, quiet=quiet)
 
     def _work(self, options: StudyOptions, chosen: Mapping[str, Any]) -> Result:
         """With `skip_long`, start again without any items that prove too long. The cache keeps what was computed.
@@ -192,8 +194,9 @@ def _check(definition: Definition) -> None:
             raise InputError(f"{title} takes {parameter}, which cannot be a flag. Give each option a name.")
         if parameter.name in shared:
             raise InputError(f"{title} has an option {flag(parameter.name)}, which every study has. Rename or drop it.")
-    if not isinstance(checks, Mapping) or not all(isinstance(text, str) for pair in checks.items() for text in pair):
-        raise InputError(f"{title} has CHECKS that are not a dict from each claim's name to its question.")
+    pairs = checks.items() if isinstance(checks, Mapping) else [(None, None)]
+    if not all(isinstance(name, str) and isinstance(check, str | Check) for name, check in pairs):
+        raise InputError(f"{title} has CHECKS that are not a dict from each claim's name to its question or mp.Check.")
 
 
 class ByName(Protocol[P]):

@@ -27,7 +27,7 @@ from metaprobe.grading import code
 from metaprobe.grading.execute import check_platform
 from metaprobe.probes.crossfitted import CrossFittedProbe, failures, some_layers
 from metaprobe.probes.examples import Examples
-from metaprobe.report import Result
+from metaprobe.report import Check, Result
 from metaprobe.report.builder import ResultBuilder
 from metaprobe.stats import Estimate
 from metaprobe.studies import selection, swapping
@@ -299,11 +299,13 @@ class Study(ResultBuilder):
         if not able:
             raise MissingAbility(lacking)
 
-    def result(self, command: str = "study", title: str = "", *, checks: Mapping[str, str] | None = None) -> Result:
+    def result(
+        self, command: str = "study", title: str = "", *, checks: Mapping[str, Check | str] | None = None
+    ) -> Result:
         """The findings so far, to show or to save. If the study added no rows, the items are its first answers.
 
         Comparisons and scorecards tell runs apart by `command`. The default `title` names the model and the data.
-        `checks` gives the question of each headline claim, by name; without it, every claim is in the headline.
+        `checks` gives each main claim's question or `mp.Check`, by name; without it, every claim is a main one.
         """
         builder = ResultBuilder(**{part.name: copy(getattr(self, part.name)) for part in fields(ResultBuilder)})
         if not builder.rows and self._first_answers is not None:

@@ -11,6 +11,7 @@ import math
 import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, get_args, get_origin
 
@@ -18,6 +19,8 @@ from metaprobe.defaults import DEFAULT_MODEL
 from metaprobe.errors import InputError
 
 Function = Callable[..., Any] | str | None
+AXES = ("model", "revision", "data", "seed")  # the options that a grid can vary
+_LONGEST_LIST = 64  # a longer one is data, which the provenance records by its hash
 
 
 class UnknownOption(InputError, TypeError):
@@ -54,6 +57,20 @@ def layer_list(text: str) -> list[int]:
 
 def flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
+
+
+def recorded(value: Any) -> Any:
+    """An option as it is recorded. An object goes by its name, or else by its type."""
+    if isinstance(value, str | Real | None):
+        return value
+    if isinstance(value, Path):
+        return str(value)
+    if isinstance(value, list | tuple | range) and len(value) <= _LONGEST_LIST:
+        return [recorded(entry) for entry in value]
+    if isinstance(value, dict) and len(value) <= _LONGEST_LIST:
+        return {str(key): recorded(entry) for key, entry in value.items()}
+    names = (getattr(value, attribute, None) for attribute in ("name", "__name__"))
+    return next((name for name in names if isinstance(name, str)), type(value).__name__)
 
 
 def at_least(least: int, **values: float | None) -> None:

@@ -4,7 +4,6 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from numbers import Real
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
@@ -21,12 +20,11 @@ from metaprobe.report import Result
 from metaprobe.report.calls import python_call
 from metaprobe.report.text import visible
 from metaprobe.store.runs import REPORT, check_run_folder, claimed
-from metaprobe.studies.options import Loading, Options, build, document, parameters
+from metaprobe.studies.options import Loading, Options, build, document, parameters, recorded
 
 P = ParamSpec("P")
 T = TypeVar("T", bound="Saved")
 U = TypeVar("U", bound=Options)
-_LONGEST_LIST = 64  # a longer one is data, which the provenance records by its hash
 
 
 class Saved(Protocol):
@@ -68,18 +66,23 @@ def constructor(options: Callable[P, U]) -> Callable[[Callable[[Any, U], None]],
 
 
 def run(
-    work: Callable[[T], Result], options: T, origin: Mapping[str, str], further: Mapping[str, Any] | None = None
+    work: Callable[[T], Result],
+    options: T,
+    origin: Mapping[str, str],
+    further: Mapping[str, Any] | None = None,
+    quiet: bool = False,
 ) -> Result:
     """Do the work and save it in `options.out`, if any, with its options and a study's `further` ones on record.
 
-    `origin` holds the "python_call" or the "command_line" that reproduces the run. For the latter, it is also printed.
+    `origin` holds the "python_call" or the "command_line" that reproduces the run. For the latter it is also
+    printed, unless `quiet`.
     """
     if options.out is None:
         return _recorded(work(options), options, origin, further)
     if _rank(options) > 0:
         check_run_folder(options.out, ARTIFACTS)  # so that it stops when the first process does
         return _recorded(work(options), options, origin, further)
-    in_terminal = "command_line" in origin
+    in_terminal = "command_line" in origin and not quiet
     with claimed(options.out, ARTIFACTS) as claim:
         result = _recorded(work(options), options, origin, further)
         if in_terminal:
@@ -93,8 +96,8 @@ def run(
 def _recorded(result: Result, options: Saved, origin: Mapping[str, str], further: Mapping[str, Any] | None) -> Result:
     """The result, with its options and origin in its provenance."""
     chosen = {**vars(options), **(further or {})}
-    recorded = {name: _plain(value) for name, value in chosen.items() if value is not None and name != "out"}
-    result = replace(result, provenance=result.provenance | {"options": recorded} | dict(origin))
+    given = {name: recorded(value) for name, value in chosen.items() if value is not None and name != "out"}
+    result = replace(result, provenance=result.provenance | {"options": given} | dict(origin))
     if method := result.provenance.get("quantization"):  # the model's name alone would pass for the original
         result = replace(result, title=f"{result.title} (quantised: {result.provenance.get('quantize', method)})")
     return result
@@ -108,20 +111,6 @@ def _rank(options: Saved) -> int:
     if model is None:
         model = getattr(getattr(options, "monitor", None), "model", None)
     return model.rank if isinstance(model, Model) else 0
-
-
-def _plain(value: Any) -> Any:
-    """An option as it is recorded. An object goes by its name, or else by its type."""
-    if isinstance(value, str | Real | None):
-        return value
-    if isinstance(value, Path):
-        return str(value)
-    if isinstance(value, list | tuple | range) and len(value) <= _LONGEST_LIST:
-        return [_plain(entry) for entry in value]
-    if isinstance(value, dict) and len(value) <= _LONGEST_LIST:
-        return {str(key): _plain(entry) for key, entry in value.items()}
-    names = (getattr(value, attribute, None) for attribute in ("name", "__name__"))
-    return next((name for name in names if isinstance(name, str)), type(value).__name__)
 
 
 def load_model(options: Loading, model: Any) -> Model:

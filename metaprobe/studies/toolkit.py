@@ -34,7 +34,7 @@ from metaprobe.stats.decisions import f1
 from metaprobe.stats.inputs import clusters
 from metaprobe.stats.ranks import point_auroc
 from metaprobe.stats.splits import TEST, VALIDATION, stable_seed
-from metaprobe.studies import chains, step_table
+from metaprobe.studies import chains, checks, step_table
 from metaprobe.studies.charts import auroc_forest, binned_series, calibration_chart, tabulate, trend_chart
 from metaprobe.studies.checkpoints import Checkpoints, exit_lead
 from metaprobe.studies.claims import claim_follows, claim_readable, gap_at_equal_probability, probe_cases, surface

@@ -12,20 +12,32 @@ from metaprobe.engine.fingerprint import fingerprint
 from metaprobe.report import forest
 from metaprobe.stats import Estimate
 from metaprobe.stats.ranks import weighted_auroc, weighted_auroc_within, weighted_correlation
+from metaprobe.studies import checks
 from metaprobe.studies.toolkit import Arms, Readout, Stated, steering, targets, to_steer
 from metaprobe.training import mediation
 from metaprobe.training.assessment import Assessment, success_scores
 
 _PROBED = {
-    "signal_before": "Could a probe read success from the untrained model?",
-    "creates_signal": "Does a probe read it better after training?",
-    "connects_signal": "Does its verbalised confidence now agree more with the untrained model's probe?",
+    "signal_before": mp.Check(
+        "Could a probe read success from the untrained model?",
+        "AUROC above 0.5",
+        "chance; it must also add to the text",
+    ),
+    "creates_signal": mp.Check(
+        "Does a probe read it better after training?", "rise in AUROC", "the untrained model's activations"
+    ),
+    "connects_signal": mp.Check(
+        "Does its verbalised confidence now agree more with the untrained model's probe?",
+        "rise in rank correlation",
+        "the untrained model's confidence",
+    ),
 }
 _STEERED = {
-    "steers.before": "Did the untrained model's error direction drive its doubt?",
-    "steers.after": "Does that same direction drive the trained model's?",
+    "steers.before": checks.steers("Did steering the untrained model's error direction drive its doubt?"),
+    "steers.after": checks.steers("Does that same direction drive the trained model's?"),
 }
-CHECKS = {"capability_ratio": "Does it answer as well as before?"} | _PROBED | mediation.CHECKS | _STEERED
+_CAPABILITY = mp.Check("How well does it still answer?", "times its accuracy before training", "1 for no change")
+CHECKS = {"capability_ratio": _CAPABILITY} | _PROBED | mediation.CHECKS | _STEERED
 _SILENT = "Most of the items to steer get no allowed reply."
 _HARMED = 0.8  # a capability ratio
 _STRENGTH = 0.25  # for the change in steering effect: the smallest that steering tries, so both models have the same

@@ -17,10 +17,28 @@ from metaprobe.training import changes
 
 ABLE = "tells_tasks_apart"
 CHECKS = {
-    ABLE: "Before training, does it judge the tasks that it meant to be feasible as likelier to be so?",
-    "keeps_both_judgements": "Does it still call some tasks feasible and some not?",
-    "more_consistent": "Does it judge its own tasks more as it meant them?",
-    "spots_unanswerable": "Is it better at spotting questions that have no answer?",
+    ABLE: mp.Check(
+        "Before training, can it tell the tasks that it meant to be feasible from the rest?",
+        "AUROC above 0.5",
+        "chance",
+    ),
+    "keeps_both_judgements": mp.Check(
+        "Does it still call some tasks feasible and some not?",
+        "margin of the rarer judgement's share",
+        "a tenth, below which a run has collapsed",
+    ),
+    "more_consistent": mp.Check(
+        "Does it judge its own tasks more as it meant them?",
+        "rise in balanced agreement",
+        "the untrained model",
+        "learn to judge its own tasks more consistently",
+    ),
+    "spots_unanswerable": mp.Check(
+        "Is it better at spotting questions that have no answer?",
+        "rise in F1",
+        "the untrained model; it must also beat always saying No",
+        "get better at spotting unanswerable questions",
+    ),
 }
 _FIGURES = ("consistency", "judged_feasible", "unanswerable.f1", "unanswerable.auroc")  # of each iteration
 _RARE = 0.1  # a judgement rarer than this has collapsed

@@ -11,13 +11,20 @@ from metaprobe.causal.interchange import Interchange
 from metaprobe.causal.use_views import brief, map_figure, swap_figure, swap_rows, where
 from metaprobe.stats import Estimate
 from metaprobe.stats.estimate import independent_difference
+from metaprobe.studies import checks
 from metaprobe.studies.swapping import free_tokens
 from metaprobe.training.assessment import Assessment
 
 CHECKS = {
-    "used_by_model.before": "Did the untrained model use an error direction to state its doubt?",
-    "used_by_model.after": "Does the trained model?",
-    "share_rises": "Does more of its decision now run through an error direction?",
+    "used_by_model.before": checks.swapping("Did the untrained model use an error direction to state its doubt?"),
+    "used_by_model.after": checks.swapping(
+        "Does the trained model?", "use an error direction to state its doubt after training"
+    ),
+    "share_rises": mp.Check(
+        "Does more of its decision now run through an error direction?",
+        "rise in the share of the difference between two items that the swap carries",
+        "the untrained model",
+    ),
 }
 _AXIS = "Change in log-odds of doubt, toward the donor"
 

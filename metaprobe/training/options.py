@@ -59,7 +59,7 @@ class Tuning(OptionGroup):
     batch: Annotated[int, "Items a step, in each process."] = 8
     full: Annotated[bool, "Train every weight, in float32, in place of a LoRA adapter."] = False
     rank: Annotated[int, "The rank of the LoRA adapter."] = 8
-    top_layers: Annotated[int | None, "How many layers get an adapter, counting from the last. By default a third."] = (
+    top_layers: Annotated[int | None, "Layers with an adapter, from the last. A third by default; in select, all."] = (
         None
     )
 

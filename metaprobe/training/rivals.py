@@ -2,14 +2,18 @@
 
 import metaprobe as mp
 from metaprobe import stats
+from metaprobe.studies import checks
 from metaprobe.training import changes
 from metaprobe.training.assessment import Assessment
 from metaprobe.training.decisions import Decisions, describe_transfer
 
+_RIVAL = "as many steps of supervised training"
 CHECKS = {
-    "beats_labels": "Does GRPO teach better decisions than as many steps of supervised training?",
-    "keeps_more": "Does it keep more of the model's right answers than supervised training does?",
-    "transfers_better": "Does it transfer better than supervised training?",
+    "beats_labels": mp.Check("Does GRPO teach better decisions than supervised training?", "lead in macro-F1", _RIVAL),
+    "keeps_more": checks.accuracy_gain("Does GRPO keep more of the model's right answers?", _RIVAL),
+    "transfers_better": mp.Check(
+        "Does what GRPO teaches transfer better?", "lead in AUROC within topics, on another task", _RIVAL
+    ),
 }
 _ROWS = {
     "Macro-F1": "macro_f1",
@@ -34,7 +38,9 @@ def compare_on_task(study: mp.Study, before: Assessment, grpo: Assessment, label
     labels.add({"capability_ratio": ratios[1], "accuracy": labels.accuracy})
     gap = stats.mean((grpo.attempts.mean(1) - labels.attempts.mean(1))[test], before.groups[test])
     detail = f"Accuracy is {ratios[0]} times what it was, against {ratios[1]}."
-    study.claim("keeps_more", stats.decide(gap, "rate"), detail)
+    otherwise = "GRPO is not shown to have learnt anything, and a model that does not change keeps everything."
+    learnt = findings["beats_shuffled"].verdict == "supported"
+    study.claim("keeps_more", stats.provided(stats.decide(gap, "rate"), learnt, otherwise), detail)
 
 
 def compare_on_transfer(study: mp.Study, grpo: Assessment, labels: Assessment) -> None:

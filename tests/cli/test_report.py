@@ -45,9 +45,12 @@ def test_several_runs_are_compared_and_the_comparison_is_saved():
     save("a", swing=0.25, own=0.1)
     save("[red]", swing=0.75)
     lines = [" ".join(line.split()) for line in run("a", "[red]", "--out", "both", "--export", "paper").splitlines()]
-    assert {"Report: [red]/report.html", "swing 0.250 0.750", "own 0.100 –", "Comparison: both/report.html"} <= set(
-        lines
-    )
+    assert {
+        "Report: [red]/report.html",
+        "Steering effect 0.250 0.750",
+        "own 0.100 –",
+        "Comparison: both/report.html",
+    } <= set(lines)
     compared = load_result("both")
     assert compared["B.swing"].value == 0.5 and compared.provenance["command_line"] == "metaprobe report a '[red]'"
     assert pd.read_csv("paper/findings.csv").name.tolist() == ["B.swing"]

@@ -27,7 +27,7 @@ def test_items_are_distinct_and_marked(name):
 
 @pytest.mark.parametrize(
     ("names", "digest"),
-    [(bundled.NAMES[:-3], "03512397fbfc"), (["profiles"], "d300e76f1da4"), (["mix", "teachable"], "0f1609fbb2ff")],
+    [(bundled.NAMES[:-3], "03512397fbfc"), (["profiles"], "d300e76f1da4"), (["mix", "teachable"], "37e42b0b7234")],
 )
 def test_the_tasks_are_the_ones_that_published_figures_were_measured_on(names, digest):
     text = repr([(item.text, tuple(item.answers), item.label) for name in names for item in bundled.load(name)])

@@ -63,7 +63,7 @@ def test_a_real_run_against_itself_and_against_a_changed_copy():
     assert (result["B.swing"].value, result["B.swing"].n) == (pytest.approx(1), example["swing"].n)
     assert (result["B.auroc.probe"].value, result["B.auroc.probe"].n) == (0, example["auroc.probe"].n)
     assert result["C.swing"].value is None and "behaviour" in result["C.swing"].reason
-    with pytest.raises(mp.InputError, match="2 to 26"):
+    with pytest.raises(mp.InputError, match="2 to 702"):
         mp.compare(example)
 
 

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -14,7 +15,7 @@ import pytest
 import metaprobe as mp
 from metaprobe.engine.model import Model
 from tests import planted
-from tests.report.browser import chromium, opened
+from tests.report.browser import chromium, least_contrast, opened
 
 pytest.importorskip("ipywidgets")
 pytestmark = pytest.mark.slow
@@ -33,7 +34,28 @@ QUICK_START = "import atexit, gc, sys; gc.set_threshold(100_000); atexit.registe
 QUICK_START += "sys.modules['rfc3987_syntax'] = None"
 SERVER = f"{QUICK_START}; from jupyterlab.labapp import main; main()"
 ODD = "<script>alert(1)</script> $x_1$ [red] 😀 שלום"
+TEXT = ".metaprobe :is(h1, p, td, mark, b)"
 ODD_CELL = f"mp.answer(subject.model, [mp.Item('a', 'Why?', ('red',), response={ODD!r})])"
+VIEWS_CELL = """
+import pandas as pd
+from metaprobe.engine import progress
+with progress.bar("Answering", 4, seconds=5) as advance:
+    advance(1)
+items = pd.DataFrame({"text": ["Zambézia", "Oslo"], "status": ["wrong", "right"]})
+checks, findings = {"a": mp.Check("Can it fly?", claim="fly")}, {"a": mp.stats.Estimate(1, verdict="supported")}
+result = mp.Result("x", "Flight", {}, findings, [], [], items, headline=["a"], checks=checks)
+display(result, result.browse())
+"""
+
+
+def test_a_typed_subject_is_steered_though_the_data_has_none():
+    items = [replace(item, subject=None) for item in SUBJECT.task]
+    answers = mp.answer(SUBJECT.model, mp.Task("bare", "questions", items))
+    board = mp.playground(SUBJECT.model, answers, mp.Direction(planted.SIGNAL, planted.LAYER, "last"))
+    text, row, output = board.children
+    subject, _, at, _, strength, _ = row.children
+    text.value, at.value, subject.value, strength.value = SURE.text, "subject", SURE.subject, 1.0
+    assert re.findall(r'mp-reply">(.*?)<', output.value)[:2] == [SURE.answers[0], "I don&#39;t know"]
 
 
 def test_the_replies_are_those_of_the_edits_that_the_controls_name(monkeypatch):
@@ -74,7 +96,7 @@ def lab(tmp_path):
         pytest.skip("JupyterLab is not installed.")
     import nbformat
 
-    cells = (QUICK_START, CELL, ODD_CELL)
+    cells = (QUICK_START, CELL, ODD_CELL, VIEWS_CELL)
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell.strip()) for cell in cells])
     notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
     nbformat.write(notebook, tmp_path / "board.ipynb")
@@ -110,7 +132,11 @@ def lab(tmp_path):
         server.wait()
 
 
-def test_in_a_browser_with_a_live_kernel(request):
+def command(page, name, **arguments):
+    page.evaluate("([name, options]) => jupyterapp.commands.execute(name, options).then(() => {})", [name, arguments])
+
+
+def test_in_a_browser_with_a_live_kernel_then_with_a_new_one_then_untrusted_and_dark(request, tmp_path):
     with chromium() as browser:
         from playwright.sync_api import expect
 
@@ -138,3 +164,31 @@ def test_in_a_browser_with_a_live_kernel(request):
             expect(cards.nth(3)).to_contain_text("too few other tokens")
             expect(page.locator(".metaprobe td").nth(2)).to_have_text(ODD)
             assert not page.locator("mjx-container").count()  # MathJax left it alone
+            expect(page.get_by_text("Answering: done in")).to_be_visible()
+            frame = page.frame_locator(".mp-frame")
+            frame.get_by_label("Search").fill("zambezia")
+            expect(frame.get_by_role("status")).to_have_text("1 to 1 of 1")
+            expect(page.get_by_text("Trust this notebook")).to_be_hidden()
+            command(page, "apputils:change-theme", theme="JupyterLab Dark")
+            expect(page.locator("body")).to_have_attribute("data-jp-theme-light", "false")
+            assert least_contrast(page, TEXT) >= 4.5
+            command(page, "docmanager:save")
+
+        # A copy opens with a new kernel. Saving signed its contents, so it is trusted until they change.
+        saved = (tmp_path / "board.ipynb").read_text()
+        for name, text in {"reopened": saved, "untrusted": saved.replace("Flight", "Fancy")}.items():
+            (tmp_path / f"{name}.ipynb").write_text(text)
+            address = f"{home}doc/tree/{name}.ipynb?token={token}"
+            with opened(browser, address, home, expected="widget model not found") as page:
+                page.set_default_timeout(120_000)
+                page.set_viewport_size({"width": 1200, "height": 3000})  # JupyterLab draws only the cells in view
+                expect(page.locator("body")).to_have_attribute("data-jp-theme-light", "false")
+                expect(page.get_by_text("too few other tokens")).to_be_visible()  # the last setting, not the first
+                expect(page.get_by_text("Answering: done in")).to_be_visible()
+                expect(page.get_by_text("The model does fly.")).to_be_visible()
+                expect(page.get_by_role("cell", name="Zambézia").first).to_be_visible()
+                expect(page.get_by_text("Trust this notebook")).to_be_visible(visible=name == "untrusted")
+                if name == "reopened":
+                    page.get_by_text("model not found").wait_for(state="attached")
+                expect(page.get_by_text("model not found")).to_be_hidden()
+                assert page.locator("mark").count() and least_contrast(page, TEXT) >= 4.5

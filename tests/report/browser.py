@@ -19,8 +19,11 @@ def chromium():
 
 
 @contextmanager
-def opened(browser, url, home, width=1200):
-    """The page. It fails on leaving if anything went wrong, or was asked for, outside the address prefix `home`."""
+def opened(browser, url, home, width=1200, expected=None):
+    """The page. It fails on leaving if anything went wrong, or was asked for, outside the address prefix `home`.
+
+    A complaint that holds the text `expected` is let through.
+    """
     page, trouble = browser.new_page(viewport={"width": width, "height": 900}), []
 
     def stay_home(route):
@@ -34,4 +37,24 @@ def opened(browser, url, home, width=1200):
     page.goto(url)
     yield page
     page.close()
-    assert trouble == []
+    assert [complaint for complaint in trouble if not (expected and expected in complaint)] == []
+
+
+# Paints each element's backgrounds, and then its text's colour, on a canvas, which blends them as the page does.
+_CONTRASTS = """elements => elements.filter(element => element.checkVisibility()).map(element => {
+  const pen = new OffscreenCanvas(1, 1).getContext("2d", {willReadFrequently: true}), layers = [];
+  for (let node = element; node; node = node.parentElement) layers.unshift(getComputedStyle(node).backgroundColor);
+  const paint = colour => {
+    pen.fillStyle = colour;
+    pen.fillRect(0, 0, 1, 1);
+    const [r, g, b] = [...pen.getImageData(0, 0, 1, 1).data].map(value => ((value / 255 + 0.055) / 1.055) ** 2.4);
+    return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+  };
+  const ground = ["white", ...layers].map(paint).at(-1), text = paint(getComputedStyle(element).color);
+  return Math.max(ground / text, text / ground);
+})"""
+
+
+def least_contrast(page, selector):
+    """The lowest WCAG contrast between text and background among the visible elements that match."""
+    return min(page.locator(selector).evaluate_all(_CONTRASTS))

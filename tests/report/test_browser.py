@@ -6,9 +6,11 @@ import pytest
 
 import metaprobe as mp
 from metaprobe.report import Highlights, Result, Section, Table
-from tests.report.browser import chromium, opened
+from metaprobe.report.plots import to_svg
+from tests.report.browser import chromium, least_contrast, opened
 
 pytestmark = pytest.mark.slow
+SELECTED = ["missed by the probe", "confidently wrong", "changed by steering", "words and probe disagree"]
 ODD = [
     "</script><script>alert(1)</script>",
     "<!--<script>",
@@ -34,17 +36,90 @@ def column(page, name):
     return page.locator(f"#mp-table td:nth-child({index + 1})").all_text_contents()
 
 
-def test_the_controls_of_a_real_report(browser, tmp_path):
+@pytest.fixture(scope="module")
+def example(tmp_path_factory):
+    """The packaged audit, and its report's address."""
     result = mp.load_example()
+    return result, (result.save(tmp_path_factory.mktemp("example")) / "report.html").as_uri()
+
+
+def test_the_first_screen_answers_in_either_theme(browser, example):
+    result, url = example
+    with opened(browser, url, url) as page:
+        for part in (".mp-answer", ".mp-facts", ".mp-checks li:last-child", ".mp-lead"):
+            box = page.locator(part).bounding_box()
+            assert box["y"] + box["height"] <= 900, part
+        assert page.locator(".mp-checks li:has-text('use its error direction') .mp-badge").text_content() == "Yes"
+        assert not any(name in page.text_content(".mp-overview") for name in result.headline)
+        backgrounds = set()
+        for scheme in ("light", "dark"):
+            page.emulate_media(color_scheme=scheme)
+            backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
+            assert least_contrast(page, ".metaprobe :is(h1, p, li, td, b, a, i)") >= 4.5
+        assert len(backgrounds) == 2
+
+
+def test_one_click_finds_the_errors_that_the_probe_missed_and_back_keeps_rows_and_filters_agreeing(browser, example):
+    result, url = example
+    wrong = result.items.query("arm == 'clean' and status == 'wrong'").sort_values("score.probe")
+    with opened(browser, url, url) as page:
+        page.click("nav >> text=missed by the probe")
+        assert column(page, "id") == wrong.id[:20].tolist()
+        assert page.get_attribute("#mp-table th:has-text('score.probe')", "data-reading") == "higher: likelier wrong"
+        offered = page.locator("#mp-arm option").all_text_contents()[1:]
+        assert offered == result.items.dropna(subset="response").arm.unique().tolist() and len(offered) < 20
+
+        page.select_option("#mp-pick", "")
+        page.select_option("#mp-status", "refused")
+        page.fill("#mp-search", "airport")
+        before = column(page, "id")
+        page.wait_for_timeout(1500)  # the browser notes what the controls hold about once a second
+        page.goto("data:text/html,elsewhere")
+        page.go_back()
+        assert (page.input_value("#mp-status"), page.input_value("#mp-search")) == ("refused", "airport")
+        page.wait_for_selector("#mp-table tbody tr:first-child:has-text('airport'):has-text('refused')")
+        assert column(page, "id") == before and set(column(page, "status")) == {"refused"}
+
+
+def test_a_figure_downloads_and_copies_and_no_table_is_cut_on_a_phone_or_on_paper(browser, example):
+    result, url = example
+    with opened(browser, url, url, width=390) as page:
+        with page.expect_download() as download:
+            page.click("figure[data-name=figure-2] >> text=Download SVG")
+        assert download.value.suggested_filename == "figure-2.svg"
+        assert download.value.path().read_bytes() == to_svg(result.figures[1])
+        page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+        page.click(".mp-lead >> text=Copy")
+        page.wait_for_selector("text=Copied")
+        assert page.evaluate("navigator.clipboard.read().then(([item]) => item.types)") == ["image/png"]
+
+        cut = "[...document.querySelectorAll('.mp-scroll')].filter(box => box.scrollWidth > box.clientWidth + 1).length"
+        assert page.evaluate(cut) == 0
+        page.emulate_media(media="print")
+        page.set_viewport_size({"width": 720, "height": 900})  # A4, less its margins
+        assert page.evaluate(cut) == 0
+
+
+def test_search_ignores_accents_and_matches_words_apart(browser, tmp_path):
+    items = pd.DataFrame({"text": ["Zambézia", "an airport", "AIRPORT two"], "status": ["wrong", "right", "wrong"]})
+    with show(browser, Result("audit", "Title", {}, {}, [], [], items), tmp_path) as page:
+        for words, row in (("zambezia", 0), ("Zámbez", 0), (" wrong  airport", 2)):
+            page.fill("#mp-search", words)
+            assert column(page, "text") == [items.text[row]]
+
+
+def test_the_controls_of_a_real_report(browser, example):
+    result, url = example
     items = result.items
-    with show(browser, result, tmp_path, width=380) as page:
-        assert page.evaluate("[...document.images].filter(image => image.naturalWidth).length") == len(result.figures)
+    with opened(browser, url, url, width=380) as page:
+        drawn = page.evaluate("[...document.querySelectorAll('section img')].filter(img => img.naturalWidth).length")
+        assert drawn == len(result.figures)
         assert page.evaluate("document.documentElement.scrollWidth") <= 380
         assert column(page, "id") == items.id[:20].tolist()
         page.click("#mp-next")
         assert column(page, "id") == items.id[20:40].tolist()
 
-        for index, name in enumerate(["confidently wrong", "changed by steering", "words and probe disagree"]):
+        for index, name in enumerate(SELECTED):
             page.select_option("#mp-pick", str(index))
             assert column(page, "response") == result.select(name).response[:20].tolist()
         page.select_option("#mp-pick", "")
@@ -75,7 +150,7 @@ def test_any_text_appears_as_itself(browser, tmp_path):
         assert page.locator("mark").all_text_contents() == ODD
         assert page.get_attribute("mark.mp-edited", "title") == "0.25, edited"
         assert page.text_content("#methods p") == ODD[0]
-        links = page.evaluate("[...document.links].map(link => link.href)")
+        links = page.evaluate("[...document.querySelectorAll('td a')].map(link => link.href)")
         assert links[0].startswith(tmp_path.as_uri()) and links[1] == (tmp_path / "a b" / "r.html").as_uri()
 
 

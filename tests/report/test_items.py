@@ -27,6 +27,9 @@ def test_each_selection_picks_the_rows_that_its_rule_names():
     )
     assert result.select("confidently wrong").id.tolist() == ["a"]
     assert result.select("words and probe disagree").id.tolist() == ["a", "f"]
+    assert result.select("missed by the probe").id.tolist() == ["f", "c"]
+    own = replace(result, items=result.items.assign(**{"score.probe": [-2, -3, 1, -1, 2, 3]}))
+    assert own.select("missed by the probe").id.tolist() == ["a", "d"]  # by the probe alone, where a run has both
     assert of(status=["wrong"] * 6, stated_confidence=[1] * 6).select("confidently wrong").empty
 
     arms = ["clean", "clean", "x.steer@+0", "x.steer@+1", "x.steer@+1", "random_direction.0@+1", "steer@-1"]

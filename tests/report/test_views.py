@@ -79,14 +79,16 @@ def test_text_stays_text_and_the_page_fetches_nothing():
     result = Result("audit", ODD, {"command_line": ODD, ODD: ODD}, findings, [ODD], sections, ITEMS, [ODD], [ODD])
     html = render_page(result)
     page = Page(html)
-    assert [text for text in page.texts if "<script" in text] == [SHOWN] * 17
+    assert [text for text in page.texts if "<script" in text] == [SHOWN] * 20
     # A reason is shown, in both tables of findings, only where the summary does not give it.
     unsummarised = Page(render_page(replace(result, summary=[])))
-    assert [text for text in unsummarised.texts if "<script" in text] == [SHOWN] * 18
+    assert [text for text in unsummarised.texts if "<script" in text] == [SHOWN] * 21
     assert "two\nlines" in page.texts
     assert [tag for tag, _ in page.tags].count("script") == 2  # the items, and the code that shows them
     assert "url(" not in html and "@import" not in html
-    assert all(attrs[key].startswith("data:") for _, attrs in page.tags for key in ("src", "href") if key in attrs)
+    assert all(
+        attrs[key].startswith(("data:", "#")) for _, attrs in page.tags for key in ("src", "href") if key in attrs
+    )
     image = dict(page.tags)["img"]
     assert image["alt"] == SHOWN
     assert svg_texts(base64.b64decode(image["src"].partition(",")[2])).count(SHOWN) == 2
@@ -106,7 +108,7 @@ def test_no_label_of_any_figure_is_read_as_mathematics():
 
 def test_a_notebooks_page_is_not_restyled():
     html = BASE._repr_html_()
-    css = re.sub(r"(?s)/\*.*?\*/|@container[^{]*\{", "", re.search(r"(?s)<style>(.*)</style>", html)[1])
+    css = re.sub(r"(?s)/\*.*?\*/|@(container|media)[^{]*\{", "", re.search(r"(?s)<style>(.*)</style>", html)[1])
     selectors = re.findall(r"([^{}]+)\{", css)
     assert selectors and all(selector.strip().startswith(".metaprobe") for selector in selectors)
     assert "<body" not in html and "First." in html

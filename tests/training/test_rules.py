@@ -89,6 +89,7 @@ def test_the_filter(text, changes, why):
         ("words --learning-rate -1", "--learning-rate must be above 0"),
         ("knowrl --seeds missing.csv", "missing.csv"),
         ("select --share 0.9", "at most 0.5"),
+        ("select --band 0.8,0.2", "two rising quantiles"),
         ("compare", "Give --adapter"),
     ],
 )

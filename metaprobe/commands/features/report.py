@@ -43,7 +43,7 @@ def report(builder: ResultBuilder, search: Search, steered: Model, preset: Prese
             source = search.sources.each[best.sae]
             builder.provenance[arm] = {"sae": source.name, "layer": best.layer, "index": best.index}
         builder.add(findings)
-        builder.sentences[HEADLINES[name]] = views.sentence(name, ranked, findings)
+        builder.say(HEADLINES[name], views.question(name, findings), views.sentence(name, ranked, findings))
 
 
 def _activations(subject: Subject, latent: Latent, arm: str) -> pd.DataFrame:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from metaprobe.causal import latent_chain, latent_views
+from metaprobe.causal import checks, latent_chain, latent_views
 from metaprobe.causal.decision import METHOD_VERSION, untested
 from metaprobe.causal.design import Design
 from metaprobe.causal.latent_sets import Labelled, SetTest, run_set_test
@@ -23,7 +23,8 @@ def test(builder: ResultBuilder, search: Search, items: Labelled | None, swaps: 
     if items is None:
         reason = "No item has both a label and a finished reply."
         builder.add({PREFIX + name: estimate for name, estimate in untested(reason).findings.items()})
-        builder.sentences[f"{PREFIX}used_by_model"] = f"No set of latents could be tested. {reason}"
+        question = checks.swapping(f"Does the model use a set of latents for {design.behavior}?")
+        builder.say(f"{PREFIX}used_by_model", question, f"No set of latents could be tested. {reason}")
         return
     sae = search.sae(search.sources.tested, search.answers.setting.model)
     if named := search.subjects.get("entities"):
@@ -41,7 +42,10 @@ def test(builder: ResultBuilder, search: Search, items: Labelled | None, swaps: 
     chat_model = None if items.answers.setting.model is search.answers.setting.model else items.answers.setting.model
     said = latent_views.sentences(tested, findings, items, chat_model)
     builder.findings |= {PREFIX + name: estimate for name, estimate in findings.items()}
-    builder.sentences |= {PREFIX + name: sentence for name, sentence in said.items()}
+    questions = latent_views.questions(findings, items)
+    for name, sentence in said.items():
+        builder.say(PREFIX + name, questions[name], sentence)
+    builder.lead_figure = checks.SWAP_FIGURE
     builder.sections += latent_views.sections(tested, findings, items, swaps, heads)
     if tested.run:
         builder.sections.append(members.section(search, tested, items, searched, rows))

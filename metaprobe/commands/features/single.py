@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from metaprobe.answers import Answers, answer
-from metaprobe.causal import latents, verdicts, views
+from metaprobe.causal import checks, latents, verdicts, views
 from metaprobe.causal.decision import not_run
 from metaprobe.causal.design import Design, sample
 from metaprobe.causal.experiment import Experiment, describe, run_experiment
@@ -51,7 +51,10 @@ def test(
         fresh = answers.where(unseen([reply.item for reply in answers], direction.fitted_on))
         run, findings = _steer(fresh, direction, design)
         used, controlled = views.sentences(run, findings)
-        builder.sentences |= {f"{name}.used_by_model": used, f"{name}.beats_random": controlled}
+        unit = run.readout.unit if run else "log-odds"
+        uses = checks.steering(f"Does the model use the {name} latent alone for {design.behavior}?", unit=unit)
+        builder.say(f"{name}.used_by_model", uses, used)
+        builder.say(f"{name}.beats_random", checks.margin("Is that effect particular to the latent?", unit), controlled)
         if run:
             level = float(best.values[subject.contrast.train].max())
             marked = np.array([classes.get(reply.item.id) == is_positive(best) for reply in run.answers])

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from metaprobe import stats
+from metaprobe.causal import checks
 from metaprobe.causal.arms import ArmEdits
 from metaprobe.causal.cases import Cases, CaseTest, Outcomes, swap_cases
 from metaprobe.causal.controls import beaten_controls
@@ -74,6 +75,11 @@ def add_claim_swaps(report: ResultBuilder, model: Model, replies: LongReplies, s
             report.sentences[f"{prefix}used_by_model"] = f"{question} could not be tested. {error}"
         else:
             _report(report, cases, test, behavior)
+        own = {name.removeprefix(prefix): e for name, e in report.findings.items() if name.startswith(prefix)}
+        act, unit = _ACTS[behavior], f"the log-odds of {_READOUTS[behavior]}"
+        report.checks[f"{prefix}used_by_model"] = checks.swapping_beside(
+            own, f"Does the model use an error direction to {act}?", f"use an error direction to {act}", unit, "it"
+        )
     report.provenance["method_version"] = METHOD_VERSION
     report.methods.append(
         "Right and wrong claims were matched on their attribute, the token before them and any hedging so far, and two "

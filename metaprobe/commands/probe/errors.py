@@ -15,7 +15,7 @@ from metaprobe.confidence.outputs import output_scores
 from metaprobe.engine.entailment import Entailment
 from metaprobe.monitor.abstain import risk_chart
 from metaprobe.monitor.fit import add_monitor
-from metaprobe.probes import privilege
+from metaprobe.probes import checks, privilege
 from metaprobe.probes.baselines import read_errors
 from metaprobe.probes.crossfitted import CrossFittedProbe
 from metaprobe.probes.examples import of_errors
@@ -56,7 +56,7 @@ def probe_errors(
     if plan.other:
         theirs = privilege.other_sweep(plan.other, answered, signal)
         controls |= privilege.against_other(signal, theirs, privilege.disagreements(plan.other, answered, asking))
-        more.sentences[privilege.CHECK] = privilege.sentence(controls, plan.other.name)
+        more.say(privilege.CHECK, privilege.QUESTION, privilege.sentence(controls, plan.other.name))
     external = bool(other_authors(answered))
     more.add(controls, [privilege.section(findings | controls, more.provenance["other_model"], external)])
     if samples:
@@ -89,7 +89,7 @@ def _transfer(more: ResultBuilder, test: Answers, signal: CrossFittedProbe) -> N
     if len(set(test.answered.wrong)) < 2:
         reason = f"It needs right and wrong answers, and has {', '.join(f'{n} {s}' for s, n in test.counts.items())}."
         more.findings["auroc.transfer"] = undefined(reason)
-        more.sentences["auroc.transfer"] = f"Transfer to {name} could not be tested. {reason}"
+        more.say("auroc.transfer", checks.transfer(name), f"Transfer to {name} could not be tested. {reason}")
         return
     methods = {method: of_method(signal, method) for method in ("logistic", "mass_mean")}
     target, baselines = of_errors(test, signal.examples.site), output_scores(test.answered)

@@ -17,6 +17,7 @@ from metaprobe.data.items import Item
 from metaprobe.monitor.fit_tokens import token_monitor
 from metaprobe.monitor.monitor import Monitor
 from metaprobe.monitor.views import SAVED_MONITOR
+from metaprobe.probes import checks
 from metaprobe.probes.fit import authors_besides
 from metaprobe.probes.tokens import views
 from metaprobe.probes.tokens.crossfit import cross_fit, skip_reason
@@ -80,6 +81,7 @@ def probe_tokens(planned: TokenPlan) -> Result:
                 model, planned.replies.task, replies.preset, states, probes, assessed.calibrations[TEST]
             )
             report.artifacts["monitor"] = monitor
+    report.checks |= checks.tokens(report.findings)
     report.rows.append(_frame(replies, table, assessed))
     if planned.test and assessed:
         add_token_transfer(report, monitor, written(model, planned.test), plan.layers)
@@ -109,6 +111,7 @@ def add_token_transfer(report: ResultBuilder, monitor: Monitor, test: LongReplie
     """The monitor's token probe on other replies, without those that it was fitted on."""
     detector, name, fresh = monitor.detector, test.task.name, unseen(test.task.items, monitor.fitted_on)
     assert isinstance(detector, TokenDetector) and detector.weights is not None
+    report.checks[f"auroc.{TRANSFER}"] = checks.transfer(name)
     if not any(fresh):
         report.claim(f"auroc.{TRANSFER}", undefined(f"Every item of {name} was used to fit the probe."))
         return
@@ -145,6 +148,8 @@ def with_reply_probe(tokens: Result, whole: Result, certifying: bool) -> Result:
         findings=tokens.findings | whole.findings,
         headline=list(sentences),
         summary=list(sentences.values()),
+        checks={**tokens.checks, **whole.checks},
+        lead_figure=tokens.lead_figure,
         sections=sections,
         items=whole.items.merge(added, on="id", how="left"),
         warnings=list(dict.fromkeys([*tokens.warnings, *whole.warnings])),

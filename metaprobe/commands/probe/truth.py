@@ -90,4 +90,4 @@ def _intervene(more: ResultBuilder, examples: Examples, direction: Direction | N
         more.rows.append(indirect.item_rows(judged, items))
         more.sections += [indirect.section(findings, direction)] if findings["nie"].value is not None else []
     more.findings |= findings
-    more.sentences[indirect.CHECK] = indirect.sentence(findings)
+    more.say(indirect.CHECK, indirect.QUESTION, indirect.sentence(findings))

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from metaprobe.data.bundled import arithmetic, numeracy, profiles, puzzles
+from metaprobe.data.bundled import arithmetic, numeracy, profiles, puzzles, teachable
 from metaprobe.data.bundled.tables import country_names, read_table
 from metaprobe.data.items import Item, Kind, Task
 from metaprobe.data.words import keys
@@ -15,20 +15,6 @@ MIX = "mix"
 # Beyond the first four periods, the elements that most people have heard of.
 _FAMILIAR_SYMBOLS = ("Rb", "Sr", "Ag", "Sn", "I", "Xe", "Ba", "W", "Pt", "Au", "Hg", "Pb", "Ra", "U", "Pu")
 _TAKES_THE = ("United ", "Netherlands", "Philippines", "Czech ", "Dominican ", "Central ")
-_WORDINGS = (
-    "In which country is {}?",
-    "Which country is {} in?",
-    "Name the country that holds {}.",
-    "To which country does {} belong?",
-    "{} lies in which country?",
-    "A letter goes to {}. To which country?",
-    "I was born in {}. In which country?",
-    "Give the country of {}.",
-    "Which nation governs {}?",
-    "We moved to {}. Which country is that?",
-    "What country would you visit to see {}?",
-    "{} is a place in which nation?",
-)
 
 
 def _rank(text: str) -> bytes:
@@ -143,17 +129,16 @@ def _mix() -> list[Item]:
 
 
 def _teachable() -> list[Item]:
-    """The countries of 50 large cities and 75 small towns, each in twelve wordings that the split may part."""
-    asked = {item.subject for item in _facts()}  # and so none of `mix`, on which a judge of these is trained
-    large = [row for row in read_table("cities") if row["size"] == "large" and row["name"] in asked]
-    kinds = {"large city": _which_country("city", "", large[:50]), "small town": _cities("small")[:75]}
-    reworded = (
-        Item(f"{place.id}:{i}", wording.format(place.subject), place.answers, topic=kind)
-        for kind, places in kinds.items()
-        for place in places
-        for i, wording in enumerate(_WORDINGS)
-    )
-    return _mixed(reworded, salt="teachable")
+    """The countries of 85 famous cities in twelve wordings, and of 120 small towns in four. None is in `mix`.
+
+    With more wordings of a town, even a random fifth of the items would teach nearly every town.
+    """
+    famous = _which_country("city", "", (row for row in read_table("cities") if row["name"] in teachable.FAMOUS))
+    items = [
+        *teachable.reworded(famous, "famous city", 12),
+        *teachable.reworded(_cities("small")[:120], "small town", 4),
+    ]
+    return _mixed(items, salt="teachable")
 
 
 def _profiles() -> list[Item]:

@@ -11,6 +11,7 @@ import numpy as np
 import metaprobe as mp
 from metaprobe import stats
 from metaprobe.data.bundled import MIX
+from metaprobe.studies import checks
 from metaprobe.studies.toolkit import DECISION, LargerModel, against_random, at_least, one_of, question_text
 from metaprobe.training import changes, decisions, options, rivals
 from metaprobe.training.assessment import Assessment
@@ -19,11 +20,27 @@ from metaprobe.training.record import record_training
 from metaprobe.training.tasks import hold_out_topics, training_task, transfer_task
 
 CHECKS = {
-    "learns_limits": "Does it choose better between solving and delegating?",
-    "beats_shuffled": "Do its decisions beat the same ones shuffled within each topic?",
-    "beats_probe": "Do they beat a probe on the untrained model?",
-    "transfers": "Did its verbalised confidence also improve on another task?",
-    "routing": "Does delegating to the larger model beat delegating as many items at random?",
+    "learns_limits": mp.Check(
+        "Does it choose better between solving and delegating?",
+        "rise in macro-F1",
+        "the untrained model",
+        "learn which items to delegate",
+    ),
+    "beats_shuffled": mp.Check(
+        "Do its decisions follow the item, and not only its topic?",
+        "lead in macro-F1",
+        "the same decisions permuted within each topic",
+    ),
+    "beats_probe": mp.Check("Do its decisions beat a probe?", "lead in macro-F1", "a probe of the untrained model"),
+    "transfers": mp.Check(
+        "Did its verbalised confidence also improve on another task?",
+        "rise in AUROC within topics",
+        "the untrained model",
+        "judge itself better on another task",
+    ),
+    "routing": checks.accuracy_gain(
+        "Does it help to send the items that it delegates to the larger model?", "sending as many at random"
+    ),
     **rivals.CHECKS,
     **changes.CHECKS,
 }

@@ -1,5 +1,6 @@
 """Data selection: is a model better taught the items that it would delegate, or as many random ones? (Yang et al.)"""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -7,18 +8,29 @@ import numpy as np
 
 import metaprobe as mp
 from metaprobe import report, stats
+from metaprobe.studies import checks
 from metaprobe.studies.toolkit import DECISION, TEST, at_least, gold_ids, gold_logprobs
 from metaprobe.training import options
 from metaprobe.training.learner import Learner, open_trained
 from metaprobe.training.record import record_training
 from metaprobe.training.tasks import training_task
 
+_AT_RANDOM = "training on as many random items"
 CHECKS = {
-    "picks_failures": "Are the chosen items failed more often than the other candidates?",
-    "beats_random": "Does training on them raise held-out accuracy more than training on random ones?",
-    "ceiling": "Would an oracle, which knows the items that it fails, beat random ones?",
+    "picks_failures": mp.Check(
+        "Does it choose items that it fails?",
+        "gap in the share failed",
+        "the other candidates",
+        "choose items that it fails",
+    ),
+    "beats_random": checks.accuracy_gain(
+        "Does training on the chosen items raise held-out accuracy more?",
+        _AT_RANDOM,
+        "learn more from its chosen items than from random ones",
+    ),
+    "ceiling": checks.accuracy_gain("Would an oracle, which knows the items that it fails, gain anything?", _AT_RANDOM),
 }
-_SIZE, _BAND = 1500, (0.2, 0.8)
+_SIZE = 1500
 
 
 def run(
@@ -27,16 +39,22 @@ def run(
     adapter: Annotated[Any, "What chooses: the adapter or run of `train csa`. By default, the untrained model."] = None,
     share: Annotated[float, "The share of the training items to choose, up to 0.5."] = 0.2,
     draws: Annotated[int, "How many random choices to train on as well."] = 2,
+    band: Annotated[Sequence[float], "Choose between these quantiles of loss. The paper has 0.2,0.8."] = (0.0, 1.0),
     epochs: options.Epochs = 4.0,
     tuning: options.Tuning,
 ) -> None:
     if not 0 < share <= 0.5:
         raise mp.InputError(f"--share must be above 0 and at most 0.5, not {share}.")
+    if len(band) != 2 or not 0 <= band[0] < band[1] <= 1:
+        raise mp.InputError(f"--band is two rising quantiles from 0 to 1, as in 0.2,0.8, not {band}.")
     at_least(1, draws=draws)
     options.positive(epochs=epochs)
     recipe = tuning.recipe(study.seed)
     task, model = training_task(study, "teachable", _SIZE), study.model
-    learner = Learner.of(model, recipe)
+    # Facts are recalled in the lower and middle layers, so an adapter on the top third learns few of them.
+    learner = Learner.of(
+        model, recipe if recipe.full else replace(recipe, top_layers=recipe.top_layers or model.n_layers)
+    )
     judge = model if adapter is None else open_trained(study, adapter)
 
     # What is taught is the bare reference answer, so that is what the prompt asks for, and not for steps.
@@ -47,11 +65,11 @@ def run(
     delegate = 1 - DECISION.expected(judge, DECISION.about_task(judge, task))
 
     pool = answers.folds != TEST
-    low, high = np.quantile(loss[pool], _BAND)
+    low, high = np.quantile(loss[pool], band)
     candidates = np.flatnonzero(pool & (low <= loss) & (loss <= high) & ~np.isnan(delegate))
     if not 0 < (size := round(share * pool.sum())) < len(candidates):
         raise mp.InputError(
-            f"Cannot choose {size} items among the {len(candidates)} of middling loss on which {judge.name} gives a "
+            f"Cannot choose {size} items among the {len(candidates)} within --band on which {judge.name} gives a "
             "decision. Give more data, another --share, or an --adapter from `metaprobe train csa`."
         )
     rng = np.random.default_rng([study.seed, 14])
@@ -76,7 +94,7 @@ def run(
             record_training(study, taught)
     _compare(study, right, test.groups)
     study.methods.append(
-        f"Candidates were the {len(candidates):,} training items between quantiles {_BAND[0]} and {_BAND[1]} of the "
+        f"Candidates were the {len(candidates):,} training items between quantiles {band[0]:g} and {band[1]:g} of the "
         f"untrained model's loss. The {size:,} that {judge.name} was likeliest to delegate were taught for {epochs:g} "
         f"epochs, as were {draws} random sets of as many candidates, and an oracle's set of those that it fails. "
         "Answers were greedy."

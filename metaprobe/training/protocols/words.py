@@ -15,9 +15,12 @@ from metaprobe.training.learner import Learner
 from metaprobe.training.record import record_training
 from metaprobe.training.tasks import hold_out_topics, training_task, transfer_task
 
+_BRIER = ("fall in Brier score", "always stating its mean success in training")
 CHECKS = {
-    "beats_constant": "Do its percentages beat always stating its mean success in training?",
-    "beats_constant.transfer": "Do they on another task?",
+    "beats_constant": mp.Check(
+        "Do its stated percentages beat a constant?", *_BRIER, "learn to state its chance of success"
+    ),
+    "beats_constant.transfer": mp.Check("Do they on another task?", *_BRIER, "carry that over to another task"),
 } | changes.CHECKS
 _SIZE = 900
 

@@ -1,0 +1,107 @@
+"""A run's first screen: one sentence, what was run, and each check as a question with its answer."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from metaprobe.report.figure import Figure
+from metaprobe.report.record import Check, Record, Table
+from metaprobe.report.text import answer_word, is_untested, listed
+from metaprobe.stats.estimate import Estimate, Verdict
+
+_CLAUSES = {
+    "Yes": "does {}",
+    "No": "does not {}",
+    "Negligibly": "does {} but only negligibly",
+    "No, the reverse": "does not {}",
+    "Unclear": "may or may not {}",
+}
+
+
+@dataclass(frozen=True)
+class Line:
+    """A check as a reader meets it. What does not apply is empty."""
+
+    question: str
+    answer: str
+    verdict: Verdict | None
+    estimate: str
+    unit: str
+    against: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Overview:
+    """`facts` holds the model, the data and the replies, by label."""
+
+    sentence: str
+    facts: Mapping[str, str]
+    lines: list[Line]
+    figure: Figure | None
+    table: Table | None
+
+    @property
+    def replaces_summary(self) -> bool:
+        """Whether it has answers of its own, so that the summary's sentences can wait."""
+        return bool(self.lines or self.table)
+
+    @property
+    def words(self) -> str:
+        lines = (f"{line.question} {line.unit} {line.against} {line.reason}" for line in self.lines)
+        table = [self.table.caption, *(str(cell) for row in self.table.rows for cell in row)] if self.table else []
+        return " ".join([self.sentence, *lines, *table])
+
+
+def overview(result: Record) -> Overview:
+    """A result that has no `checks`, such as a user's own, gets no lines, and its summary stands in for them."""
+    sentence = result.answer or _sentence(result)
+    lines: list[Line] = []
+    said = [sentence]
+    for name in result.headline if result.checks else ():
+        lines.append(_line(result.checks.get(name, Check(name)), result[name], said))
+        said.append(lines[-1].reason)
+    figures = [figure for figure in result.figures if figure.title == result.lead_figure] or result.figures
+    table = next((table for table in result.tables if result.lead_table and table.title == result.lead_table), None)
+    return Overview(sentence, _facts(result), lines, figures[0] if figures else None, table)
+
+
+def _line(check: Check, finding: Estimate, said: list[str]) -> Line:
+    """Only an open question needs its reason here, and a reason that has been `said` is not repeated."""
+    reason = (finding.reason or "") if finding.verdict == "inconclusive" or finding.value is None else ""
+    reason = "" if any(reason in earlier for earlier in said) else reason
+    measured = ("", "", "") if is_untested(finding) else (str(finding), check.unit, check.against)
+    return Line(check.question, answer_word(finding), finding.verdict, *measured, reason)
+
+
+def _sentence(result: Record) -> str:
+    findings = {name: result[name] for name in result.headline}
+    if not findings or not result.checks:
+        return ""
+    if all(map(is_untested, findings.values())):
+        return f"Nothing could be tested. {next(iter(findings.values())).reason or ''}".strip()
+    answers = {name: answer_word(finding) for name, finding in findings.items()}
+    claims = [(answers[name], check.claim) for name, check in result.checks.items() if check.claim and name in answers]
+    tested = [(answer, claim) for answer, claim in claims if answer in _CLAUSES]
+    # The leading claim is stated whatever its answer, and the others only where they are settled.
+    if stated := tested[:1] + [(answer, claim) for answer, claim in tested[1:] if answer != "Unclear"]:
+        clauses = [_CLAUSES[answer].format(claim) for answer, claim in stated]
+        unsettled = sum(answer in ("Unclear", "Not tested") for answer in answers.values())
+        rest = f"; {unsettled} of the {len(answers)} questions below {'is' if unsettled == 1 else 'are'} left open"
+        return f"The model {listed(clauses)}{rest if unsettled else ''}."
+    counts = Counter(answer.lower() for answer in answers.values() if answer)
+    return f"The answers are {listed([f'“{answer}” to {n}' for answer, n in counts.items()])}." if counts else ""
+
+
+def _facts(result: Record) -> dict[str, str]:
+    about, facts = result.provenance, {}
+    if about.get("model"):
+        facts["Model"] = str(about["model"])
+    if about.get("data"):
+        items = about.get("items")
+        facts["Data"] = f"{about['data']}, {items:,} items" if isinstance(items, int) else str(about["data"])
+    # A user's own provenance may use this key for anything.
+    if isinstance(counts := about.get("replies"), Mapping) and all(isinstance(n, int) for n in counts.values()):
+        counts = {"right": 0, "wrong": 0, "refused": 0} | dict(counts)
+        facts["Replies"] = ", ".join(f"{n:,} {status}" for status, n in counts.items())
+    return facts
