@@ -34,7 +34,7 @@ QUICK_START = "import atexit, gc, sys; gc.set_threshold(100_000); atexit.registe
 QUICK_START += "sys.modules['rfc3987_syntax'] = None"
 SERVER = f"{QUICK_START}; from jupyterlab.labapp import main; main()"
 ODD = "<script>alert(1)</script> $x_1$ [red] 😀 שלום"
-TEXT = ".metaprobe :is(h1, p, td, mark, b)"
+TEXT = ".metaprobe :is(h1, p, td, .mp-token, b)"
 ODD_CELL = f"mp.answer(subject.model, [mp.Item('a', 'Why?', ('red',), response={ODD!r})])"
 VIEWS_CELL = """
 import pandas as pd
@@ -191,4 +191,4 @@ def test_in_a_browser_with_a_live_kernel_then_with_a_new_one_then_untrusted_and_
                 if name == "reopened":
                     page.get_by_text("model not found").wait_for(state="attached")
                 expect(page.get_by_text("model not found")).to_be_hidden()
-                assert page.locator("mark").count() and least_contrast(page, TEXT) >= 4.5
+                assert page.locator(".mp-token").count() and least_contrast(page, TEXT) >= 4.5

@@ -21,7 +21,7 @@ def test_values_under_an_edit_equal_a_plain_forward_pass_and_text_stays_whole(tm
     assert frame.value.tolist() == pytest.approx(chances.tolist(), rel=1e-3)
     assert frame[frame.edited][["position", "token"]].values.tolist() == [[place, "l"]]
     assert "".join(frame[frame.in_reply].token) == REPLY and "😀" in frame.token.tolist()
-    marks = [attrs for tag, attrs in Page(view._repr_html_()).tags if tag == "mark"]
+    marks = [attrs for tag, attrs in Page(view._repr_html_()).tags if "mp-token" in attrs.get("class", "").split()]
     assert [float(mark["title"].removesuffix(", edited")) for mark in marks] == pytest.approx(
         chances.tolist(), rel=0.01
     )

@@ -147,8 +147,8 @@ def test_any_text_appears_as_itself(browser, tmp_path):
     with show(browser, result, tmp_path) as page:
         assert column(page, "response") == ODD and column(page, ODD[0]) == ["1"] * 5
         assert page.locator("table:not(#mp-table) td").all_text_contents() == ODD
-        assert page.locator("mark").all_text_contents() == ODD
-        assert page.get_attribute("mark.mp-edited", "title") == "0.25, edited"
+        assert page.locator(".mp-token").all_text_contents() == ODD
+        assert page.get_attribute(".mp-token.mp-edited", "title") == "0.25, edited"
         assert page.text_content("#methods p") == ODD[0]
         links = page.evaluate("[...document.querySelectorAll('td a')].map(link => link.href)")
         assert links[0].startswith(tmp_path.as_uri()) and links[1] == (tmp_path / "a b" / "r.html").as_uri()

@@ -75,7 +75,7 @@ def test_the_report_links_and_highlights_and_warns(run):
     page = (run[1] / "report.html").read_text()
     assert f'href="https://www.neuronpedia.org/m/1-res/{UNKNOWN}"' in page
     subject = planted.plant(n=400)
-    assert f"> {subject.task[int(subject.doubt.argmax())].subject}</mark>" in page
+    assert f"> {subject.task[int(subject.doubt.argmax())].subject}</span>" in page
     assert any("fits poorly" in warning for warning in run[0].warnings)
     saved, made = (
         [shown.lines for s in r.sections for shown in s.highlights] for r in (mp.load_result(run[1]), run[0])
