@@ -24,7 +24,8 @@ from metaprobe.stats.estimate import Estimate, widen
 from metaprobe.stats.inputs import FEWEST_GROUPS
 from metaprobe.stats.splits import TEST
 
-MAP_PAIRS, MAP_LAYERS = 24, 7
+MAP_PAIRS = 24
+MAP_LAYERS = 7
 _CLOSING_TOKENS, _QUESTION_TOKENS = 8, 4  # the most that the map takes one by one, counting back from their ends
 _LONG_REPLY = 8  # tokens before the readout, which every cell must read again
 _READABLE = 0.75  # of the best layer's lead over chance

@@ -75,8 +75,10 @@ def causal_map(
     setting = answers.setting
     readout = BehaviorReadout.of(answers, as_behavior(behavior or setting.invited or "refusal"))
     seen = not_demonstrated(answers.where(answers.folds != TEST))
-    mapping = {"site": "resid_post", "also": None, "seed": setting.seed, "n_pairs": n_pairs}
-    if (swaps := map_swaps(seen, readout, model.layers(layers), **mapping)) is None or swaps.edits is None:
+    swaps = map_swaps(
+        seen, readout, model.layers(layers), site="resid_post", also=None, seed=setting.seed, n_pairs=n_pairs
+    )
+    if swaps is None or swaps.edits is None:
         raise TooLittleData("Too few questions that the model can answer pair up with ones that it cannot. Give more.")
     figure = map_figure(swaps, f"Change in {readout.unit} of {readout.behavior}, toward the donor")
     targets, donors, arms = swaps.edits

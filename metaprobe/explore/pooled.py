@@ -132,7 +132,8 @@ def by_seed(conditions: Sequence[Condition]) -> list[Figure]:
     names = dict.fromkeys([leading(conditions), *conditions[0].first.headline])
     figures: list[Figure] = []
     for name in filter(None, names):
-        rows, seeds = {}, {}
+        rows: dict[str, Estimate] = {}
+        seeds: dict[str, Estimate] = {}
         for condition in conditions:
             if (estimate := condition.pooled(name)) is not None:
                 own = {condition.run_name(letter): run[name] for letter, run in condition.runs.items()}

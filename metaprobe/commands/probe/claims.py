@@ -1,7 +1,7 @@
 """The interchange before a claim in the model's own reply: does its error signal make it hedge, or end the reply?"""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -22,9 +22,10 @@ from metaprobe.engine.model import Model
 from metaprobe.engine.prompts import Prompt
 from metaprobe.errors import TooLittleData
 from metaprobe.grading.claims import Claim
-from metaprobe.report import Figure
+from metaprobe.report import Check, Figure
 from metaprobe.report.build import by_verdict
 from metaprobe.report.builder import ResultBuilder
+from metaprobe.stats.estimate import Estimate
 from metaprobe.stats.splits import TEST
 
 # Where to edit. At the claim's own tokens, a swap would exchange the stated values themselves.
@@ -75,11 +76,7 @@ def add_claim_swaps(report: ResultBuilder, model: Model, replies: LongReplies, s
             report.sentences[f"{prefix}used_by_model"] = f"{question} could not be tested. {error}"
         else:
             _report(report, cases, test, behavior)
-        own = {name.removeprefix(prefix): e for name, e in report.findings.items() if name.startswith(prefix)}
-        act, unit = _ACTS[behavior], f"the log-odds of {_READOUTS[behavior]}"
-        report.checks[f"{prefix}used_by_model"] = checks.swapping_beside(
-            own, f"Does the model use an error direction to {act}?", f"use an error direction to {act}", unit, "it"
-        )
+        report.checks[f"{prefix}used_by_model"] = _question(report.findings, behavior)
     report.provenance["method_version"] = METHOD_VERSION
     report.methods.append(
         "Right and wrong claims were matched on their attribute, the token before them and any hedging so far, and two "
@@ -88,6 +85,13 @@ def add_claim_swaps(report: ResultBuilder, model: Model, replies: LongReplies, s
         f"{' and of '.join(_READOUTS.values())}; the controls were a random position, random directions and "
         "shuffled-label directions."
     )
+
+
+def _question(findings: Mapping[str, Estimate], behavior: str) -> Check:
+    prefix, claim = _PREFIXES[behavior], f"use an error direction to {_ACTS[behavior]}"
+    own = {name.removeprefix(prefix): estimate for name, estimate in findings.items() if name.startswith(prefix)}
+    unit = f"the log-odds of {_READOUTS[behavior]}"
+    return checks.swapping_beside(own, f"Does the model {claim}?", claim, unit, "that direction")
 
 
 def _balanced(placed: Sequence[_Placed], behavior: str, folds: np.ndarray, seed: int) -> list[_Placed]:
