@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from metaprobe.explore.differences import skip_reason
 from metaprobe.report import Result
 from metaprobe.report.codec import plain
 from metaprobe.report.text import answer_word, listed, short_name, shortened
-from metaprobe.stats.estimate import Estimate, inconclusive
+from metaprobe.stats.estimate import Estimate, inconclusive, undefined
 from metaprobe.stats.seeds import pool
 
 _RECORDED = (
@@ -55,6 +56,9 @@ class Condition:
         """The mean over seeds, which has a verdict only if every seed gave it: each had its own controls to pass."""
         if len(estimates := self.estimates(finding)) < 2:
             return estimates[0] if estimates else None
+        for run in self.runs.values():  # each seed chooses its own steering strength, for one
+            if reason := skip_reason(finding, self.first, run):
+                return undefined(reason)
         if flips := self.flips(finding):
             return inconclusive(pool(estimates), f"The verdict flips between seeds: {flips}.")
         qualifiers = {estimate.qualifier for estimate in estimates}

@@ -1,12 +1,13 @@
 """A comparison's conditions side by side: their findings pooled over seeds, and how each differs from the first."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from metaprobe import stats
 from metaprobe.explore.conditions import Condition
 from metaprobe.explore.differences import MEASURES, comparable, difference, keyed, label, skip_reason, unpaired
 from metaprobe.report import Figure, Table, forest
-from metaprobe.report.text import answer_word, estimate_cells, listed, number
+from metaprobe.report.text import answer_word, estimate_cells, listed
 from metaprobe.stats.estimate import Estimate, undefined, with_p
 from metaprobe.stats.seeds import pool, spread
 
@@ -31,7 +32,8 @@ def findings(conditions: Sequence[Condition]) -> dict[str, Estimate]:
         for name in shown(conditions):
             if estimate := condition.pooled(name):
                 pooled[f"pooled.{condition.name}.{name}"] = estimate
-                pooled[f"spread.{condition.name}.{name}"] = spread(condition.estimates(name))
+                deviation = estimate if estimate.value is None else spread(condition.estimates(name))
+                pooled[f"spread.{condition.name}.{name}"] = replace(deviation, verdict=None, qualifier=None)
     return pooled
 
 
@@ -105,14 +107,11 @@ def side_by_side(conditions: Sequence[Condition]) -> Table:
     def cell(condition: Condition, name: str) -> str | None:
         if (estimate := condition.pooled(name)) is None:
             return None
+        if estimate.value is None and not condition.flips(name):
+            return "Undefined" if estimate.verdict is None else "Not tested"
         word = "Flips between seeds" if condition.flips(name) else answer_word(estimate)
         deviation = spread(condition.estimates(name)).value
-        lines = [
-            word,
-            estimate.value is not None and str(estimate),
-            deviation is not None and f"SD {number(deviation)}",
-        ]
-        return "\n".join(line for line in lines if line)
+        return "\n".join(filter(None, [word, str(estimate), None if deviation is None else f"SD {deviation:.3f}"]))
 
     rows = []
     for name in shown(conditions):
@@ -132,18 +131,19 @@ def by_seed(conditions: Sequence[Condition]) -> list[Figure]:
     names = dict.fromkeys([leading(conditions), *conditions[0].first.headline])
     figures: list[Figure] = []
     for name in filter(None, names):
-        rows: dict[str, Estimate] = {}
-        seeds: dict[str, Estimate] = {}
+        rows: list[tuple[str, Estimate]] = []
+        seeds: list[str] = []
         for condition in conditions:
             if (estimate := condition.pooled(name)) is not None:
-                own = {condition.run_name(letter): run[name] for letter, run in condition.runs.items()}
-                seeds |= own if len(own) > 1 else {}
-                rows |= {condition.name: estimate} | own
-        if any(estimate.value is not None for estimate in rows.values()):
+                own = {f"seed {seed}": condition.runs[letter][name] for seed, letter in condition.letters.items()}
+                own = own if len(own) > 1 else {}
+                rows += [(condition.name, estimate), *own.items()]
+                seeds += own
+        if any(estimate.value is not None for _, estimate in rows):
             unit = _unit(conditions, name) or label(name)
-            caption = "Estimates with their intervals." + (" Blue pools the seeds, which are grey." if seeds else "")
+            caption = "Estimates with their intervals." + (" Blue pools the grey seeds below it." if seeds else "")
             axis, title = unit[0].upper() + unit[1:], _question(conditions, name)
-            figures.append(forest(title, caption, axis, rows, controls=[*seeds], reference=0.0))
+            figures.append(forest(title, caption, axis, rows, controls=seeds, reference=0.0))
     return figures
 
 

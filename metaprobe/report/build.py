@@ -27,12 +27,14 @@ def forest(
     title: str,
     caption: str,
     xlabel: str,
-    estimates: Mapping[str, Estimate],
+    estimates: Mapping[str, Estimate] | Sequence[tuple[str, Estimate]],
     controls: Sequence[str] = (),
     reference: float | None = None,
 ) -> Forest:
-    """A forest plot with a row for each estimate."""
-    return Forest(title, caption, xlabel, list(estimates), *_columns(list(estimates.values())), controls, reference)
+    """A forest plot with a row for each estimate. Give pairs where labels repeat."""
+    rows = list(estimates.items() if isinstance(estimates, Mapping) else estimates)
+    labels, numbers = [label for label, _ in rows], _columns([estimate for _, estimate in rows])
+    return Forest(title, caption, xlabel, labels, *numbers, controls, reference)
 
 
 def by_verdict(check: Estimate, supported: str, not_supported: str, inconclusive: str) -> str:

@@ -12,7 +12,7 @@ from metaprobe.report.methods import paragraph, reproduction
 from metaprobe.report.plots import to_bytes
 from metaprobe.report.record import Record, Table
 from metaprobe.report.sheets import SHEET_ROWS, write_csv, write_workbook
-from metaprobe.report.text import answer_word, estimate_cells, visible
+from metaprobe.report.text import answer_word, captioned, estimate_cells, visible
 from metaprobe.store.runs import writing_to
 from metaprobe.store.staging import leftovers, locked, staged
 
@@ -33,7 +33,7 @@ def export(result: Record, findings: pd.DataFrame, folder: Path) -> None:
         for number, figure in enumerate(result.figures, 1):
             for kind in ("svg", "pdf"):
                 (stage / f"figure-{number}.{kind}").write_bytes(to_bytes(figure, kind))
-        captions = [f"Figure {i}. {figure.title}. {figure.caption}" for i, figure in enumerate(result.figures, 1)]
+        captions = [f"Figure {i}. {captioned(f.title, f.caption)}" for i, f in enumerate(result.figures, 1)]
         remarks = [*(f"Warning: {one}" for one in result.warnings), *(f"Note: {one}" for one in result.notes)]
         text = "\n\n".join(filter(None, [paragraph(result), reproduction(result), *remarks, *captions]))
         (stage / "methods.txt").write_text(visible(text) + "\n", encoding="utf-8")

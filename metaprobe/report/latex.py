@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from metaprobe.report.record import Table
-from metaprobe.report.text import cell_text, column_kinds, visible
+from metaprobe.report.text import captioned, cell_text, column_kinds, visible
 
 _ESCAPES = str.maketrans(
     {character: f"\\{character}" for character in "#$%&_{}"}
@@ -13,6 +13,7 @@ _ESCAPES = str.maketrans(
     | {"−": "$-$", "≤": r"$\leq$", "≥": r"$\geq$", "√": r"$\surd$", "≈": r"$\approx$"}
 )
 _COLUMNS = {"number": "r", "short": "l", "long": r">{\raggedright\arraybackslash}p{5.2cm}"}
+_ROWS, _TALL_ROWS = 45, 16  # in one float, of one line each or of several
 _PREAMBLE = r"""\documentclass{article}
 \usepackage[T1]{fontenc}
 \usepackage{array,booktabs,graphicx}
@@ -28,24 +29,34 @@ def escaped(text: object) -> str:
 
 
 def table(shown: Table) -> str:
-    """A float with a caption, shrunk if it is wider than the text. It needs array, booktabs and graphicx."""
+    """A float with a caption, or several if it would not fit a page. It needs array, booktabs and graphicx."""
     kinds = column_kinds(shown)
+    tall = "long" in kinds or any("\n" in cell_text(cell) for row in shown.rows for cell in row)
+    size = _TALL_ROWS if tall else _ROWS
+    starts = range(0, max(len(shown.rows), 1), size)
+    captions = [f"{shown.title}, continued." if start else captioned(shown.title, shown.caption) for start in starts]
+    return "".join(
+        _float(caption, kinds, [shown.columns, *shown.rows[start : start + size]], spaced=tall)
+        for start, caption in zip(starts, captions, strict=True)
+    )
 
-    def row(cells: Sequence[object]) -> str:
-        return " & ".join(_cell(cell_text(cell), kind) for cell, kind in zip(cells, kinds, strict=True)) + r" \\"
 
-    caption = escaped(" ".join(f"{shown.title}. {shown.caption}".split()))
+def _float(caption: str, kinds: Sequence[str], rows: Sequence[Sequence[object]], spaced: bool) -> str:
+    """The first row is the header. The table is shrunk if it is wider than the text."""
+    header, *body = (
+        " & ".join(_cell(cell_text(cell), kind) for cell, kind in zip(row, kinds, strict=True)) + r" \\" for row in rows
+    )
     lines = [
         r"\begin{table}[htbp]",
         r"\centering\small",
-        rf"\caption{{{caption}}}",
+        rf"\caption{{{escaped(' '.join(caption.split()))}}}\smallskip",
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{{''.join(_COLUMNS[kind] for kind in kinds)}}}",
-        *(r"\toprule", row(shown.columns), r"\midrule", *map(row, shown.rows), r"\bottomrule"),
+        *(r"\toprule", header, r"\midrule", ("\n\\addlinespace\n" if spaced else "\n").join(body), r"\bottomrule"),
         r"\end{tabular}}",
         r"\end{table}",
     ]
-    return "\n".join(lines) + "\n"
+    return "\n".join(filter(None, lines)) + "\n"
 
 
 def _cell(text: str, kind: str) -> str:

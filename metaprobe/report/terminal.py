@@ -15,7 +15,7 @@ from metaprobe.report.text import cell_text, estimate_cells, verdict_label, visi
 from metaprobe.stats.estimate import Estimate
 
 _STYLES = {"supported": "bold blue", "not_supported": "bold red", "inconclusive": "bold yellow"}
-_COLUMN = 32  # characters; longer cells wrap
+_COLUMN, _LEAST = 32, 18  # characters; longer cells wrap
 
 
 def print_result(result: Record, console: Console | None = None) -> None:
@@ -58,6 +58,8 @@ def print_table(shown: record.Table, console: Console) -> None:
     rows = [list(shown.columns), *([cell_text(cell) for cell in row] for row in shown.rows)]
     longest = [max(len(line) for cell in column for line in cell.split("\n")) for column in zip(*rows, strict=True)]
     widths = [min(length, _COLUMN) for length in longest]
+    if longest[0] > _COLUMN and (room := console.width - sum(width + 2 for width in widths[1:]) - 2) >= _LEAST:
+        widths[0] = min(room, _COLUMN)  # it wraps in any case
     parts = [[0]]
     for index in range(1, len(widths)):
         if len(parts[-1]) > 1 and sum(widths[i] + 2 for i in (*parts[-1], index)) > console.width:
@@ -68,7 +70,7 @@ def print_table(shown: record.Table, console: Console) -> None:
     for part in parts:
         table = _table(show_lines=any("\n" in cell for row in rows for cell in row))
         for index in part:
-            table.add_column(_text(rows[0][index]), overflow="fold", max_width=_COLUMN)
+            table.add_column(_text(rows[0][index]), overflow="fold", max_width=widths[index] or None)
         for row in rows[1:]:
             table.add_row(*(_text(row[index]) for index in part))
         console.print(table)

@@ -57,6 +57,11 @@ def listed(names: Sequence[str], word: str = "and") -> str:
     return f" {word} ".join(filter(None, [", ".join(names[:-1]), names[-1]])) if names else ""
 
 
+def captioned(title: str, caption: str) -> str:
+    """A figure's or a table's title and caption, as running text."""
+    return f"{title}{'' if str(title).endswith('?') else '.'} {caption}"
+
+
 def short_name(model: str) -> str:
     """A hub name without its owner, or a folder's last part."""
     return model.rstrip("/").rpartition("/")[2] or model

@@ -66,6 +66,17 @@ def test_seeds_are_pooled_a_flip_is_flagged_and_differences_are_taken_seed_by_se
     ]
 
 
+def test_steering_effects_at_different_strengths_are_not_pooled():
+    def steered(seed, strength):
+        plain = run("a", seed)
+        about, findings = plain.provenance | {"primary_dose": strength}, plain.findings | {"swing": Estimate(1, 0, 2)}
+        return replace(plain, provenance=about, findings=findings)
+
+    assert mp.compare(steered(0, 1), steered(1, 1))["pooled.a.swing"].value == 1
+    mixed = mp.compare(steered(0, 1), steered(1, 0.5))
+    assert "strength" in mixed["pooled.a.swing"].reason and mixed["spread.a.swing"].value is None
+
+
 def test_more_runs_than_letters():
     result = mp.compare(*(run("a", seed, right=seed + 30) for seed in range(28)))
     assert result["AB.rate.right"].value == pytest.approx(0.27) and result["spread.a.rate.right"].n == 28

@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 
@@ -22,6 +23,11 @@ def test_commands_are_escaped_and_only_a_numbers_hyphen_is_a_minus():
 def test_a_table_is_exported_for_a_spreadsheet_with_its_exact_numbers(tmp_path):
     frame = pd.read_csv(exported(tmp_path) / "table-1.csv")
     assert frame["n"].tolist() == [-0.5] * len(ODD) and frame["text_1"].tolist() == [*ODD[:-1], "'=1+1"]
+
+
+def test_a_long_table_goes_on_in_further_floats_and_loses_no_row():
+    text = latex.table(Table("Long", "", ["n"], [[n] for n in range(100)]))
+    assert text.count(r"\begin{table}") == 3 and re.findall(r"(?m)^(\d+) ", text) == [*map(str, range(100))]
 
 
 @pytest.mark.slow
