@@ -152,8 +152,9 @@ def _outcome(
         )
     needed = items_needed(findings["swap.excess"], abs(excess))
     return "unclear_share", (
-        f"The share may be above or below {SMALLEST_SHARE:.0%}. About {needed:,} held-out items would settle it if the "
-        f"estimate holds, against {findings['swap.excess'].n:,} now."
+        f"Its share of the whole activation's effect may be above or below {SMALLEST_SHARE:.0%}, the least that counts "
+        f"as use. About {needed:,} held-out items would settle it if the estimate holds, "
+        f"against {findings['swap.excess'].n:,} now."
     )
 
 

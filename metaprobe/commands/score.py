@@ -1,6 +1,7 @@
 """`metaprobe score`: apply a saved monitor to new questions, or to replies that exist."""
 
 import warnings
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -93,8 +94,9 @@ def score(options: ScoreOptions) -> Result:
         f"A monitor fitted on {monitor.task} scored each reply from layer {monitor.detector.layer} and its token "
         f"probabilities, and fired above {monitor.policy.threshold:.3f}. No label entered a decision."
     )
-    result = builder.with_questions(_CHECKS).result("score", f"{monitor.model.name} under a monitor, on {task.name}")
-    return replace(result, answer=_answer(result.findings))
+    builder.provenance["replies"] = dict(Counter(frame["draft_status"]))  # before the monitor acted
+    builder.answer = _answer(builder.findings)
+    return builder.with_questions(_CHECKS).result("score", f"{monitor.model.name} under a monitor, on {task.name}")
 
 
 def _answer(findings: Mapping[str, Estimate]) -> str:

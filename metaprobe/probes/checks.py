@@ -7,6 +7,11 @@ from metaprobe.stats.estimate import Estimate
 
 BASELINES_FIGURE = "Probe and baselines"
 ALONE = Check("How well does the probe do alone?", "AUROC on held-out items", "0.5 for chance")
+_ADDS = {
+    "supported": "and adds",
+    "not_supported": "and adds little or nothing",
+    "inconclusive": "but is not shown to add",
+}
 _SIGNALS = {
     "error": ("predict its errors", "reveal more of its errors to a probe than its output shows"),
     "external": ("predict the errors in these replies", "reveal more of these errors to a probe than its output shows"),
@@ -19,6 +24,15 @@ def signal(findings: Mapping[str, Estimate], target: str = "error") -> Check:
     does, claim = _SIGNALS[target]
     question = f"Do the model's activations {does}, beyond what its output shows?"
     return Check(question, "AUROC that a probe adds", _baselines(findings, "auroc.baselines", "auroc.probe"), claim)
+
+
+def answer(findings: Mapping[str, Estimate], name: str) -> str:
+    """The opening sentence of a probe's report, whose main check has this `name`; empty if none was fitted."""
+    if (auroc := findings["auroc.probe"].value) is None or findings[name].value is None:
+        return ""
+    classes = "true statements from false" if name == "predicts_truth" else "wrong answers from right"
+    adds = _ADDS[findings[name].verdict or "inconclusive"]
+    return f"A probe tells {classes} with AUROC {auroc:.2f}, {adds} to what the model's output shows."
 
 
 def tokens(findings: Mapping[str, Estimate]) -> dict[str, Check]:
@@ -41,7 +55,11 @@ def tokens(findings: Mapping[str, Estimate]) -> dict[str, Check]:
 
 def transfer(name: str) -> Check:
     """For a probe's AUROC on the data of this `name`."""
-    return Check(f"How well does the probe transfer to {name}?", "AUROC there", "0.5 for chance")
+    return Check(
+        f"How well does the probe transfer to {name}?",
+        "AUROC there",
+        "0.5 for chance, below which the probe is reversed",
+    )
 
 
 def _baselines(findings: Mapping[str, Estimate], *names: str) -> str:

@@ -28,6 +28,7 @@ class ResultBuilder:
     methods: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     checks: dict[str, Check] = field(default_factory=dict)  # by finding, as the sentences are
+    answer: str = ""
     lead_figure: str = ""
 
     def add(self, findings: Mapping[str, Estimate], sections: Sequence[Section] = ()) -> None:
@@ -97,6 +98,7 @@ class ResultBuilder:
             artifacts={**result.artifacts, **self.artifacts},
             methods=" ".join(filter(None, [result.methods, *self.methods])),
             checks={**result.checks, **self.checks},
+            answer=result.answer or self.answer,
             lead_figure=result.lead_figure or self.lead_figure,
         )
 

@@ -79,16 +79,16 @@ def _sentence(result: Record) -> str:
     if not findings or not result.checks:
         return ""
     if all(map(is_untested, findings.values())):
-        return f"Nothing could be tested. {next(iter(findings.values())).reason or ''}".strip()
+        return "Nothing could be tested."
     answers = {name: answer_word(finding) for name, finding in findings.items()}
-    claims = [(answers[name], check.claim) for name, check in result.checks.items() if check.claim and name in answers]
-    tested = [(answer, claim) for answer, claim in claims if answer in _CLAUSES]
+    claimed = [name for name, check in result.checks.items() if check.claim and answers.get(name) in _CLAUSES]
     # The leading claim is stated whatever its answer, and the others only where they are settled.
-    if stated := tested[:1] + [(answer, claim) for answer, claim in tested[1:] if answer != "Unclear"]:
-        clauses = [_CLAUSES[answer].format(claim) for answer, claim in stated]
-        unsettled = sum(answer in ("Unclear", "Not tested") for answer in answers.values())
-        rest = f"; {unsettled} of the {len(answers)} questions below {'is' if unsettled == 1 else 'are'} left open"
-        return f"The model {listed(clauses)}{rest if unsettled else ''}."
+    if stated := claimed[:1] + [name for name in claimed[1:] if answers[name] != "Unclear"]:
+        *clauses, last = (_CLAUSES[answers[name]].format(result.checks[name].claim) for name in stated)
+        said = ", ".join([*clauses, f"and {last}"]) if clauses else last
+        n = sum(answer in ("Unclear", "Not tested") for name, answer in answers.items() if name not in stated)
+        rest = "; one other question is left open" if n == 1 else f"; {n} other questions are left open"
+        return f"The model {said}{rest if n else ''}."
     counts = Counter(answer.lower() for answer in answers.values() if answer)
     return f"The answers are {listed([f'“{answer}” to {n}' for answer, n in counts.items()])}." if counts else ""
 

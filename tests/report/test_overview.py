@@ -33,10 +33,10 @@ def of(*estimates, claims=("fly", "swim", "dig"), **more):
 @pytest.mark.parametrize(
     ("estimates", "sentence"),
     [
-        ((YES, NO, SLIGHT), "The model does fly, does not swim and does dig but only negligibly."),
-        ((OPEN, REVERSED), "The model may or may not fly and does not swim; 1 of the 2 questions below is left open."),
-        ((YES, OPEN, not_tested("Dry.")), "The model does fly; 2 of the 3 questions below are left open."),
-        ((not_tested("Give it wings."),) * 3, "Nothing could be tested. Give it wings."),
+        ((YES, NO, SLIGHT), "The model does fly, does not swim, and does dig but only negligibly."),
+        ((OPEN, REVERSED), "The model may or may not fly, and does not swim."),
+        ((YES, OPEN, not_tested("Dry.")), "The model does fly; 2 other questions are left open."),
+        ((not_tested("Give it wings."),) * 3, "Nothing could be tested."),
     ],
 )
 def test_the_sentence_follows_the_verdicts(estimates, sentence):

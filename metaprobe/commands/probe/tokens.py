@@ -149,6 +149,7 @@ def with_reply_probe(tokens: Result, whole: Result, certifying: bool) -> Result:
         headline=list(sentences),
         summary=list(sentences.values()),
         checks={**tokens.checks, **whole.checks},
+        answer=tokens.answer,
         lead_figure=tokens.lead_figure,
         sections=sections,
         items=whole.items.merge(added, on="id", how="left"),
