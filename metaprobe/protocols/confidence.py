@@ -168,6 +168,7 @@ def compare_with_probes(study: mp.Study, answers: mp.Answers, forms: dict[str, t
     study.claim("probe_beats_words", toolkit.probe_beats_words(lead, aurocs["before, probe"]), detail)
     caption = "On the same items, with 95% intervals."
     forest = report.forest("Verbalised confidence and probe", caption, "AUROC for success", aurocs, reference=0.5)
+    study.lead_figure = forest.title
     study.section("What it holds", "Only the probe was fitted to this model's successes, on other items.", forest)
     caption = "Each calls the same share of items sure. They disagree where only one of them does."
     columns = ["Asked", "AUROC, probe − verbalised", "Share in disagreement", "Probe right there"]

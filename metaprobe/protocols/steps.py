@@ -130,7 +130,8 @@ def _against_baselines(study: mp.Study, steps: list[Step], examples: toolkit.Exa
         f"{folds.labels.sum():,} of {len(steps):,} labelled steps are wrong; none after a first mistake has a label."
     )
     about += " The probe reads a step at its end, before its result, and before it begins."
-    study.section("Where the signal is", about, toolkit.auroc_forest("Finding the first wrong step", drawn, controls))
+    study.lead_figure = "Finding the first wrong step"
+    study.section("Where the signal is", about, toolkit.auroc_forest(study.lead_figure, drawn, controls))
     return probe
 
 

@@ -101,7 +101,9 @@ def _facts(result: Record) -> dict[str, str]:
         items = about.get("items")
         facts["Data"] = f"{about['data']}, {items:,} items" if isinstance(items, int) else str(about["data"])
     # A user's own provenance may use this key for anything.
-    if isinstance(counts := about.get("replies"), Mapping) and all(isinstance(n, int) for n in counts.values()):
-        counts = {"right": 0, "wrong": 0, "refused": 0} | dict(counts)
+    counts = about.get("replies")
+    if isinstance(counts, Mapping) and counts and all(isinstance(n, int) for n in counts.values()):
+        graded = "right" in counts or "wrong" in counts
+        counts = dict.fromkeys(("right", "wrong", "refused") if graded else (), 0) | dict(counts)
         facts["Replies"] = ", ".join(f"{n:,} {status}" for status, n in counts.items())
     return facts

@@ -1,6 +1,6 @@
 """Results in a terminal. Rich gets only `Text` objects, so it reads no markup or emoji codes in anyone's words."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from rich import box
 from rich.console import Console
@@ -56,10 +56,7 @@ def _answered(line: Line) -> Text:
 def print_table(shown: record.Table, console: Console) -> None:
     """Columns that do not fit go in another table below, beside the first again: a folded number is misread."""
     rows = [list(shown.columns), *([cell_text(cell) for cell in row] for row in shown.rows)]
-    longest = [max(len(line) for cell in column for line in cell.split("\n")) for column in zip(*rows, strict=True)]
-    widths = [min(length, _COLUMN) for length in longest]
-    if longest[0] > _COLUMN and (room := console.width - sum(width + 2 for width in widths[1:]) - 2) >= _LEAST:
-        widths[0] = min(room, _COLUMN)  # it wraps in any case
+    widths = _widths(rows, console.width)
     parts = [[0]]
     for index in range(1, len(widths)):
         if len(parts[-1]) > 1 and sum(widths[i] + 2 for i in (*parts[-1], index)) > console.width:
@@ -74,6 +71,21 @@ def print_table(shown: record.Table, console: Console) -> None:
         for row in rows[1:]:
             table.add_row(*(_text(row[index]) for index in part))
         console.print(table)
+
+
+def _widths(rows: Sequence[Sequence[str]], room: int) -> list[int]:
+    """For each column. Where they do not fit in the `room`, headings wrap, and so does a first column of long text."""
+
+    def longest(lines: Iterable[str]) -> int:
+        return min(max(map(len, lines), default=0), _COLUMN)
+
+    columns = list(zip(*rows, strict=True))
+    widths = [longest(line for cell in column for line in cell.split("\n")) for column in columns]
+    if sum(width + 2 for width in widths) > room:
+        widths = [longest([*head.split(), *"\n".join(cells).split("\n")]) for head, *cells in columns]
+        if widths[0] == _COLUMN:
+            widths[0] = min(max(room - sum(width + 2 for width in widths[1:]) - 2, _LEAST), _COLUMN)
+    return widths
 
 
 def _text(text: object, style: str = "") -> Text:
