@@ -95,7 +95,7 @@ def score(options: ScoreOptions) -> Result:
         f"probabilities, and fired above {monitor.policy.threshold:.3f}. No label entered a decision."
     )
     builder.provenance["replies"] = dict(Counter(frame["draft_status"]))  # before the monitor acted
-    builder.answer = _answer(builder.findings)
+    builder.opening = _answer(builder.findings)
     return builder.with_questions(_CHECKS).result("score", f"{monitor.model.name} under a monitor, on {task.name}")
 
 

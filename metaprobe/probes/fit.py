@@ -136,7 +136,7 @@ def error_result(
     report = ResultBuilder({**findings, **reply_findings(answers)}, warnings=answers.warnings, notes=answers.notes)
     question = checks.signal(findings, "external" if others else "error")
     report.say("predicts_errors", question, views.signal_sentence(findings, external=bool(others)))
-    report.answer = checks.answer(findings, "predicts_errors")
+    report.opening = checks.answer(findings, "predicts_errors")
     report.provenance = provenance.of_answers(answers)
     report.provenance |= {"external_detector": bool(others), "given_replies": setting.task[0].response is not None}
     if signal and probe:
@@ -187,7 +187,7 @@ def truth_result(task: Task, signal: CrossFittedProbe, findings: Mapping[str, Es
     """The report of a truth probe."""
     report = ResultBuilder(dict(findings))
     report.say("predicts_truth", checks.signal(findings, "truth"), views.signal_sentence(findings, "truth"))
-    report.answer = checks.answer(findings, "predicts_truth")
+    report.opening = checks.answer(findings, "predicts_truth")
     report.provenance = provenance.of_task(signal.examples.model, task, signal.examples.seed)
     report.note(*task.notes)
     if "p_true" not in signal.baselines:

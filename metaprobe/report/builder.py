@@ -28,7 +28,7 @@ class ResultBuilder:
     methods: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     checks: dict[str, Check] = field(default_factory=dict)  # by finding, as the sentences are
-    answer: str = ""
+    opening: str = ""  # the result's `answer`, a name that a study needs for its method
     lead_figure: str = ""
 
     def add(self, findings: Mapping[str, Estimate], sections: Sequence[Section] = ()) -> None:
@@ -98,7 +98,7 @@ class ResultBuilder:
             artifacts={**result.artifacts, **self.artifacts},
             methods=" ".join(filter(None, [result.methods, *self.methods])),
             checks={**result.checks, **self.checks},
-            answer=result.answer or self.answer,
+            answer=result.answer or self.opening,
             lead_figure=result.lead_figure or self.lead_figure,
         )
 
