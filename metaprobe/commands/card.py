@@ -118,15 +118,13 @@ def _grid(card: ResultBuilder, runs: Sequence[Run], out: Path | None) -> None:
     words = [
         [row.title, *(answer_word(card.findings[f"{name}.{c}"]) for c in COLUMNS)] for name, row in MECHANISMS.items()
     ]
-    tables = Table("The grid", caption, columns, rows, links), Table(_IN_BRIEF, meanings, columns, words, links)
-    card.section("Read, use, say", count, *tables)
+    card.section("Read, use, say", f"{meanings}\n\n{count}", Table("The grid", caption, columns, rows, links))
     figures = []
     for column, axis in _AXES.items():
         estimates = {row.title: card.findings[f"{name}.{column}"] for name, row in MECHANISMS.items()}
         if drawn := {title: estimate for title, estimate in estimates.items() if estimate.low is not None}:
             figures.append(forest(COLUMNS[column], "With 95% intervals.", axis, drawn, reference=0))
-    if figures:
-        card.section("Side by side", "", *figures)
+    card.section("Side by side", "", *figures, Table(_IN_BRIEF, meanings, columns, words, links))
 
 
 def _text(cell: Cell, run: Run | None, check: Estimate) -> str:

@@ -7,7 +7,7 @@ from metaprobe import stats
 from metaprobe.explore.conditions import Condition
 from metaprobe.explore.differences import MEASURES, comparable, difference, keyed, label, skip_reason, unpaired
 from metaprobe.report import Figure, Table, forest
-from metaprobe.report.text import answer_word, estimate_cells, listed
+from metaprobe.report.text import answer_word, estimate_cells, estimate_text, listed
 from metaprobe.stats.estimate import Estimate, undefined, with_p
 from metaprobe.stats.seeds import pool, spread
 
@@ -111,7 +111,9 @@ def side_by_side(conditions: Sequence[Condition]) -> Table:
             return "Undefined" if estimate.verdict is None else "Not tested"
         word = "Flips between seeds" if condition.flips(name) else answer_word(estimate)
         deviation = spread(condition.estimates(name)).value
-        return "\n".join(filter(None, [word, str(estimate), None if deviation is None else f"SD {deviation:.3f}"]))
+        return "\n".join(
+            filter(None, [word, estimate_text(estimate), None if deviation is None else f"SD {deviation:.3f}"])
+        )
 
     rows = []
     for name in shown(conditions):

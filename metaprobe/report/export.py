@@ -12,7 +12,7 @@ from metaprobe.report.methods import paragraph, reproduction
 from metaprobe.report.plots import to_bytes
 from metaprobe.report.record import Record, Table
 from metaprobe.report.sheets import SHEET_ROWS, write_csv, write_workbook
-from metaprobe.report.text import answer_word, captioned, estimate_cells, visible
+from metaprobe.report.text import answer_word, captioned, estimate_cells, estimate_text, visible
 from metaprobe.store.runs import writing_to
 from metaprobe.store.staging import leftovers, locked, staged
 
@@ -63,7 +63,7 @@ def _main_findings(result: Record) -> Table:
     for name in result.headline:
         finding, check = result[name], result.checks.get(name)
         question, unit = (check.question, check.unit) if check else (name, "")
-        rows.append([question, answer_word(finding), str(finding), unit, estimate_cells(finding)["n"]])
+        rows.append([question, answer_word(finding), estimate_text(finding), unit, estimate_cells(finding)["n"]])
     caption = "Brackets are 95% intervals unless marked otherwise."
     return Table(result.title, caption, ["Question", "Answer", "Estimate", "Unit", "n"], rows)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from metaprobe.report.figure import Figure
 from metaprobe.report.record import Check, Record, Table
-from metaprobe.report.text import answer_word, is_untested, listed
+from metaprobe.report.text import answer_word, estimate_text, is_untested, listed
 from metaprobe.stats.estimate import Estimate, Verdict
 
 _CLAUSES = {
@@ -47,6 +47,11 @@ class Overview:
         return bool(self.lines or self.table)
 
     @property
+    def says_all(self) -> bool:
+        """Whether no check has an estimate, so that the summary could only repeat their reasons."""
+        return bool(self.lines) and not any(line.estimate for line in self.lines)
+
+    @property
     def words(self) -> str:
         lines = (f"{line.question} {line.unit} {line.against} {line.reason}" for line in self.lines)
         table = [self.table.caption, *(str(cell) for row in self.table.rows for cell in row)] if self.table else []
@@ -61,7 +66,8 @@ def overview(result: Record) -> Overview:
     for name in result.headline if result.checks else ():
         lines.append(_line(result.checks.get(name, Check(name)), result[name], said))
         said.append(lines[-1].reason)
-    figures = [figure for figure in result.figures if figure.title == result.lead_figure] or result.figures
+    figures = [figure for figure in result.figures if figure.title == result.lead_figure]
+    figures += result.figures if sentence else []  # with no answer to show, the first figure is no better than the rest
     table = next((table for table in result.tables if result.lead_table and table.title == result.lead_table), None)
     return Overview(sentence, _facts(result), lines, figures[0] if figures else None, table)
 
@@ -70,7 +76,7 @@ def _line(check: Check, finding: Estimate, said: list[str]) -> Line:
     """Only an open question needs its reason here, and a reason that has been `said` is not repeated."""
     reason = (finding.reason or "") if finding.verdict == "inconclusive" or finding.value is None else ""
     reason = "" if any(reason in earlier for earlier in said) else reason
-    measured = ("", "", "") if is_untested(finding) else (str(finding), check.unit, check.against)
+    measured = ("", "", "") if is_untested(finding) else (estimate_text(finding), check.unit, check.against)
     return Line(check.question, answer_word(finding), finding.verdict, *measured, reason)
 
 

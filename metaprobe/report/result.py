@@ -40,7 +40,7 @@ class Result(Record):
         methods: The study's sentences for the methods paragraph. The rest is written from `provenance`.
         checks: For each main finding, its question, unit and comparator, which make the report's first screen.
         answer: One sentence for the whole run. By default it is made from the checks' claims and verdicts.
-        lead_figure: The title of the figure on the first screen. By default, the first.
+        lead_figure: The title of the figure on the first screen. By default the first, if there is an answer.
         lead_table: The title of a table that takes the place of the checks there.
     """
 

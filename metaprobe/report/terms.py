@@ -32,7 +32,7 @@ TERMS = {
     "Brier": "the mean squared error of a stated probability; lower is better",
     "ECE": "expected calibration error, the mean gap between stated and observed rates; lower is better",
     "GRPO": "reinforcement learning that favours the better of several replies to one prompt",
-    "oracle": "a rule that sees the right answers, and so shows the most that could be gained",
+    "oracle": "a rule that sees the right answers, which no real method can, and so shows what there is to gain",
     "Holm": "a correction of p-values for the number of tests",
     "relative depth": "the share of a model's layers that have run, so that models of different depth line up",
 }

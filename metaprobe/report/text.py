@@ -122,6 +122,13 @@ def qualified_label(check: Estimate) -> str:
     return verdict_label(check.verdict) + (f": {check.qualifier}" if check.qualifier in SHORTFALLS else "")
 
 
+def estimate_text(estimate: Estimate) -> str:
+    """Its value and interval, with the interval's level unless that is 95%."""
+    cells = estimate_cells(estimate)
+    level = f"({cells['level']})" if cells["level"] and estimate.level != 0.95 else ""
+    return " ".join(filter(None, [cells["estimate"], cells["interval"], level]))
+
+
 def estimate_cells(estimate: Estimate) -> dict[str, str]:
     """A finding's columns in a table."""
     bounded = estimate.low is not None or estimate.high is not None

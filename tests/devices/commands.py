@@ -102,6 +102,7 @@ def notebook(on):
         "probe_data": mp.probe_data(model, answers, layers=[1]).activations,
         "intervene": mp.intervene(model, answers, direction, doses=[0.1], n_items=2),
         "geometry": mp.geometry(model, answers),
+        "causal_map": mp.causal_map(model, answers, layers=[1], n_pairs=6).replies.response.tolist(),
         "orthogonalize": mp.orthogonalize(model, direction).logits([items[0].text]),
     }
     planted_sae.sae().save_model("sae")

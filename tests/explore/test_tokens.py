@@ -25,7 +25,7 @@ def test_values_under_an_edit_equal_a_plain_forward_pass_and_text_stays_whole(tm
     assert [float(mark["title"].removesuffix(", edited")) for mark in marks] == pytest.approx(
         chances.tolist(), rel=0.01
     )
-    assert ["class" in mark for mark in marks] == frame.edited.tolist()
+    assert ["mp-edited" in mark["class"] for mark in marks] == frame.edited.tolist()
     assert mp.load_result(view.save(tmp_path)).sections[0].highlights == view.sections[0].highlights
 
     direction = mp.Direction(tiny.vector(1), 2, mean=0.5)

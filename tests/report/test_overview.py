@@ -58,7 +58,7 @@ def test_a_check_reads_as_a_question_with_its_answer_unit_and_comparator_before_
 def test_one_reason_for_every_check_is_given_once():
     hopeless = of(*[not_tested("Give it wings.")] * 3)
     assert printed(hopeless).count("Give it wings.") == 1
-    assert render_page(hopeless).partition("<nav")[0].count("Give it wings.") == 1
+    assert render_page(replace(hopeless, summary=["It stopped. Give it wings."])).count("Give it wings.") == 1
 
 
 def test_a_term_is_defined_once_where_it_first_appears():

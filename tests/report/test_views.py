@@ -79,10 +79,10 @@ def test_text_stays_text_and_the_page_fetches_nothing():
     result = Result("audit", ODD, {"command_line": ODD, ODD: ODD}, findings, [ODD], sections, ITEMS, [ODD], [ODD])
     html = render_page(result)
     page = Page(html)
-    assert [text for text in page.texts if "<script" in text] == [SHOWN] * 20
+    assert [text for text in page.texts if "<script" in text] == [SHOWN] * 18
     # A reason is shown, in both tables of findings, only where the summary does not give it.
     unsummarised = Page(render_page(replace(result, summary=[])))
-    assert [text for text in unsummarised.texts if "<script" in text] == [SHOWN] * 21
+    assert [text for text in unsummarised.texts if "<script" in text] == [SHOWN] * 19
     assert "two\nlines" in page.texts
     assert [tag for tag, _ in page.tags].count("script") == 2  # the items, and the code that shows them
     assert "url(" not in html and "@import" not in html
