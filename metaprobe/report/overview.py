@@ -103,6 +103,8 @@ def _facts(result: Record) -> dict[str, str]:
     about, facts = result.provenance, {}
     if about.get("model"):
         facts["Model"] = str(about["model"])
+    if about.get("chat_model"):
+        facts["Model that was edited"] = str(about["chat_model"])
     if about.get("data"):
         items = about.get("items")
         facts["Data"] = f"{about['data']}, {items:,} items" if isinstance(items, int) else str(about["data"])
