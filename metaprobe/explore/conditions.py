@@ -92,6 +92,7 @@ def _settings(result: Result) -> dict[str, Any]:
     settings = {key: about.get(key) for key in _RECORDED} | {"command": result.command}
     if not options:  # the size of the sample then stands in for its options
         return settings | {"items": about.get("items")}
+    settings["source"] = options.get("data", about.get("data"))  # files in two folders can share a name
     return settings | {key: value for key, value in options.items() if key not in _CHANGE_NOTHING}
 
 
@@ -101,7 +102,7 @@ def _names(settings: Sequence[Mapping[str, Any]]) -> list[str]:
     short = len(set(map(short_name, models))) == len(set(models))
     names = [short_name(model) if short else model for model in models]
     for key in dict.fromkeys(key for each in settings for key in each if key not in ("model", "fingerprint")):
-        values = [shortened(str(each.get(key) or "default"), 24) for each in settings]
+        values = [shortened(str("default" if each.get(key) is None else each[key]), 40) for each in settings]
         if len(set(zip(names, values, strict=True))) > len(set(names)):
             label = "" if key in ("data", "command", "behavior") else f"{key} "
             names = [f"{name}, {label}{value}".removeprefix(", ") for name, value in zip(names, values, strict=True)]

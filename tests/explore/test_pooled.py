@@ -33,6 +33,8 @@ def test_only_runs_that_differ_in_seed_alone_are_pooled_and_names_say_what_else_
     assert names(run("x/a", 0), run("y/a", 1)) == [("x/a", "A"), ("y/a", "B")]
     assert names(run("a", 0), run("a", 0)) == [("a (run A)", "A"), ("a (run B)", "B")]
     assert names(run("a", 0), run("a", 1, limit=9)) == [("a, limit default", "A"), ("a, limit 9", "B")]
+    assert len(names(run("a", 0, data="one/quiz.csv"), run("a", 1, data="two/quiz.csv"))) == 2
+    assert len(names(run("a", 0), run("a", 1, data="quiz"))) == 1  # the default, and the same by name
     early, late = (run("a", 0, revision=step) for step in ("step1", "step2"))
     assert names(early, late) == [("a, revision step1", "A"), ("a, revision step2", "B")]
     retrained = replace(run("a", 1), provenance=run("a", 1).provenance | {"fingerprint": {"weights": "other"}})
