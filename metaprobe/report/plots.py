@@ -257,6 +257,7 @@ def _draw_forest(forest: Forest, ax: Axes) -> None:
     ax.set_ylim(max(count, 1) - 0.4, -0.6)
     ax.tick_params(axis="y", length=0)
     ax.spines["left"].set_visible(False)
+    ax.locator_params(axis="x", nbins=5)  # the rows' labels leave the axis narrow
     ax.grid(axis="x", color="#ebebeb", linewidth=0.6)
     if not count:
         _say_empty(ax)
