@@ -1,6 +1,7 @@
 """The causal tests' questions, with the units and comparators of their answers."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from metaprobe.report import Check
 from metaprobe.stats.estimate import Estimate
@@ -14,17 +15,21 @@ def swapping(question: str, claim: str = "", unit: str = "log-odds", swapped: st
     return Check(question, f"change in {unit} from a swap of {swapped}", against, claim)
 
 
-def swapping_beside(findings: Mapping[str, Estimate], question: str, claim: str, unit: str, swapped: str) -> Check:
-    """The same, with what the whole activation and the strongest control moved, where `findings` hold them."""
-    check, whole = swapping(question, claim, unit, swapped), findings["swap.full"].value
+def best_control(findings: Mapping[str, Estimate]) -> float | None:
+    """The largest effect among an interchange's controls, if its `findings` hold any."""
     kinds = [name.removeprefix("beats_random.") for name in findings if name.startswith("beats_random.")]
     # The ends of a set of controls are its least and greatest effects. A random position has one effect.
     controls = {kind: findings[f"swap.{kind}"] for kind in kinds if f"swap.{kind}" in findings}
     effects = [control.value if kind == "random_position" else control.high for kind, control in controls.items()]
-    if whole is None or not (known := [effect for effect in effects if effect is not None]):
+    return max((effect for effect in effects if effect is not None), default=None)
+
+
+def swapping_beside(findings: Mapping[str, Estimate], question: str, claim: str, unit: str, swapped: str) -> Check:
+    """As `swapping`, with what the whole activation and the strongest control moved, where `findings` hold them."""
+    check, whole = swapping(question, claim, unit, swapped), findings["swap.full"].value
+    if whole is None or (best := best_control(findings)) is None:
         return check
-    against = f"{whole:z.2f} for the whole activation and {max(known):z.2f} for the best of the controls"
-    return Check(question, check.unit, against, claim)
+    return replace(check, against=f"{whole:z.2f} for the whole activation and {best:z.2f} for the best of the controls")
 
 
 def steering(question: str, claim: str = "", unit: str = "log-odds") -> Check:

@@ -24,7 +24,6 @@ def report(
     """Redraw runs and print their findings. Compare several, or draw their scorecard. Loads no model."""
     from rich.console import Console
 
-    from metaprobe.explore.compare import DIFFERENCES
     from metaprobe.report.export import check_export_folder, relabelling_advice
     from metaprobe.report.page import render_page
     from metaprobe.report.terminal import print_table
@@ -62,6 +61,8 @@ def report(
         if not scorecard and (folder / REPORT).is_file():
             say("Report", folder / REPORT)
     if out and joint is not None:
+        from metaprobe.explore.compare import DIFFERENCES  # its statistics would slow the redrawing of one run
+
         result = joint
         result.print(console)
         for section in result.sections:

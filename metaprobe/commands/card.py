@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from metaprobe.causal.checks import best_control
 from metaprobe.commands.mechanisms import COLUMNS, MECHANISMS, Cell, Mechanism
 from metaprobe.errors import InputError
 from metaprobe.report import Result, Table, forest
@@ -133,10 +134,8 @@ def _text(cell: Cell, run: Run | None, check: Estimate) -> str:
         return f"{qualified_label(check)}\n{check.reason}".strip()
     findings = run.result.findings
     beside = [f"{label}: {findings[name]}" for label, name in cell.beside.items() if name in findings]
-    if cell.check == "used_by_model" and "swap.random_direction" in findings:
-        effects = [findings["swap.random_position"].value]
-        effects += [findings[f"swap.{kind}"].high for kind in ("random_direction", "shuffled_label")]
-        beside.insert(0, f"best control: {max(effect for effect in effects if effect is not None):.3f}")
+    if cell.check == "used_by_model" and (best := best_control(findings)) is not None:
+        beside.insert(0, f"best control: {best:.3f}")
     return "\n".join([qualified_label(check), f"{check} {cell.unit}", *beside])
 
 

@@ -26,7 +26,7 @@ from metaprobe.explore.differences import (
 from metaprobe.explore.overlays import by_depth
 from metaprobe.report import Figure, Result, Section, Table, forest, load_result
 from metaprobe.report.calls import python_call
-from metaprobe.report.overview import overview
+from metaprobe.report.overview import facts
 from metaprobe.report.text import by_run, estimate_cells, listed, short_name
 from metaprobe.stats.estimate import Estimate
 from metaprobe.store.runs import claimed
@@ -83,7 +83,7 @@ def _compared(runs: Sequence[Result | str | Path]) -> Result:
             findings[key], ways[key] = difference(name, results["A"], results[letter], frames["A"], frames[letter])
     findings = stats.holm(findings)
     has_seeds = len(conditions) < len(results)
-    gaps = pooled.differences(conditions) if has_seeds else {}
+    gaps = pooled.differences(conditions, frames) if has_seeds else {}
     about: dict[str, Any] = {letter: _described(result) | {"name": names[letter]} for letter, result in results.items()}
     about |= {"pairing": ways, "versions": {"metaprobe": __version__}}
     if any(isinstance(run, Result) for run in runs):
@@ -154,7 +154,7 @@ def _settings(results: Mapping[str, Result], names: Mapping[str, str]) -> Table:
     keys = ("model", "data", "items", "behavior", "seed")
     rows = []
     for letter, result in results.items():
-        rows.append([letter, names[letter], *map(_described(result).get, keys), overview(result).facts.get("Replies")])
+        rows.append([letter, names[letter], *map(_described(result).get, keys), facts(result).get("Replies")])
     return Table("Settings", "", ["Run", "Name", *map(str.capitalize, keys), "Replies"], rows)
 
 

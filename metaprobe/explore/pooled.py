@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import pandas as pd
+
 from metaprobe import stats
 from metaprobe.explore.conditions import Condition
-from metaprobe.explore.differences import MEASURES, comparable, difference, keyed, label, skip_reason, unpaired
+from metaprobe.explore.differences import MEASURES, comparable, difference, label, skip_reason, unpaired
 from metaprobe.report import Figure, Table, forest
 from metaprobe.report.text import answer_word, estimate_cells, estimate_text, listed
 from metaprobe.stats.estimate import Estimate, undefined, with_p
@@ -37,10 +39,12 @@ def findings(conditions: Sequence[Condition]) -> dict[str, Estimate]:
     return pooled
 
 
-def differences(conditions: Sequence[Condition]) -> dict[tuple[str, str], Estimate]:
-    """By condition and finding: each later condition − the first, with Holm-adjusted p-values."""
+def differences(conditions: Sequence[Condition], frames: Mapping[str, pd.DataFrame]) -> dict[tuple[str, str], Estimate]:
+    """By condition and finding: each later condition − the first, with Holm-adjusted p-values.
+
+    `frames` holds each run's `keyed` items, by its letter.
+    """
     first, *later = conditions
-    frames = {letter: keyed(run) for condition in conditions for letter, run in condition.runs.items()}
     gaps = {}
     for other in later:
         pairs = [(letter, other.letters[seed]) for seed, letter in first.letters.items() if seed in other.letters]

@@ -69,7 +69,7 @@ def overview(result: Record) -> Overview:
     figures = [figure for figure in result.figures if figure.title == result.lead_figure]
     figures += result.figures if sentence else []  # with no answer to show, the first figure is no better than the rest
     table = next((table for table in result.tables if result.lead_table and table.title == result.lead_table), None)
-    return Overview(sentence, _facts(result), lines, figures[0] if figures else None, table)
+    return Overview(sentence, facts(result), lines, figures[0] if figures else None, table)
 
 
 def _line(check: Check, finding: Estimate, said: list[str]) -> Line:
@@ -99,19 +99,20 @@ def _sentence(result: Record) -> str:
     return f"The answers are {listed([f'“{answer}” to {n}' for answer, n in counts.items()])}." if counts else ""
 
 
-def _facts(result: Record) -> dict[str, str]:
-    about, facts = result.provenance, {}
+def facts(result: Record) -> dict[str, str]:
+    """The model, the data and the counts of replies, by label, as far as the run records them."""
+    about, stated = result.provenance, {}
     if about.get("model"):
-        facts["Model"] = str(about["model"])
+        stated["Model"] = str(about["model"])
     if about.get("chat_model"):
-        facts["Model that was edited"] = str(about["chat_model"])
+        stated["Model that was edited"] = str(about["chat_model"])
     if about.get("data"):
         items = about.get("items")
-        facts["Data"] = f"{about['data']}, {items:,} items" if isinstance(items, int) else str(about["data"])
+        stated["Data"] = f"{about['data']}, {items:,} items" if isinstance(items, int) else str(about["data"])
     # A user's own provenance may use this key for anything.
     counts = about.get("replies")
     if isinstance(counts, Mapping) and counts and all(isinstance(n, int) for n in counts.values()):
         graded = "right" in counts or "wrong" in counts
         counts = dict.fromkeys(("right", "wrong", "refused") if graded else (), 0) | dict(counts)
-        facts["Replies"] = ", ".join(f"{n:,} {status}" for status, n in counts.items())
-    return facts
+        stated["Replies"] = ", ".join(f"{n:,} {status}" for status, n in counts.items())
+    return stated

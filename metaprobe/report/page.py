@@ -82,6 +82,7 @@ def _render(template: str, result: Record, **values: Any) -> str:
     summary = " ".join(map(str, result.summary))
     opening = f"{first.words} {lead} {'' if first.replaces_summary else summary}"
     first_terms, summary_terms, *section_terms = first_uses([opening, summary, *map(words_of, result.sections)])
+    values["lead_image"] = data_uri(first.figure) if first.figure else None  # shown twice, and drawn once
     values |= {"first": first, "first_terms": first_terms, "summary_terms": summary_terms}
     values |= {"section_terms": section_terms, "methods": paragraph(result), "reproduction": reproduction(result)}
     return _environment().get_template(template).render(result=result, **values)
