@@ -121,11 +121,12 @@ def lab(tmp_path):
             [sys.executable, "-c", SERVER, *flags], cwd=tmp_path, env=os.environ | env, stderr=log
         )
     try:
+        written = tmp_path / "RUNTIME" / f"jpserver-{server.pid}.json"  # after its log says that it is running
         for _ in range(600):
-            if "is running at" in (tmp_path / "lab.log").read_text() or server.poll() is not None:
+            if (written.exists() and written.read_text().endswith("}")) or server.poll() is not None:
                 break
             time.sleep(0.2)
-        about = json.loads((tmp_path / "RUNTIME" / f"jpserver-{server.pid}.json").read_text())
+        about = json.loads(written.read_text())
         yield about["url"], about["token"]
     finally:
         server.terminate()
